@@ -1,0 +1,32 @@
+"""Loop axes that several operands share, and their reduction to the fewest that mean the same."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Axis(NamedTuple):
+    """One loop: its trip count, and how many bytes each operand advances per trip."""
+
+    extent: int
+    strides: tuple[int, ...]
+
+
+def shared_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Axis, ...]:
+    """The axes of operands that have one shape, given each operand's strides."""
+    return tuple(Axis(extent, tuple(steps)) for extent, *steps in zip(shape, *strides, strict=True))
+
+
+def merge_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """Drop axes of extent 1 and join neighbours that every operand walks as one.
+
+    Axes are listed slowest first. Elements are visited in the same order as before.
+    """
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.extent == 1:
+            continue
+        if merged and merged[-1].strides == tuple(stride * axis.extent for stride in axis.strides):
+            merged[-1] = Axis(merged[-1].extent * axis.extent, axis.strides)
+        else:
+            merged.append(axis)
+    return tuple(merged)
