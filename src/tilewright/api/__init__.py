@@ -1,0 +1,1 @@
+"""The public operators, and the path from a call to a planned launch."""

@@ -1,0 +1,98 @@
+"""From a call of an operator to the runner planned for its layouts, through a bounded cache."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from tilewright.api.request import Lowering, Request
+from tilewright.api.runner import Runner
+from tilewright.api.targets import Target, backend_for
+from tilewright.core.arrays import Array, is_tensor, layout_of, take_in
+from tilewright.core.backend import Options
+from tilewright.core.errors import ArgumentTypeError
+from tilewright.core.program import Scalar
+
+MAX_PLANS_PER_OPERATOR = 1024
+
+# Given as `target=`, this makes any operator return its `Call` instead of running it. That is how
+# `tw.plan` reads the arguments of every operator without a second copy of its signature.
+CAPTURE = object()
+
+_operators: "weakref.WeakSet[Operator]" = weakref.WeakSet()
+
+
+class Call(NamedTuple):
+    """An operator's arguments, sorted by how they bear on the plan."""
+
+    operator: "Operator"
+    inputs: tuple[Array, ...]
+    outs: tuple[Array, ...]
+    statics: Hashable
+    scalars: tuple[Scalar, ...]
+
+    def request(self) -> Request:
+        inputs, outs = (tuple(map(layout_of, arrays)) for arrays in (self.inputs, self.outs))
+        return Request(inputs, outs, self.statics, self.scalars)
+
+    def runner(self, target: Target, options: Options) -> Runner:
+        as_tensor = bool(self.inputs) and is_tensor(self.inputs[0])
+        return Runner(self.operator.lower, self.request(), backend_for(target), options, as_tensor)
+
+
+class Operator:
+    """A way to lower requests, and the runners that it has produced."""
+
+    def __init__(self, name: str, lower: Lowering) -> None:
+        self.name = name
+        self.lower = lower
+        self._runners: dict[Hashable, Runner] = {}
+        _operators.add(self)
+
+    def __call__(
+        self,
+        inputs: tuple[Array, ...],
+        statics: Hashable,
+        scalars: tuple[Scalar, ...],
+        out: Array | tuple[Array, ...] | None,
+        target: Target,
+        options: Options = Options(),  # noqa: B008 (it is frozen)
+    ) -> Any:
+        """Run on `inputs`. An operator is always given the same `options`, so they are not in the key."""
+        outs = () if out is None else out if type(out) is tuple else (out,)
+        if target is CAPTURE:
+            return Call(self, inputs, outs, statics, scalars)
+        arrays = inputs + outs
+        handles, layouts = take_in(arrays)
+        key = (target, statics, len(outs), *layouts)
+        try:
+            runner = self._runners.get(key)
+        except TypeError:
+            raise ArgumentTypeError(f"{self.name}: target or an option cannot be hashed: {key[:2]}") from None
+        if runner is None:
+            runner = Call(self, inputs, outs, statics, scalars).runner(target, options)
+            if len(self._runners) >= MAX_PLANS_PER_OPERATOR:
+                self._evict()
+            self._runners[key] = runner
+        return runner(arrays, handles, scalars)
+
+    def _evict(self) -> None:
+        """Forget the older half. Keeping no order of use leaves a hit at one dictionary look-up."""
+        for key in list(self._runners)[: MAX_PLANS_PER_OPERATOR // 2]:
+            self._runners.pop(key, None)
+
+    def forget_plans(self) -> None:
+        self._runners.clear()
+
+
+def forget_all_plans() -> None:
+    for operator in list(_operators):
+        operator.forget_plans()
+
+
+def capture(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """The call that `op(*args, **kwargs)` would make."""
+    bind = getattr(op, "_bind", None)  # a fused function's keywords are all the user's own
+    if bind is None and not getattr(op, "__module__", "").startswith("tilewright.api."):
+        raise ArgumentTypeError(f"{op!r} is not a Tilewright operator: wrap a function in tw.fuse first")
+    call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs, CAPTURE)
+    return call

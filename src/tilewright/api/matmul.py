@@ -1,0 +1,33 @@
+"""`tw.matmul`."""
+
+from functools import partial
+
+from tilewright.api.dispatch import Operator
+from tilewright.api.request import Request, lower_safely
+from tilewright.api.targets import Target
+from tilewright.core.arrays import Array
+from tilewright.core.dtypes import promote, require_float
+from tilewright.core.layout import Layout
+from tilewright.core.matmul import Matmul, product_shape
+from tilewright.core.program import Program, Step
+
+
+def matmul(a: Array, b: Array, bias: Array = None, *, out: Array = None, target: Target = "cpu") -> Array:
+    """`a @ b + bias` by numpy.matmul's shape rules. `bias` broadcasts to the product's shape."""
+    return _MATMUL((a, b) if bias is None else (a, b, bias), (), (), out, target)
+
+
+def _lower(request: Request) -> Program:
+    for name, layout in zip(("a", "b", "bias"), request.inputs, strict=False):
+        require_float(name, layout.dtype)
+    a, b, *bias = request.inputs
+    result = Layout.dense(product_shape(a.shape, b.shape), promote(*(x.dtype for x in request.inputs)))
+    bias_view = bias[0].broadcast_to(result.shape, "bias") if bias else None
+    program = request.start_program(result)
+    if result.size:
+        work = Matmul.between(program.buffers[program.results[0]], a, b, bias_view)
+        program.steps.append(Step(work, program.results, tuple(range(len(request.inputs)))))
+    return program
+
+
+_MATMUL = Operator("matmul", partial(lower_safely, _lower))

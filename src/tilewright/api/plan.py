@@ -1,0 +1,180 @@
+"""`tw.plan`: what a call would do, as an object that can be printed, inspected and run."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from tilewright.api.dispatch import Call, capture
+from tilewright.api.request import Request
+from tilewright.api.runner import Runner
+from tilewright.api.targets import Target, backend_for
+from tilewright.core.arrays import is_tensor, take_in
+from tilewright.core.backend import OPTIMISATIONS, Kernel, Options
+from tilewright.core.errors import ArgumentError
+from tilewright.core.layout import Layout
+
+_MAX_RUNNERS = 16
+
+
+def plan(
+    op: Callable[..., Any],
+    /,
+    *args: Any,
+    target: Target = None,
+    template: str | None = None,
+    disable: str | Iterable[str] = (),
+    **op_kwargs: Any,
+) -> "Plan":
+    """Plan `op(*args, **op_kwargs)` without running it. Any array may be a `tw.spec`.
+
+    `op` is an operator or a fused function. `target` defaults to the fused function's own, or "cpu".
+    `template` forces one that is eligible. `disable` turns off optimisations by name.
+    """
+    call = capture(op, args, op_kwargs)
+    disabled = as_optimisations(disable) | getattr(op, "disable", frozenset())
+    target = getattr(op, "target", "cpu") if target is None else target
+    return Plan(op, op_kwargs, call, target, Options(template, disabled))
+
+
+def as_optimisations(names: str | Iterable[str]) -> frozenset[str]:
+    chosen = frozenset([names] if isinstance(names, str) else names)
+    if unknown := chosen.difference(OPTIMISATIONS):
+        raise ArgumentError(f"disable={sorted(unknown)}: the optimisations are {', '.join(OPTIMISATIONS)}")
+    return chosen
+
+
+class Plan:
+    """The kernels chosen for one operator, layouts and target. Made by `tw.plan`."""
+
+    def __init__(
+        self, op: Callable[..., Any], op_kwargs: dict[str, Any], call: Call, target: Target, options: Options
+    ) -> None:
+        self._op = op
+        self._op_kwargs = {name: value for name, value in op_kwargs.items() if name != "out"}
+        self._operator = call.operator
+        self._request = call.request()
+        self._options = options
+        self._backend = backend_for(target)
+        self._schedule = self._backend.plan(call.operator.lower(self._request), options)
+        self._runners: dict[tuple[Any, ...], Runner] = {}
+
+    def __call__(self, *args: Any, out: Any = None, **op_kwargs: Any) -> Any:
+        """Run on real arrays. Keywords that are not repeated here keep their planned values."""
+        kwargs = self._op_kwargs | op_kwargs | ({} if out is None else {"out": out})
+        call = capture(self._op, args, kwargs)
+        arrays = call.inputs + call.outs
+        handles, layouts = take_in(arrays)
+        key = (call.statics, len(call.outs), *layouts)
+        runner = self._runners.get(key)
+        if runner is None:
+            request = self._as_planned(call.request())
+            as_tensor = bool(call.inputs) and is_tensor(call.inputs[0])
+            runner = Runner(self._operator.lower, request, self._backend, self._options, as_tensor)
+            if len(self._runners) >= _MAX_RUNNERS:
+                self._runners.clear()
+            self._runners[key] = runner
+        return runner(arrays, handles, call.scalars)
+
+    def _as_planned(self, request: Request) -> Request:
+        """`request` itself, if it differs from the planned one in nothing but its outs and scalars."""
+        planned = self._request
+        if request.statics != planned.statics or len(request.inputs) != len(planned.inputs):
+            raise ArgumentError(
+                f"this plan is for {len(planned.inputs)} arrays and the structural arguments "
+                f"{planned.statics}, not {len(request.inputs)} and {request.statics}: make another plan"
+            )
+        pairs = [
+            *zip(request.inputs, planned.inputs, strict=True),
+            *zip(request.outs, planned.outs, strict=False),
+        ]
+        for position, (given, expected) in enumerate(pairs):
+            if given.dtype != expected.dtype or not given.same_places(expected):
+                raise ArgumentError(
+                    f"array {position} is {given}, and was planned as {expected}: make another plan"
+                )
+        return request
+
+    @property
+    def target(self) -> str:
+        return self._backend.name
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """One entry per launch, each with `.template` and `.tiling`."""
+        return self._schedule.kernels
+
+    @property
+    def template(self) -> str:
+        """The last kernel's template, or "empty" if there is nothing to launch."""
+        return self.kernels[-1].template if self.kernels else "empty"
+
+    @property
+    def tiling(self) -> dict[str, Any]:
+        """The last kernel's tiling."""
+        return dict(self.kernels[-1].tiling) if self.kernels else {}
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Memory needed besides the arguments and results: temporaries, and the hungriest kernel's own."""
+        program = self._schedule.program
+        temporary_bytes = sum(program.buffers[buffer].nbytes for buffer in program.temporaries)
+        return temporary_bytes + max((kernel.workspace_bytes for kernel in self.kernels), default=0)
+
+    def source(self) -> str:
+        """The kernels as LLVM IR, or as Ascend C."""
+        return self._backend.source(self._schedule)
+
+    def profile(self, **options: Any) -> Any:
+        """Modelled time and traffic on an Ascend target. It needs no data."""
+        return self._backend.profile(self._schedule, **options)
+
+    def export(self, folder: str | os.PathLike[str], **options: Any) -> Path:
+        """Write a buildable Ascend C project."""
+        return self._backend.export(self._schedule, Path(folder), **options)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as plain data, fit for JSON."""
+        program = self._schedule.program
+        return {
+            "version": 1,
+            "operator": self._operator.name,
+            "target": self.target,
+            "inputs": [_layout_to_dict(layout) for layout in self._request.inputs],
+            "outputs": [_layout_to_dict(program.buffers[buffer]) for buffer in program.results],
+            "template": self.template,
+            "tiling": self.tiling,
+            "workspace_bytes": self.workspace_bytes,
+            "kernels": [
+                {
+                    "work": str(step.work),
+                    "template": kernel.template,
+                    "tiling": dict(kernel.tiling),
+                    "notes": list(kernel.notes),
+                    "declined": dict(kernel.declined),
+                }
+                for step, kernel in zip(program.steps, self.kernels, strict=True)
+            ],
+        }
+
+    def __str__(self) -> str:
+        program = self._schedule.program
+        results = ", ".join(str(program.buffers[buffer]) for buffer in program.results)
+        lines = [f"{self._heading()} -> {results}", f"workspace: {self.workspace_bytes} B"]
+        for number, (step, kernel) in enumerate(zip(program.steps, self.kernels, strict=True)):
+            lines.append(f"kernel {number}: {step.work}")
+            lines.append(f"  template {kernel.template}")
+            lines.append("  tiling " + ", ".join(f"{name}={value}" for name, value in kernel.tiling.items()))
+            lines += [f"  {note}" for note in kernel.notes]
+            lines += [f"  not {template}: {reason}" for template, reason in kernel.declined.items()]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Plan {self._heading()}: {self.template}>"
+
+    def _heading(self) -> str:
+        return f"{self._operator.name}({', '.join(map(str, self._request.inputs))}) on {self.target}"
+
+
+def _layout_to_dict(layout: Layout) -> dict[str, Any]:
+    return {"shape": list(layout.shape), "strides": list(layout.strides), "dtype": str(layout.dtype)}

@@ -1,0 +1,26 @@
+"""Process-wide settings of the CPU target."""
+
+import operator
+
+from tilewright.api.dispatch import forget_all_plans
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.cpu.host import MAX_THREADS
+from tilewright.cpu.runtime import native
+
+
+def set_num_threads(n: int) -> None:
+    """Run CPU kernels on at most `n` threads, the calling one included. Results do not depend on it."""
+    try:
+        count = operator.index(n)
+    except TypeError:
+        raise ArgumentTypeError(f"the number of threads must be an integer, not {n!r}") from None
+    if not 1 <= count <= MAX_THREADS:
+        raise ArgumentError(f"the number of threads must be from 1 to {MAX_THREADS}, not {count}")
+    if count != native.thread_count():
+        native.set_thread_count(count)
+        forget_all_plans()
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU kernel will use."""
+    return native.thread_count()

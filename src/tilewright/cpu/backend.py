@@ -1,0 +1,54 @@
+"""The CPU as a target: each kind of work goes to its family's planner."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from tilewright.core.backend import Options, Schedule, plan_steps
+from tilewright.core.copy import Copy
+from tilewright.core.errors import UnsupportedError
+from tilewright.core.mapreduce import MapReduce
+from tilewright.core.matmul import Matmul
+from tilewright.core.program import Program, Work
+from tilewright.cpu.copy.planner import plan_copy
+from tilewright.cpu.fused.planner import plan_map_reduce
+from tilewright.cpu.host import cache_sizes
+from tilewright.cpu.isa import host_isa
+from tilewright.cpu.kernel import CpuKernel
+from tilewright.cpu.machine import Machine
+from tilewright.cpu.matmul.planner import plan_matmul
+from tilewright.cpu.runtime.native import thread_count
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    machine: Machine
+    name: str = "cpu"
+
+    def plan(self, program: Program, options: Options) -> Schedule:
+        return plan_steps(program, options, self._plan_work)
+
+    def _plan_work(self, work: Work, options: Options) -> CpuKernel:
+        match work:
+            case Copy():
+                return plan_copy(work, self.machine, options)
+            case Matmul():
+                return plan_matmul(work, self.machine, options)
+            case MapReduce():
+                return plan_map_reduce(work, self.machine, options)
+        raise UnsupportedError("device_metadata=True is for Ascend targets: the CPU can always read metadata")
+
+    def source(self, schedule: Schedule) -> str:
+        return "\n".join(cast(CpuKernel, kernel).source() for kernel in schedule.kernels)
+
+    def profile(self, schedule: Schedule, **options: Any) -> Any:
+        raise UnsupportedError(
+            'profile() models an Ascend chip: plan with target="ascend950" or "ascend910b"'
+        )
+
+    def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
+        raise UnsupportedError('export() writes Ascend C: plan with target="ascend950" or "ascend910b"')
+
+
+def backend() -> CpuBackend:
+    return CpuBackend(Machine(host_isa(), cache_sizes(), thread_count()))

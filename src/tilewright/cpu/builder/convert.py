@@ -1,0 +1,118 @@
+"""Conversions between dtypes, rounding to nearest even as NumPy's `astype` does.
+
+LLVM turns several 16-bit conversions into library calls that a JIT cannot link, and flushes subnormals
+in others, so those are integer arithmetic here.
+"""
+
+from llvmlite import ir
+
+from tilewright.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+)
+from tilewright.cpu.builder.values import Value, llvm_type
+
+_SIGN = 0x8000_0000
+_INFINITY = 0x7F80_0000
+
+
+def convert(value: Value, dtype: DType) -> Value:
+    source = value.dtype
+    if source == dtype:
+        return value
+    if source == BFLOAT16:
+        return convert((convert(value.bitcast(UINT16), UINT32) << 16).bitcast(FLOAT32), dtype)
+    if source == FLOAT16:
+        return convert(_from_float16(value), dtype)
+    if dtype in (FLOAT16, BFLOAT16):
+        single = (
+            convert(value, FLOAT32) if source.itemsize <= 2 or source == FLOAT32 else _round_to_odd(value)
+        )
+        return _to_float16(single) if dtype == FLOAT16 else _to_bfloat16(single)
+    if dtype == BOOL:
+        return value.ne(0)
+    if source in FLOATS and dtype not in FLOATS:
+        return _to_integer(value, dtype)
+    widens = source == BOOL or dtype.itemsize > source.itemsize
+    signed = source.kind == "i"
+    if source in FLOATS:
+        return _cast("fpext" if widens else "fptrunc", value, dtype)
+    if dtype in FLOATS:
+        return _cast("sitofp" if signed else "uitofp", value, dtype)
+    return _cast(("sext" if signed else "zext") if widens else "trunc", value, dtype)
+
+
+def _cast(instruction: str, value: Value, dtype: DType) -> Value:
+    result = getattr(value.builder.ir, instruction)(value.ir, llvm_type(dtype, value.lanes))
+    return Value(value.builder, result, dtype, value.lanes)
+
+
+def _to_integer(value: Value, dtype: DType) -> Value:
+    """Truncate, then wrap. What C leaves undefined gives the most negative integer, as x86 does."""
+    b = value.builder
+    if dtype == UINT64:
+        is_large = value >= 2.0**63
+        low = _to_integer(b.select(is_large, value - 2.0**63, value), INT64).bitcast(UINT64)
+        return b.select(is_large, low ^ 2**63, low)
+    wide = INT32 if dtype.itemsize < 4 or dtype == INT32 else INT64
+    limit = 2.0 ** (8 * wide.itemsize - 1)
+    return convert(_cast("fptosi", b.select(b.intrinsic("fabs", value) < limit, value, -limit), wide), dtype)
+
+
+def _round_to_odd(value: Value) -> Value:
+    """A float32 whose last bit records any inexactness, so that rounding it again rounds only once."""
+    b = value.builder
+    double = convert(value, FLOAT64)
+    single = convert(double, FLOAT32)
+    rounded, exact = b.intrinsic("fabs", convert(single, FLOAT64)), b.intrinsic("fabs", double)
+    toward_zero = single.bitcast(UINT32) - convert(rounded > exact, UINT32)
+    return (toward_zero | convert(rounded.ne(exact), UINT32)).bitcast(FLOAT32)
+
+
+def _to_bfloat16(single: Value) -> Value:
+    bits = single.bitcast(UINT32)
+    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+    # Rounding could carry a NaN's payload into the exponent and sign, so it is made quiet instead.
+    kept = single.builder.select(single.ne(single), bits | 0x0040_0000, rounded)
+    return convert(kept >> 16, UINT16).bitcast(BFLOAT16)
+
+
+def _half_type(lanes: int) -> ir.Type:
+    return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)
+
+
+def _from_float16(value: Value) -> Value:
+    b = value.builder
+    if b.isa.converts_float16:
+        half = b.ir.bitcast(value.ir, _half_type(value.lanes))
+        return Value(b, b.ir.fpext(half, llvm_type(FLOAT32, value.lanes)), FLOAT32, value.lanes)
+    bits = convert(value.bitcast(UINT16), INT32)
+    magnitude = bits & 0x7FFF
+    rebiased = (magnitude << 13) + b.select(magnitude >= 0x7C00, b.const(224 << 23, INT32), 112 << 23)
+    subnormal = (convert(magnitude, FLOAT32) * 2.0**-24).bitcast(INT32)
+    return (b.select(magnitude < 0x0400, subnormal, rebiased) | (bits & 0x8000) << 16).bitcast(FLOAT32)
+
+
+def _to_float16(single: Value) -> Value:
+    b = single.builder
+    if b.isa.converts_float16:
+        half = b.ir.fptrunc(single.ir, _half_type(single.lanes))
+        return Value(b, b.ir.bitcast(half, llvm_type(FLOAT16, single.lanes)), FLOAT16, single.lanes)
+    bits = single.bitcast(UINT32)
+    magnitude = bits & (_SIGN - 1)
+    normal = (magnitude - (112 << 23) + 0x0FFF + ((magnitude >> 13) & 1)) >> 13
+    # Adding 0.5 leaves a last place of 2^-24, so the adder rounds to a float16 subnormal.
+    subnormal = (magnitude.bitcast(FLOAT32) + 0.5).bitcast(UINT32) - 0x3F00_0000
+    half = b.select(magnitude < 113 << 23, subnormal, b.minimum(normal, 0x7C00))
+    half = b.select(magnitude > _INFINITY, 0x7E00, half)
+    return convert(half | (bits & _SIGN) >> 16, UINT16).bitcast(FLOAT16)

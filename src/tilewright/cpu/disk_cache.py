@@ -1,0 +1,68 @@
+"""Compiled code on disk. The cache is disposable: whatever goes wrong with it is only a miss."""
+
+import hashlib
+import os
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+MAX_BYTES = 256 << 20
+
+_MAGIC = b"tilewright kernel, format 1\n"
+_SUFFIX = ".kernel"
+
+
+def folder() -> Path:
+    chosen = os.environ.get("TILEWRIGHT_CACHE_DIR")
+    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("tilewright")
+
+
+def _header(key: str, payload: bytes) -> bytes:
+    """A damaged object file would load and then crash, so each entry is checksummed, with its key."""
+    return _MAGIC + hashlib.sha256(key.encode() + payload).digest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        with (folder() / (key + _SUFFIX)).open("rb") as file:
+            status = os.fstat(file.fileno())
+            # An entry is executed, so one that somebody else could have written is ignored.
+            if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                return None
+            header, payload = file.read(len(_header(key, b""))), file.read()
+    except OSError:
+        return None
+    return payload if header == _header(key, payload) else None
+
+
+def write(key: str, payload: bytes) -> None:
+    """Publish an entry by renaming it into place, so that readers and rival writers see all or nothing."""
+    with suppress(OSError):
+        home = folder()
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, "draft-", home)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(_header(key, payload) + payload)
+            os.replace(draft, home / (key + _SUFFIX))
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        if key.startswith("0"):  # listing the folder is slow, so one write in sixteen does it
+            trim(MAX_BYTES)
+
+
+def trim(max_bytes: int) -> None:
+    """Delete the oldest entries until the rest fit."""
+    entries = []
+    for path in folder().glob("*" + _SUFFIX):
+        with suppress(OSError):
+            status = path.stat()
+            entries.append((status.st_mtime_ns, status.st_size, path))
+    kept_bytes = 0
+    for _, size_bytes, path in sorted(entries, reverse=True):
+        kept_bytes += size_bytes
+        if kept_bytes > max_bytes:
+            path.unlink(missing_ok=True)

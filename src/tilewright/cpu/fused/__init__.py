@@ -1,0 +1,1 @@
+"""Fused elementwise operations and reductions."""

@@ -1,0 +1,124 @@
+"""Python's side of the native runtime: loading it, setting it up, and keeping it right across a fork."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+
+from tilewright.core.arrays import NDArray
+from tilewright.cpu import code_cache
+from tilewright.cpu.builder import Module
+from tilewright.cpu.host import default_thread_count
+from tilewright.cpu.isa import Isa, runnable_isas
+from tilewright.cpu.runtime import launcher
+from tilewright.cpu.runtime.pool import emit_pool
+from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, Pool
+
+_METH_FASTCALL = 0x80
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+def build_runtime(isa: Isa) -> tuple[Module, Sequence[str]]:
+    module = Module("runtime", isa)
+    emit_pool(module)
+    launcher.emit_launcher(module)
+    return module, ()
+
+
+def _address(function: object) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+class Runtime:
+    """The loaded launcher and pool."""
+
+    def __init__(self) -> None:
+        launcher.check_object_layout()
+        isa = runnable_isas()[-1]
+        name = f"runtime for objects of {launcher.DATA_OFFSET_BYTES} bytes"
+        symbols = launcher.LAUNCH_SYMBOL, POOL_SYMBOL
+        self._library = code_cache.get(name, isa, symbols, lambda: build_runtime(isa)).library
+        self._method = _MethodDef(
+            b"launch", self._library.address(launcher.LAUNCH_SYMBOL), _METH_FASTCALL, None
+        )
+        self._pool = (ctypes.c_uint64 * (POOL_BYTES // 8)).from_address(self._library.address(POOL_SYMBOL))
+        self._may_adopt_openmp = True
+
+        libc, arena_key = ctypes.CDLL(None), ctypes.c_uint64()
+        if libc.pthread_key_create(ctypes.byref(arena_key), libc.free):
+            raise MemoryError("the process has no thread-local storage key left")
+        self._pool[Pool.ARENA_KEY] = arena_key.value
+        self._pool[Pool.INT_TYPE] = id(int)
+        self._pool[Pool.NONE] = id(None)
+        self._pool[Pool.THREADS] = thread_count()
+        os.register_at_fork(after_in_child=self._forget_threads)
+        # Workers are inside this code until the process ends, so not even finalisation may unload it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def bind(self, record: NDArray) -> Callable[..., object]:
+        """The launcher for one kernel. It keeps `record` alive."""
+        self._adopt_openmp()
+        launch: Callable[..., object] = _new_builtin(ctypes.addressof(self._method), record, None)
+        return launch
+
+    def set_thread_count(self, count: int) -> None:
+        self._pool[Pool.THREADS] = count
+
+    def _adopt_openmp(self) -> None:
+        """Find the OpenMP that torch is linked to, if it is imported and has one."""
+        extension = sys.modules.get("torch._C")
+        if extension is None or not self._may_adopt_openmp:
+            return
+        self._may_adopt_openmp = False
+        with suppress(OSError, AttributeError):
+            library = ctypes.CDLL(extension.__file__)
+            self._pool[Pool.OPENMP_THREAD_NUMBER] = _address(library.omp_get_thread_num)
+            self._pool[Pool.OPENMP_PARALLEL] = _address(library.GOMP_parallel)
+
+    def _forget_threads(self) -> None:
+        """A forked child has no workers, and OpenMP would wait for its own for ever."""
+        self._may_adopt_openmp = False
+        self._pool[Pool.OPENMP_PARALLEL] = 0
+        ctypes.memset(ctypes.addressof(self._pool) + 8 * Pool.BUSY, 0, POOL_BYTES - 8 * Pool.BUSY)
+
+
+_lock = threading.Lock()
+_runtime: Runtime | None = None
+_chosen_thread_count: int | None = None
+_default_thread_count = cache(default_thread_count)
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def runtime() -> Runtime:
+    global _runtime
+    with _lock:
+        _runtime = _runtime or Runtime()
+        return _runtime
+
+
+def thread_count() -> int:
+    return _chosen_thread_count or _default_thread_count()
+
+
+def set_thread_count(count: int) -> None:
+    global _chosen_thread_count
+    with _lock:
+        _chosen_thread_count = count
+        if _runtime is not None:
+            _runtime.set_thread_count(count)

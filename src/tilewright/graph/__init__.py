@@ -1,0 +1,1 @@
+"""Tensor graphs: tracing NumPy code, passes, and partition into kernels. No hardware."""
