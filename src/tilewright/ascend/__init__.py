@@ -1,0 +1,107 @@
+"""Ascend: the chips, a tile language, its checking simulator and its timing model."""
+
+from tilewright.ascend.builder import Builder
+from tilewright.ascend.chips import ASCEND910B, ASCEND950, Chip, Core, Memory, Pipe, Timing, chip
+from tilewright.ascend.errors import (
+    AlignmentError,
+    BudgetError,
+    BufferOverflowError,
+    CoreConflictError,
+    DeadlockError,
+    KernelError,
+    OutOfBoundsError,
+    ParameterError,
+    RaceError,
+    SyncError,
+    UninitializedError,
+    UnsupportedInstructionError,
+)
+from tilewright.ascend.expr import Expr, align_up, ceil_div, maximum, minimum, select, to_float
+from tilewright.ascend.isa.dma import data_copy, data_copy_pad
+from tilewright.ascend.isa.rearrange import brcb, duplicate, gather
+from tilewright.ascend.isa.scalar import flush_scalar_cache, get_value, set_value
+from tilewright.ascend.isa.sync import lock, pipe_barrier, set_flag, unlock, wait_flag
+from tilewright.ascend.isa.vector import (
+    abs_,
+    add,
+    adds,
+    cast,
+    div,
+    exp,
+    ln,
+    max_,
+    maxs,
+    min_,
+    mins,
+    mul,
+    muls,
+    sqrt,
+    sub,
+)
+from tilewright.ascend.launch import Launch
+from tilewright.ascend.program import Program
+from tilewright.ascend.tensors import Tensor
+from tilewright.ascend.timing.profile import Profile
+
+__all__ = [
+    "ASCEND910B",
+    "ASCEND950",
+    "AlignmentError",
+    "BudgetError",
+    "BufferOverflowError",
+    "Builder",
+    "Chip",
+    "Core",
+    "CoreConflictError",
+    "DeadlockError",
+    "Expr",
+    "KernelError",
+    "Launch",
+    "Memory",
+    "OutOfBoundsError",
+    "ParameterError",
+    "Pipe",
+    "Profile",
+    "Program",
+    "RaceError",
+    "SyncError",
+    "Tensor",
+    "Timing",
+    "UninitializedError",
+    "UnsupportedInstructionError",
+    "abs_",
+    "add",
+    "adds",
+    "align_up",
+    "brcb",
+    "cast",
+    "ceil_div",
+    "chip",
+    "data_copy",
+    "data_copy_pad",
+    "div",
+    "duplicate",
+    "exp",
+    "flush_scalar_cache",
+    "gather",
+    "get_value",
+    "ln",
+    "lock",
+    "max_",
+    "maximum",
+    "maxs",
+    "min_",
+    "minimum",
+    "mins",
+    "mul",
+    "muls",
+    "pipe_barrier",
+    "select",
+    "set_flag",
+    "set_value",
+    "sqrt",
+    "sub",
+    "to_float",
+    "unlock",
+    "wait_flag",
+]

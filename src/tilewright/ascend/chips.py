@@ -1,0 +1,276 @@
+"""The chips, as frozen data. Code asks a chip for a capability or a capacity, never for its name.
+
+The figures come from Huawei's public repositories, keyed in the comments as:
+
+ARCH  cannmirror/asc-devkit, the architecture specifications of the programming guide
+API   the same repository, the API reference and its theoretical-performance appendix
+SPEC  Ascend/AscendNPU-IR, NPUTargetSpec.td
+INI   the pypto 0.2.0 package, A2A3.ini
+PTO   hw-native-sys/pto-isa, the cost model
+FIT   fitted to published profiler readings by benchmarks/ascend/fit.py
+GUESS no figure is published; docs/timing-model.md lists these
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
+
+KIB = 1024
+MIB = 1024 * KIB
+BLOCK_BYTES = 32
+"""The unit in which on-chip memory is addressed by DMA and vector instructions."""
+REPEAT_BYTES = 256
+"""What the vector unit takes in one step."""
+CACHE_LINE_BYTES = 64
+"""A line of the scalar unit's private cache of GM."""
+
+
+class Pipe(enum.IntEnum):
+    """A queue of one core. The scalar unit `S` issues to the others, which then run independently."""
+
+    S = 0
+    V = 1
+    M = 2
+    MTE1 = 3
+    MTE2 = 4
+    MTE3 = 5
+    FIX = 6
+
+
+class Memory(enum.StrEnum):
+    """Device memory, or one of a core's own buffers."""
+
+    GM = "GM"
+    UB = "UB"
+    L1 = "L1"
+    L0A = "L0A"
+    L0B = "L0B"
+    L0C = "L0C"
+    BT = "BT"
+
+    @property
+    def alignment_bytes(self) -> int:
+        """Where a buffer may start. L0C has the strictest of three published figures, that of Mmad."""
+        return _ALIGNMENT_BYTES[self]
+
+
+_ALIGNMENT_BYTES = {"GM": 1, "UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 1024, "BT": 64}
+
+
+class Core(enum.StrEnum):
+    """The kind of core that a kernel runs on."""
+
+    VECTOR = "vector"
+    CUBE = "cube"
+
+    @property
+    def pipes(self) -> tuple[Pipe, ...]:
+        if self is Core.VECTOR:
+            return (Pipe.S, Pipe.V, Pipe.MTE2, Pipe.MTE3)
+        return (Pipe.S, Pipe.M, Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.FIX)
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        if self is Core.VECTOR:
+            return (Memory.UB,)
+        return (Memory.L1, Memory.L0A, Memory.L0B, Memory.L0C, Memory.BT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """The parameters of the timing model. Cycles are the core's; a TB is 10^12 bytes."""
+
+    launch_us: float
+    """From the launch to the first instruction, with one block."""
+    block_launch_us: float
+    """What each block adds to that."""
+    hbm_tb_per_s: float
+    l2_tb_per_s: float
+    """The two bandwidths that all cores share."""
+    load_bytes_per_cycle: float
+    store_bytes_per_cycle: float
+    """One core's ports to GM."""
+    load_latency_cycles: float
+    store_latency_cycles: float
+    """From a copy's last byte leaving the port until a waiting pipe may go on."""
+    copy_cycles: float
+    row_cycles: float
+    """The least time for which a copy, and each of its rows, holds the port."""
+    sector_bytes: int = 128
+    """GM is moved in whole sectors (ARCH)."""
+    misaligned_row_bytes: float
+    """The most bandwidth that a row loses by starting inside a sector."""
+    uncached_row_bytes: float
+    """The least bandwidth that a row takes when it bypasses L2, which would keep the rest of the burst."""
+    vector_start_cycles: float
+    vector_drain_cycles: float = 12  # PTO
+    second_source_cycles: float
+    """What reading a second operand from UB adds to each repeat."""
+    bank_period_bytes: int
+    """Operands a multiple of this apart share UB banks and are read in turn; 0 if banks have two ports."""
+    scalar_cycles: float = 1  # GUESS
+    """One scalar operation, or the issue of one instruction."""
+    scalar_ub_cycles: float
+    scalar_gm_cycles: float = 30  # GUESS
+    """A scalar access to UB, and one to GM averaged over cache hits and misses."""
+    transcendental_lanes: int
+    """Elements per cycle of Div, Sqrt, Exp and Ln."""
+    gather_bytes_per_cycle: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    """A target: its cores, capacities, capabilities and timing. `derive` makes a variant."""
+
+    name: str
+    architecture: int
+    """The value of `__NPU_ARCH__`."""
+    vector_cores: int
+    cube_cores: int
+    clock_ghz: float
+    ub_bytes: int
+    l1_bytes: int
+    l0a_bytes: int
+    l0b_bytes: int
+    l0c_bytes: int
+    bt_bytes: int
+    l2_bytes: int
+    flag_ids: int
+    """Ids per pair of pipes that a static-tensor kernel may use."""
+    mutex_ids: int
+    """0 on a chip without mutexes."""
+    has_vector_registers: bool
+    """Whether it runs VFs. Its plain vector calls are then built from them, and refuse a count of 0."""
+    has_flexible_dma: bool
+    """Whether DataCopyPad has signed 64-bit strides and the compact mode."""
+    vector_move_bytes: tuple[int, ...]
+    """The element widths of Duplicate, Brcb and Gather."""
+    l0a_layout: str
+    timing: Timing
+
+    def __post_init__(self) -> None:
+        counts = ("vector_cores", "cube_cores", "flag_ids", "l2_bytes")
+        for field in (*counts, *(f"{memory.lower()}_bytes" for memory in Memory if memory != Memory.GM)):
+            value = getattr(self, field)
+            if not isinstance(value, int) or value < 1:
+                raise ArgumentError(f"a chip's {field} must be a positive integer, not {value!r}")
+        if not self.clock_ghz > 0:
+            raise ArgumentError(f"a chip's clock_ghz must be positive, not {self.clock_ghz!r}")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def cores(self, core: Core) -> int:
+        return self.vector_cores if core is Core.VECTOR else self.cube_cores
+
+    def capacity_bytes(self, memory: Memory) -> int:
+        capacity: int = getattr(self, f"{memory.lower()}_bytes")
+        return capacity
+
+    def derive(self, **changes: Any) -> Chip:
+        """This chip with some fields changed, such as `derive(name="ascend910b4", vector_cores=40)`."""
+        fields = [field.name for field in dataclasses.fields(self)]
+        if unknown := sorted(changes.keys() - fields):
+            raise ArgumentError(f"a chip has no field {unknown[0]!r}; it has {', '.join(fields)}")
+        return dataclasses.replace(self, **{"name": f"{self.name} (derived)", **changes})
+
+
+ASCEND950 = Chip(
+    name="ascend950",
+    architecture=3510,
+    vector_cores=64,  # SPEC
+    cube_cores=32,  # SPEC
+    clock_ghz=1.65,  # the samples of asc-devkit
+    ub_bytes=248 * KIB,  # SPEC: 256 KiB, less 8 KiB for register spills and API scratch
+    l1_bytes=512 * KIB,  # SPEC, as are the three below
+    l0a_bytes=64 * KIB,
+    l0b_bytes=64 * KIB,
+    l0c_bytes=256 * KIB,
+    bt_bytes=4 * KIB,  # the platform description in the tests of hicann/ops-nn, as is L2
+    l2_bytes=128 * MIB,
+    flag_ids=6,  # API
+    mutex_ids=28,  # API
+    has_vector_registers=True,
+    has_flexible_dma=True,
+    vector_move_bytes=(1, 2, 4, 8),
+    l0a_layout="NZ",
+    timing=Timing(
+        launch_us=2.5,
+        block_launch_us=0.0105,
+        hbm_tb_per_s=1.62,
+        l2_tb_per_s=5.2,
+        load_bytes_per_cycle=110,
+        store_bytes_per_cycle=86,
+        load_latency_cycles=600,
+        store_latency_cycles=250,
+        copy_cycles=39,
+        row_cycles=5,
+        misaligned_row_bytes=128,
+        uncached_row_bytes=128,
+        vector_start_cycles=23,  # PTO
+        second_source_cycles=1.07,
+        bank_period_bytes=0,  # ARCH
+        scalar_ub_cycles=8,
+        transcendental_lanes=16,  # API
+        gather_bytes_per_cycle=128,  # API
+    ),
+)
+
+ASCEND910B = Chip(
+    name="ascend910b",
+    architecture=2201,
+    vector_cores=48,  # SPEC, for the 910B1
+    cube_cores=24,  # SPEC
+    clock_ghz=1.85,  # INI
+    ub_bytes=192 * KIB,  # SPEC, as are the four below
+    l1_bytes=512 * KIB,
+    l0a_bytes=64 * KIB,
+    l0b_bytes=64 * KIB,
+    l0c_bytes=128 * KIB,
+    bt_bytes=1 * KIB,  # INI
+    l2_bytes=192 * MIB,  # INI
+    flag_ids=6,  # API
+    mutex_ids=0,
+    has_vector_registers=False,
+    has_flexible_dma=False,
+    vector_move_bytes=(2, 4),
+    l0a_layout="ZZ",
+    timing=Timing(
+        launch_us=2.5,
+        block_launch_us=0.15,
+        hbm_tb_per_s=1.52,
+        l2_tb_per_s=5.2,
+        load_bytes_per_cycle=110,
+        store_bytes_per_cycle=86,
+        load_latency_cycles=550,
+        store_latency_cycles=200,
+        copy_cycles=21,
+        row_cycles=5,
+        misaligned_row_bytes=512,
+        uncached_row_bytes=320,
+        vector_start_cycles=24,  # PTO
+        second_source_cycles=0,
+        bank_period_bytes=512,  # ARCH: 16 bank groups of 32 B
+        scalar_ub_cycles=9,
+        transcendental_lanes=32,  # API
+        gather_bytes_per_cycle=20,  # API: 5 elements
+    ),
+)
+
+CHIPS = {known.name: known for known in (ASCEND950, ASCEND910B)}
+
+
+def chip(target: str | Chip) -> Chip:
+    """The chip of that name, in any letter case. A `Chip` is returned as it is."""
+    if isinstance(target, Chip):
+        return target
+    if not isinstance(target, str):
+        raise ArgumentTypeError(f"a target is a name or a Chip, not {type(target).__name__}")
+    if target.lower() not in CHIPS:
+        raise ArgumentError(f"unknown target {target!r}; the Ascend targets are {' and '.join(CHIPS)}")
+    return CHIPS[target.lower()]

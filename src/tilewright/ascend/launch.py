@@ -1,0 +1,96 @@
+"""A launch of a tile program: run it on data, or profile it without."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.ascend.binding import bind
+from tilewright.ascend.budget import Budget
+from tilewright.ascend.errors import BudgetError, KernelError
+from tilewright.ascend.program import Program
+from tilewright.ascend.simulator.core import simulate
+from tilewright.ascend.tensors import Global, Storage
+from tilewright.ascend.timing.profile import Profile, model
+from tilewright.ascend.timing.recorder import record
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
+
+_ESTIMATE_STEPS = 400_000
+"""How long to look for the size of a run before leaving the matter to the count kept while it runs."""
+
+
+class Launch:
+    """A program with a block count and values for its tiling parameters. Its buffers are known to fit."""
+
+    def __init__(self, program: Program, blocks: int, /, **tiling: Any) -> None:
+        self.binding = bind(program, blocks, tiling)
+
+    @property
+    def program(self) -> Program:
+        return self.binding.program
+
+    @property
+    def blocks(self) -> int:
+        return self.binding.blocks
+
+    @property
+    def tiling(self) -> Mapping[str, Any]:
+        return self.binding.tiling
+
+    def run(self, *arrays: NDArray[Any], checks: bool = True, budget: int | None = None) -> None:
+        """Simulate it on one dense array for each GM tensor, in the order of their declaration.
+
+        `checks=False` lets races and uninitialised reads pass; bounds and operand ranges are always checked.
+        """
+        tensors = self.program.tensors
+        if len(arrays) != len(tensors):
+            names = ", ".join(tensor.name for tensor in tensors)
+            raise ArgumentError(
+                f"{self.program.name} takes {len(tensors)} arrays ({names}), not {len(arrays)}"
+            )
+        data = {tensor: self._flatten(tensor, array) for tensor, array in zip(tensors, arrays, strict=True)}
+        limit = Budget(budget)
+        self._refuse_if_too_long({t: array for t, array in data.items() if t.role == "input"}, limit)
+        simulate(self.binding, {t: array.view(np.uint8) for t, array in data.items()}, limit, checks=checks)
+
+    def profile(self, *, data: Mapping[str, NDArray[Any]] | None = None, exact: bool = False) -> Profile:
+        """Model its time. Races are not looked for.
+
+        `get_value` gives 0, unless it reads a GM tensor whose contents `data` holds under the tensor's name.
+        `exact` records every instruction, however long that takes.
+        """
+        tensors = {tensor.name: tensor for tensor in self.program.tensors}
+        known: dict[Storage, NDArray[Any]] = {}
+        for name, array in (data or {}).items():
+            if name not in tensors:
+                raise ArgumentError(
+                    f"{self.program.name} has the GM tensors {list(tensors)}, and no {name!r}"
+                )
+            known[tensors[name]] = self._flatten(tensors[name], array)
+        return model(self.binding, record(self.binding, known, Budget(), exact=exact))
+
+    def _flatten(self, tensor: Global, array: NDArray[Any]) -> NDArray[Any]:
+        if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype:
+            found = array.dtype if isinstance(array, np.ndarray) else type(array).__name__
+            raise ArgumentTypeError(f"{tensor.name} must be a NumPy array of {tensor.dtype}, not {found}")
+        count = self.binding.places[tensor].size_bytes // tensor.dtype.itemsize
+        if not array.flags.c_contiguous or array.size < count:
+            raise ArgumentError(
+                f"{tensor.name} must be C-contiguous with at least {count} elements; "
+                f"it has shape {array.shape} and strides {array.strides}"
+            )
+        if tensor.role == "output" and not array.flags.writeable:
+            raise ArgumentError(f"{tensor.name} is an output, but its array is read-only")
+        return np.asarray(array).reshape(-1)
+
+    def _refuse_if_too_long(self, inputs: Mapping[Storage, NDArray[Any]], budget: Budget) -> None:
+        try:
+            recording = record(self.binding, inputs, Budget(_ESTIMATE_STEPS), exact=False)
+        except (KernelError, BudgetError):
+            return  # the run itself reports a fault, and does so in the right order and with real data
+        steps = sum(count for _, count in recording.totals())
+        if steps > budget.limit and not recording.guessed:
+            raise budget.refusal(f"about {steps:,} instructions, more")

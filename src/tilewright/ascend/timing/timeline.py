@@ -1,0 +1,118 @@
+"""Lays one block's steps out in time, on parallel pipes that meet at flags, mutexes and the way to GM."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tilewright.ascend.chips import Pipe
+from tilewright.ascend.instruction import SignalKind
+from tilewright.ascend.timing.recorder import Repeat, Step, Steps
+
+_SETTLING_ROUNDS = 3
+"""How often a repeat is laid out before its pace is taken as steady."""
+
+
+class Span(NamedTuple):
+    """A step on its pipe, in cycles from the block's start; without a step, iterations that were skipped."""
+
+    pipe: Pipe
+    start: float
+    end: float
+    step: Step | None
+
+
+class Timeline:
+    """`bus_cycles` gives, by item, for how long a transfer takes this core's share of the bandwidth to GM."""
+
+    def __init__(
+        self, items: list[Step | Repeat], bus_cycles: list[float], issue_cycles: float, *, traced: bool
+    ) -> None:
+        self._items = items
+        self._bus_cycles = bus_cycles
+        self._issue_cycles = issue_cycles
+        self.spans: list[Span] | None = [] if traced else None
+        self.busy = [0.0] * len(Pipe)
+        self._free = [0.0] * len(Pipe)  # when each pipe can start its next step
+        self._finished = [0.0] * len(Pipe)  # when its results so far can be used
+        self._bus = [0.0, 0.0, 0.0]  # the start and end of its last idle gap, and when it is free for good
+        self._released: dict[Hashable, float] = defaultdict(float)
+
+    @property
+    def end(self) -> float:
+        return max(*self._free, *self._finished)
+
+    def run(self, steps: Steps) -> None:
+        free, finished = self._free, self._finished
+        for index in steps:
+            step = self._items[index]
+            if isinstance(step, Repeat):
+                self._repeat(step)
+                continue
+            pipe = step.pipe
+            if pipe is not Pipe.S:
+                free[Pipe.S] += self._issue_cycles
+                self.busy[Pipe.S] += self._issue_cycles
+            start = max(free[pipe], free[Pipe.S])
+            if step.signal is not None:
+                free[pipe] = self._synchronise(pipe, start, *step.signal)
+                continue
+            end = start + step.cost.cycles
+            if step.gm is not None:
+                end = max(end, self._use_bus(start, self._bus_cycles[index]))
+            usable = end + step.cost.latency_cycles
+            self.busy[pipe] += max(0, usable - max(start, finished[pipe]))
+            finished[pipe] = max(finished[pipe], usable)
+            free[pipe] = usable if pipe is Pipe.S else end
+            if self.spans is not None and step.site is not None:
+                self.spans.append(Span(pipe, start, end, step))
+
+    def _synchronise(self, pipe: Pipe, now: float, kind: SignalKind, key: tuple[int, ...]) -> float:
+        """When the pipe may go on."""
+        if kind is SignalKind.SET:
+            self._released[key] = max(now, self._finished[pipe])
+        elif kind is SignalKind.UNLOCK:
+            self._released[key, pipe] = max(now, self._finished[pipe])
+        elif kind is SignalKind.WAIT:
+            return max(now, self._released[key])
+        elif kind is SignalKind.LOCK:
+            return max(now, *[self._released.get((key, other), 0) for other in _OTHERS[pipe]])
+        else:
+            return max(now, self._finished[pipe] if kind is SignalKind.BARRIER else self.end)
+        return now
+
+    def _use_bus(self, start: float, cycles: float) -> float:
+        """When a transfer has had its turn.
+
+        Steps come in program order, not in time order: a load may start before an earlier store that is
+        still waiting for its data. So a transfer first fills the gap that such a store has left.
+        """
+        gap_start, gap_end, free = self._bus
+        begin = max(start, gap_start)
+        if begin + cycles <= gap_end:
+            self._bus[0] = begin + cycles
+            return begin + cycles
+        if start > free:
+            self._bus[:] = free, start, start + cycles
+        else:
+            self._bus[:] = gap_end, gap_end, free + cycles - max(0, gap_end - begin)
+        return self._bus[2]
+
+    def _repeat(self, repeat: Repeat) -> None:
+        tables = (self.busy, self._free, self._finished, self._bus)
+        for _ in range(min(repeat.times, _SETTLING_ROUNDS)):
+            before, released = [list(table) for table in tables], dict(self._released)
+            self.run(repeat.body)
+        if (left := repeat.times - _SETTLING_ROUNDS) <= 0:
+            return
+        starts = list(self._free)
+        for table, old in zip(tables, before, strict=True):
+            table[:] = [now + left * (now - then) for now, then in zip(table, old, strict=True)]
+        for key, now in self._released.items():
+            self._released[key] = now + left * (now - released[key])
+        if self.spans is not None:
+            self.spans += [Span(p, starts[p], self._free[p], None) for p in Pipe if self._free[p] > starts[p]]
+
+
+_OTHERS = {pipe: [other for other in Pipe if other is not pipe] for pipe in Pipe}

@@ -1,0 +1,131 @@
+"""The statements of the kernel that is being built, and the way that instructions add themselves to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import ParamSpec
+
+from tilewright.ascend.chips import Chip, Core
+from tilewright.ascend.errors import KernelError, ParameterError, Source, UnsupportedInstructionError
+from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Expr, Var
+from tilewright.ascend.instruction import Instruction
+from tilewright.ascend.program import Call, Statement
+from tilewright.ascend.tensors import Global, Storage
+from tilewright.core.errors import ArgumentError
+
+P = ParamSpec("P")
+
+_PACKAGE = os.path.dirname(__file__)
+_LANGUAGE_FILES = (
+    __file__,
+    os.path.join(_PACKAGE, "builder.py"),
+    os.path.join(_PACKAGE, "isa", ""),
+    contextlib.__file__,
+)
+
+
+def caller() -> Source:
+    """The nearest line on the stack that uses the language and is not part of it."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LANGUAGE_FILES):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+@dataclass
+class Scope:
+    statements: list[Statement] = field(default_factory=list)
+    variables: dict[str, Var] = field(default_factory=dict)
+
+
+class Trace:
+    """The open blocks of a kernel, innermost last, and the names in use."""
+
+    def __init__(self, chip: Chip, core: Core) -> None:
+        self.chip = chip
+        self.core = core
+        self.scopes = [Scope(variables={var.name: var for var in (BLOCK_INDEX, BLOCK_COUNT)})]
+        self.storages: list[Storage] = []
+        self._names = {"tiling", BLOCK_INDEX.name, BLOCK_COUNT.name}
+
+    def claim(self, name: str, *, exactly: bool = False) -> str:
+        """Reserve a name, numbering it if it is taken."""
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise ArgumentError(f"a name in a kernel must be an ASCII identifier, not {name!r}")
+        if exactly and name in self._names:
+            raise ArgumentError(f"the name {name!r} is already in use in this kernel")
+        unique, number = name, 1
+        while unique in self._names:
+            number += 1
+            unique = f"{name}_{number}"
+        self._names.add(unique)
+        return unique
+
+    def require_in_scope(self, *expressions: Expr) -> None:
+        for node in (node for expr in expressions for node in expr.walk() if isinstance(node, Var)):
+            if not any(scope.variables.get(node.name) is node for scope in self.scopes):
+                raise ArgumentError(f"{caller()}: {node.name} is used outside the block that declares it")
+
+    def add(self, statement: Statement) -> None:
+        self.require_in_scope(*statement.expressions())
+        self.scopes[-1].statements.append(statement)
+
+    def declare(self, var: Var) -> Var:
+        self.scopes[-1].variables[var.name] = var
+        return var
+
+    def call(self, instruction: Instruction, result: Var | None = None) -> None:
+        source = caller()
+        try:
+            instruction.validate(self.chip)
+            self._validate_placement(instruction)
+        except KernelError as error:
+            error.locate(source)
+            raise
+        self.add(Call(source, instruction, result))
+        if result is not None:
+            self.declare(result)
+
+    def _validate_placement(self, instruction: Instruction) -> None:
+        if instruction.pipe not in self.core.pipes:
+            raise UnsupportedInstructionError(
+                f"{instruction.name} runs on pipe {instruction.pipe.name}, which a {self.core} core lacks"
+            )
+        for tensor in instruction.tensors():
+            if tensor.storage not in self.storages:
+                raise ParameterError(f"{instruction.name}: {tensor.storage.name} belongs to another kernel")
+        for tensor in instruction.tensors(instruction.writes):
+            if isinstance(tensor.storage, Global) and tensor.storage.role == "input":
+                raise ParameterError(f"{instruction.name} writes {tensor.storage.name}, which is an input")
+
+
+CURRENT: ContextVar[Trace | None] = ContextVar("tilewright_ascend_trace", default=None)
+
+
+def current() -> Trace:
+    trace = CURRENT.get()
+    if trace is None:
+        raise ArgumentError("instructions can only be used inside `with Builder(...):`")
+    return trace
+
+
+def emit(instruction: Instruction) -> None:
+    """Add an instruction to the kernel that is being built."""
+    current().call(instruction)
+
+
+def emitter(make: Callable[P, Instruction]) -> Callable[P, None]:
+    """The function of the language for an instruction: it takes the instruction's fields, and emits it."""
+
+    def function(*args: P.args, **kwargs: P.kwargs) -> None:
+        emit(make(*args, **kwargs))
+
+    function.__doc__ = make.__doc__
+    function.__wrapped__ = make  # type: ignore[attr-defined]  # for help() and inspect.signature
+    return function

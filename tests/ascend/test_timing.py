@@ -1,0 +1,84 @@
+"""The timing model's mechanisms: overlap, shared bandwidth, L2, extrapolation and the trace."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tilewright.ascend as asc
+
+CHIP = asc.ASCEND950
+
+
+def copy(blocks, tiles, *, tile=8192, slots=2, passes=1, tail=0, offset=0, store=True, target=CHIP):
+    """Each block copies its `tiles` tiles of bytes, `passes` times over; the last is `tail` bytes short."""
+    size = blocks * tiles * tile
+    with asc.Builder("copy", target) as k:
+        x, y = k.input("x", np.uint8, size + offset), k.output("y", np.uint8, size)
+        buffer = k.buffer("buffer", np.uint8, tile, slots=slots)
+        with k.loop("sweep", passes), k.loop("i", tiles) as i:
+            start = k.let("start", (k.block_index * tiles + i) * tile)
+            count = k.let("count", asc.minimum(tile, size - tail - start))
+            asc.data_copy_pad(buffer.slot(i), x[start + offset], count)
+            if store:
+                asc.data_copy_pad(y[start], buffer.slot(i), count)
+    return asc.Launch(k.build(), blocks)
+
+
+def read_rate_tb_per_s(launch):
+    profile = launch.profile()
+    return profile.traffic["gm_to_ub"] / profile.time_us / 1e6
+
+
+def test_cores_share_hbm_but_one_alone_is_held_by_its_port():
+    timing = CHIP.timing
+    assert read_rate_tb_per_s(copy(64, 2000, store=False)) == pytest.approx(timing.hbm_tb_per_s, rel=0.02)
+    port = timing.load_bytes_per_cycle * CHIP.clock_ghz / 1e3
+    assert read_rate_tb_per_s(copy(1, 20000, store=False)) == pytest.approx(port, rel=0.02)
+
+
+def test_l2_serves_what_is_read_again_only_if_it_fits():
+    assert read_rate_tb_per_s(copy(64, 100, passes=50, store=False)) > 2.5 * CHIP.timing.hbm_tb_per_s
+    assert read_rate_tb_per_s(copy(64, 400, passes=50, store=False)) <= CHIP.timing.hbm_tb_per_s
+
+
+def test_misaligned_rows_cost_bandwidth():
+    aligned, misaligned = (copy(64, 500, tile=1024, offset=n, store=False).profile() for n in (0, 2))
+    assert misaligned.time_us > 1.05 * aligned.time_us
+
+
+def test_blocks_beyond_the_cores_wait_their_turn():
+    one_core = CHIP.derive(vector_cores=1)
+    assert copy(4, 200, target=one_core).profile().time_us > 3.5 * copy(1, 200).profile().time_us
+
+
+@pytest.mark.parametrize("target", ["ascend950", "ascend910b"])
+@pytest.mark.parametrize("slots", [1, 2, 3])
+def test_extrapolation_agrees_with_recording_everything(target, slots, monkeypatch):
+    monkeypatch.setattr("tilewright.ascend.timing.recorder.EXACT_STEPS", 1000)
+    launch = copy(6, 301, slots=slots, tail=100, target=target)
+    quick, exact = launch.profile(), launch.profile(exact=True)
+    assert (quick.is_exact, exact.is_exact) == (False, True)
+    assert quick.instructions == exact.instructions
+    assert quick.traffic == exact.traffic == dict.fromkeys(["gm_to_ub", "ub_to_gm"], 6 * 301 * 8192 - 100)
+    assert quick.time_us == pytest.approx(exact.time_us, rel=0.01)
+    assert quick.pipes == pytest.approx(exact.pipes, rel=0.01)
+
+
+def test_the_trace_shows_loads_overlapping_stores_only_with_two_slots(tmp_path):
+    def overlaps(slots):
+        profile = asc.Profile.chain([copy(1, 8, slots=slots).profile()] * 2)
+        profile.save_trace(tmp_path / "trace.json")
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        lanes = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+        loads, stores = (
+            [(e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X" and lanes[e["tid"]] == pipe]
+            for pipe in ("MTE2", "MTE3")
+        )
+        assert len(loads) == len(stores) == 16
+        assert max(end for _, end in stores) <= profile.time_us
+        in_flight = CHIP.timing.load_latency_cycles / CHIP.clock_ghz / 1e3 - 0.002
+        return any(a < d and c < b + in_flight for a, b in loads for c, d in stores)
+
+    assert overlaps(2)
+    assert not overlaps(1)
