@@ -1,0 +1,42 @@
+"""An Ascend chip as a target: each kind of work goes to its family's planner, and runs on the simulator."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from tilewright.ascend.chips import CHIPS, Chip, chip
+from tilewright.ascend.kernel import AscendKernel
+from tilewright.ascend.timing.profile import Profile
+from tilewright.core.backend import Options, Schedule, plan_steps
+from tilewright.core.errors import ArgumentError, UnsupportedError
+from tilewright.core.program import Program, Work
+
+
+@dataclass(frozen=True)
+class AscendBackend:
+    chip: Chip
+
+    @property
+    def name(self) -> str:
+        return self.chip.name
+
+    def plan(self, program: Program, options: Options) -> Schedule:
+        return plan_steps(program, options, self._plan_work)
+
+    def _plan_work(self, work: Work, options: Options) -> AscendKernel:
+        raise UnsupportedError(f"{self.chip} has no kernel for {work}")
+
+    def profile(self, schedule: Schedule, **options: Any) -> Profile:
+        return Profile.chain(cast(AscendKernel, kernel).profile(**options) for kernel in schedule.kernels)
+
+    def source(self, schedule: Schedule) -> str:
+        raise UnsupportedError("there is no Ascend C source yet; print(plan.kernels[0].launch.program)")
+
+    def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
+        raise UnsupportedError("there is no Ascend C export yet; print(plan.kernels[0].launch.program)")
+
+
+def backend(target: str | Chip) -> AscendBackend:
+    if isinstance(target, str) and target.lower() not in CHIPS:
+        raise ArgumentError(f"target={target!r} is not one of cpu, {', '.join(CHIPS)}")
+    return AscendBackend(chip(target))
