@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, cast
 
 from tilewright.ascend.chips import CHIPS, Chip, chip
+from tilewright.ascend.copy.planner import plan_copy
 from tilewright.ascend.kernel import AscendKernel
 from tilewright.ascend.timing.profile import Profile
 from tilewright.core.backend import Options, Schedule, plan_steps
+from tilewright.core.copy import Copy, MetadataCopy
 from tilewright.core.errors import ArgumentError, UnsupportedError
 from tilewright.core.program import Program, Work
 
@@ -24,6 +26,8 @@ class AscendBackend:
         return plan_steps(program, options, self._plan_work)
 
     def _plan_work(self, work: Work, options: Options) -> AscendKernel:
+        if isinstance(work, Copy | MetadataCopy):
+            return plan_copy(work, self.chip, options)
         raise UnsupportedError(f"{self.chip} has no kernel for {work}")
 
     def profile(self, schedule: Schedule, **options: Any) -> Profile:

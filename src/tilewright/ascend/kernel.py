@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tilewright.ascend.launch import Launch
 from tilewright.ascend.simulator.local import POISON
@@ -56,12 +56,18 @@ class AscendKernel:
     notes: Sequence[str] = ()
     declined: Mapping[str, str] = field(default_factory=dict)
     workspace_bytes: int = 0
+    sample_data: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """What a profile assumes of the GM tensors, by name, on whose contents the control flow depends."""
 
     def load(self) -> Callable[..., object]:
         return self._simulate
 
-    def profile(self, **options: Any) -> Profile:
-        return self.launch.profile(**options)
+    def profile(self, *, data: Mapping[str, ArrayLike] | None = None, exact: bool = False) -> Profile:
+        """`data` replaces entries of `sample_data`."""
+        given = data or {}
+        samples = self.sample_data.items()
+        known = {name: np.array(given.get(name, array), array.dtype, ndmin=1) for name, array in samples}
+        return self.launch.profile(data=known, exact=exact)
 
     def _simulate(self, *operands: Any) -> None:
         launch = self.launch
