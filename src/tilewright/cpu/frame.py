@@ -17,14 +17,15 @@ class Frame:
     """The function that every routine fills in. It must do work items `begin` to `end`, and only those.
 
     `scratch` belongs to the running thread, and `shared` to all the stages and threads of one launch.
-    Both are page-aligned, and hold rubbish when the launch begins.
+    Both are page-aligned, and hold rubbish when the launch begins. `resumes` is true if this thread has
+    already done other items of the stage, and so finds its scratch as it left it.
     """
 
     def __init__(self, module: Module) -> None:
-        self.builder = module.function(ENTRY_POINT, "ppiipp")
+        self.builder = module.function(ENTRY_POINT, "ppiippi")
         arguments = self.builder.arguments
         for argument, name in zip(
-            arguments, ("params", "operands", "begin", "end", "scratch", "shared"), strict=True
+            arguments, ("params", "operands", "begin", "end", "scratch", "shared", "chunks_done"), strict=True
         ):
             argument.ir.name = name
         self._params: Pointer = arguments[0]
@@ -33,6 +34,7 @@ class Frame:
         self.end: Value = arguments[3]
         self.scratch: Pointer = arguments[4]
         self.shared: Pointer = arguments[5]
+        self.resumes: Value = arguments[6] > 0
         self.param_names: list[str] = []
 
     def operand(self, index: int) -> Pointer:
@@ -52,6 +54,14 @@ class Frame:
     def table(self, name: str) -> Pointer:
         """The int64 array that the stage's parameters give this name."""
         return self._slot(name).load_pointer()
+
+    def call(self, name: str, words: Sequence[Value | Pointer]) -> None:
+        """Run the `Helper` that the stage's parameters give this name. It finds `words` as its operands."""
+        b = self.builder
+        helper, operands = self.table(name), b.stack(8 * len(words))
+        for index, word in enumerate(words):
+            operands.word(index).store(word.address if isinstance(word, Pointer) else word)
+        b.call(helper.load_pointer(), helper.word(1), operands, 0, 0, self.scratch, self.shared, 0)
 
     def _slot(self, name: str) -> Pointer:
         if name not in self.param_names:

@@ -1,7 +1,7 @@
 """A planned CPU kernel: routines, which are code, bound to parameters, which are data."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -16,13 +16,24 @@ from tilewright.cpu.frame import ENTRY_POINT, Frame
 from tilewright.cpu.machine import PAGE_BYTES, Machine
 from tilewright.cpu.runtime.native import runtime
 
-Param: TypeAlias = int | float | Sequence[int]
+Param: TypeAlias = "int | float | Sequence[int] | Helper"
 
 
 class Routine(Protocol):
     """A frozen dataclass that emits a function. Its `repr` is the key of its code, so it holds no sizes."""
 
     def emit(self, frame: Frame) -> None: ...
+
+
+@dataclass(frozen=True)
+class Helper:
+    """A routine that another runs through `Frame.call`.
+
+    Each is compiled alone, so the variants of a kernel's parts add up where inlining would multiply them.
+    """
+
+    routine: Routine
+    params: Mapping[str, Param] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ class CpuKernel:
 
     @property
     def _routines(self) -> list[Routine]:
-        return list(dict.fromkeys(stage.routine for stage in self.stages))
+        return list(dict.fromkeys(routine for stage in self.stages for routine in _routines_of(stage)))
 
     def _build(self, routine: Routine) -> tuple[Module, Sequence[str]]:
         module = Module(type(routine).__name__, self.machine.isa)
@@ -91,20 +102,26 @@ class CpuKernel:
             return array.ctypes.data
 
         def word(param: Param) -> int:
+            if isinstance(param, Helper):
+                return table(bind(param))
             if isinstance(param, float):
                 return int(struct.unpack("q", struct.pack("d", param))[0])
             return param if isinstance(param, int) else table(param)
+
+        def bind(call: Stage | Helper) -> list[int]:
+            """The address of the routine's code, then its parameter block."""
+            pinned.append(code := self._compile(call.routine))
+            if missing := set(code.param_names).difference(call.params):
+                raise InternalError(f"{call.routine} was not given its parameters {sorted(missing)}")
+            return [code.library.address(ENTRY_POINT), *(word(call.params[x]) for x in code.param_names)]
 
         workspaces = (
             round_up(size_bytes, PAGE_BYTES) for size_bytes in (self.scratch_bytes, self.shared_bytes)
         )
         words = [len(self.offsets_bytes), table(self.offsets_bytes), *workspaces, len(self.stages)]
         for stage in self.stages:
-            pinned.append(code := self._compile(stage.routine))
-            if missing := set(code.param_names).difference(stage.params):
-                raise InternalError(f"{stage.routine} was not given its parameters {sorted(missing)}")
-            params = table([word(stage.params[name]) for name in code.param_names])
-            words += code.library.address(ENTRY_POINT), params, stage.items, stage.items // stage.grain
+            function, *params = bind(stage)
+            words += function, table(params), stage.items, stage.items // stage.grain
         record = np.array(words, INT64).view(_Record)
         record.pinned = pinned
         return runtime().bind(record)
@@ -112,3 +129,10 @@ class CpuKernel:
     def _compile(self, routine: Routine) -> code_cache.Code:
         name = f"{type(routine).__module__}.{routine!r}"
         return code_cache.get(name, self.machine.isa, [ENTRY_POINT], lambda: self._build(routine))
+
+
+def _routines_of(call: Stage | Helper) -> Iterator[Routine]:
+    yield call.routine
+    for param in call.params.values():
+        if isinstance(param, Helper):
+            yield from _routines_of(param)

@@ -62,7 +62,7 @@ def emit_launcher(module: Module) -> None:
         for pooled in b.either(in_pool.value):
             scratch = shared + shared_bytes
             if not pooled:
-                b.call(b.pointer_at(function), params, operands, 0, items, scratch, shared)
+                b.call(b.pointer_at(function), params, operands, 0, items, scratch, shared, 0)
                 continue
             job = {
                 Pool.FUNCTION: function,

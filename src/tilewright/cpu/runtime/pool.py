@@ -58,14 +58,14 @@ def _emit_work(b: Builder) -> None:
                 visited.value += 1
                 continue
             with b.when(place.compare_and_swap(ticket, ticket + b.select(is_own, 1 << _CHUNK_BITS, -1))):
-                _run_chunk(b, member, b.select(is_own, front, end - 1))
+                _run_chunk(b, member, b.select(is_own, front, end - 1), finished.value)
                 finished.value += 1
     with b.when(finished.value > 0):
         field(b, Pool.PENDING_CHUNKS).atomic_add(-finished.value)
     b.finish()
 
 
-def _run_chunk(b: Builder, member: Value, chunk: Value) -> None:
+def _run_chunk(b: Builder, member: Value, chunk: Value, chunks_done: Value) -> None:
     items, chunks = field(b, Pool.ITEMS).load(), field(b, Pool.CHUNKS).load()
     share, spare = items // chunks, items % chunks
     begin, end = (share * index + spare * index // chunks for index in (chunk, chunk + 1))
@@ -73,9 +73,8 @@ def _run_chunk(b: Builder, member: Value, chunk: Value) -> None:
         field(b, word).load_pointer()
         for word in (Pool.FUNCTION, Pool.PARAMS, Pool.OPERANDS, Pool.SCRATCH, Pool.SHARED)
     )
-    b.call(
-        function, params, operands, begin, end, scratch + member * field(b, Pool.SCRATCH_BYTES).load(), shared
-    )
+    own_scratch = scratch + member * field(b, Pool.SCRATCH_BYTES).load()
+    b.call(function, params, operands, begin, end, own_scratch, shared, chunks_done)
 
 
 def _emit_wake(b: Builder) -> None:
