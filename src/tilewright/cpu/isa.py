@@ -26,6 +26,11 @@ class Isa:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def looks_up_lanes(self) -> bool:
+        """Whether one instruction shuffles 32-bit lanes by indices known only at run time."""
+        return self.is_x86 and self.vector_bytes >= 32
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -10,7 +10,7 @@ Python runs while the kernel is built, so a Python `for` unrolls and a Python `i
 from tilewright.cpu.builder.control import Builder, Module, Var
 from tilewright.cpu.builder.convert import convert
 from tilewright.cpu.builder.memory import Pointer
-from tilewright.cpu.builder.shuffles import concatenate, fold, interleave, reduce_lanes, transpose
+from tilewright.cpu.builder.shuffles import concatenate, fold, interleave, look_up, reduce_lanes, transpose
 from tilewright.cpu.builder.values import Int, Operand, Value
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "convert",
     "fold",
     "interleave",
+    "look_up",
     "reduce_lanes",
     "transpose",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tilewright.core.dtypes import FLOAT32
 from tilewright.cpu.builder.values import Value
 
 Combine = Callable[[Value, Value], Value]
@@ -21,6 +22,14 @@ def fold(values: Sequence[Value], combine: Combine) -> Value:
 def concatenate(vectors: Sequence[Value]) -> Value:
     """One vector from a power-of-two number of like ones."""
     return fold(vectors, lambda low, high: low.shuffle(range(2 * low.lanes), high))
+
+
+def look_up(vector: Value, indices: Value) -> Value:
+    """The 32-bit pieces of a full vector that int32 `indices` name. It needs `Isa.looks_up_lanes`."""
+    pieces = vector.bitcast(FLOAT32)
+    name = {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}[pieces.lanes]
+    found = vector.builder.call_raw(name, pieces.ir.type, [pieces.ir, indices.ir])
+    return pieces.like(found).bitcast(vector.dtype)
 
 
 def reduce_lanes(vector: Value, combine: Combine) -> Value:
