@@ -137,7 +137,7 @@ def _copy_words(k: Builder, dst: Tensor, src: Tensor, view: View, loaded: Tensor
         dst, src = _locate(k, dst, src, view, turn // bands)
         row = k.let("row", turn % bands * band)
         count = k.let("count", minimum(band, rows.extent - row))
-        k.comment("DMA goes upwards only: load a descending source from its far end, into the tile's end.")
+        k.comment("DMA only ascends: load a descending source from its far end, into the tile's end.")
         source = src[select(descends, row + count - 1, row) * rows.src_stride]
         landing = loaded.slot(turn)[select(descends, band - count, 0) * block_words]
         data_copy_pad(
