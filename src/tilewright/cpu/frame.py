@@ -37,7 +37,7 @@ class Frame:
         self.resumes: Value = arguments[6] > 0
         self.param_names: list[str] = []
 
-    def operand(self, index: int) -> Pointer:
+    def operand(self, index: Int) -> Pointer:
         """One of the step's buffers, with the kernel's offset for it already added."""
         return self._operands.word(index).load_pointer()
 

@@ -1,0 +1,95 @@
+"""The outer-product micro-kernel: a tile of sums stays in registers while a and b stream past it."""
+
+from dataclasses import dataclass
+from itertools import product as grid
+
+from tilewright.core.dtypes import DType
+from tilewright.cpu.builder import Value, Var, convert
+from tilewright.cpu.frame import Frame
+from tilewright.cpu.isa import Isa
+from tilewright.cpu.matmul.views import Product, row_tiles
+
+# Each row of a tile takes a general register for its address in a, and x86 has few.
+_MAX_TILE_ROWS = 8
+
+
+def panel_vectors(isa: Isa) -> int:
+    """The width of a full tile: 6 x 4 vectors fill 32 registers, and 6 x 2 fill 16."""
+    return isa.registers // 8
+
+
+def panel_columns(isa: Isa, dtype: DType) -> int:
+    return panel_vectors(isa) * isa.lanes(dtype)
+
+
+def tile_rows(isa: Isa, vectors: int) -> int:
+    """As many as leave registers for a row of b, an element of a and a temporary."""
+    return min(_MAX_TILE_ROWS, (isa.registers - vectors - 2) // vectors)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Does a `Product` in panels of `vectors` x `lanes` columns. b's rows have no gaps within a panel.
+
+    If `ragged`, there is one panel and its last vector is partly used. Where the instruction set has no
+    masks for b's dtype, that vector is loaded whole, so b must then be packed.
+    """
+
+    sums: DType
+    b: DType
+    result: DType
+    vectors: int
+    lanes: int
+    ragged: bool
+
+    def emit(self, frame: Frame) -> None:
+        b, whole = frame.builder, Product.received(frame)
+        with b.loop(0, whole.matrices) as matrix:
+            for row, height in row_tiles(whole.rows, tile_rows(b.isa, self.vectors)):
+                with b.loop(0, whole.columns, self.vectors * self.lanes) as column:
+                    tile = whole._replace(
+                        c=whole.c.at(matrix=matrix, row=row, column=column),
+                        a=whole.a.at(matrix=matrix, row=row),
+                        b=whole.b.at(matrix=matrix, column=column),
+                    )
+                    sums = self._multiply(tile, height)
+                    with b.when(whole.has_addend):
+                        addend = whole.addend.at(matrix=matrix, row=row, column=column)
+                        self._add(tile._replace(addend=addend), sums)
+                    self._store(tile, sums)
+
+    def _multiply(self, tile: Product, height: int) -> dict[tuple[int, int], Var[Value]]:
+        b = tile.depth.builder
+        zeros = b.const(0, self.sums, self.lanes)
+        sums = {place: Var(zeros) for place in grid(range(height), range(self.vectors))}
+        a_rows = [tile.a.at(row=row).base for row in range(height)]
+        masks_b = b.isa.has_masks(self.b.itemsize)
+        b_row, a_offset = Var(tile.b.base), b.var(0)
+        with b.loop(0, tile.depth):
+            b_vectors = []
+            for vector in range(self.vectors):
+                place = b_row.value + vector * self.lanes * self.b.itemsize
+                loaded = place.load(self.b, self.lanes, self._count(tile, vector) if masks_b else None)
+                b_vectors.append(convert(loaded, self.sums))
+            for row, a_row in enumerate(a_rows):
+                element = (a_row + a_offset.value).load(self.sums).splat(self.lanes)
+                for vector, b_vector in enumerate(b_vectors):
+                    sums[row, vector].value = b.fma(element, b_vector, sums[row, vector].value)
+            b_row.value += tile.b.row_stride
+            a_offset.value += tile.a.column_stride
+        return sums
+
+    def _add(self, tile: Product, sums: dict[tuple[int, int], Var[Value]]) -> None:
+        for (row, vector), total in sums.items():
+            place = tile.addend.at(row=row).base + vector * self.lanes * self.sums.itemsize
+            total.value += place.load(self.sums, self.lanes, self._count(tile, vector))
+
+    def _store(self, tile: Product, sums: dict[tuple[int, int], Var[Value]]) -> None:
+        for dtype in tile.c_dtypes(self.sums, self.result):
+            for (row, vector), total in sums.items():
+                place = tile.c.at(row=row).base + vector * self.lanes * dtype.itemsize
+                place.store(convert(total.value, dtype), self._count(tile, vector))
+
+    def _count(self, tile: Product, vector: int) -> Value | None:
+        """How many lanes of this vector are in use, unless all are."""
+        return tile.columns - vector * self.lanes if self.ragged and vector == self.vectors - 1 else None
