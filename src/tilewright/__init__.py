@@ -1,6 +1,6 @@
 """Tilewright: a tensor-kernel compiler and operator library. docs/api.md is the reference."""
 
-from tilewright.api.copies import broadcast_to, contiguous, copy, view_copy
+from tilewright.api.copies import broadcast_to, contiguous, copy, tile, view_copy
 from tilewright.api.matmul import matmul
 from tilewright.api.plan import Plan, plan
 from tilewright.api.settings import get_num_threads, set_num_threads
@@ -38,5 +38,6 @@ __all__ = [
     "plan",
     "set_num_threads",
     "spec",
+    "tile",
     "view_copy",
 ]

@@ -1,6 +1,7 @@
 """The operators that only move bits. Each describes a pair of views and lowers to a `Copy`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import mul
 from typing import Any, cast
 
 import numpy as np
@@ -8,16 +9,26 @@ import numpy as np
 from tilewright.api.dispatch import Operator
 from tilewright.api.request import Request
 from tilewright.api.targets import Target
+from tilewright.core.aliasing import add_aliased_copy, read_first, reads_what_it_writes
 from tilewright.core.arrays import Array
-from tilewright.core.copy import Copy, MetadataCopy
-from tilewright.core.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from tilewright.core.copy import METADATA_NAMES, Copy, MetadataCopy, copy_of_views
+from tilewright.core.dtypes import INT32, INT64, DType, as_dtype
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.core.layout import Layout, Shape, as_integers
+from tilewright.core.overlap import may_meet
 from tilewright.core.program import Program, Step
+
+_DST, _SRC = 0, 1  # the buffer numbers of `copy`'s and `view_copy`'s first two arrays
 
 
 def broadcast_to(x: Array, shape: int | Sequence[int], *, out: Array = None, target: Target = "cpu") -> Array:
     """`x` repeated to fill `shape`, as a dense array and not a view. An extent of -1 keeps `x`'s."""
     return _BROADCAST_TO((x,), as_integers("shape", shape), (), out, target)
+
+
+def tile(x: Array, reps: int | Sequence[int], *, out: Array = None, target: Target = "cpu") -> Array:
+    """`x` repeated `reps[i]` times along axis i, as by `numpy.tile`."""
+    return _TILE((x,), as_integers("reps", reps), (), out, target)
 
 
 def contiguous(x: Array, *, out: Array = None, target: Target = "cpu") -> Array:
@@ -47,24 +58,41 @@ def view_copy(
     """Copy a view of the dense storage `src` into a view of the dense storage `dst`. Units are elements.
 
     Updates and returns `dst`; or, given `out`, leaves `dst` alone and returns `out`, which then holds
-    `dst`'s contents with the view written. With `device_metadata`, an Ascend kernel is planned without
-    looking at the sizes, strides and offsets, and reads them itself.
+    `dst`'s contents with the view written. With `device_metadata`, the plan does not depend on the
+    sizes, strides and offsets: its kernel reads them when it runs.
     """
     metadata = (dst_size, dst_stride, dst_storage_offset, src_size, src_stride, src_storage_offset)
-    if device_metadata:
-        arrays = (m if hasattr(m, "dtype") else np.array(m, np.int64, ndmin=1) for m in metadata)
+    index_dtype = _index_dtype(metadata)
+    # A direct call on the CPU has no plan to reuse, and by reading now it fails before `out` is written.
+    if device_metadata and target != "cpu":
+        arrays = (
+            _as_index_array(*named, index_dtype) for named in zip(METADATA_NAMES, metadata, strict=True)
+        )
         return _METADATA_COPY((dst, src, *arrays), (), (), out, target)
-    return _VIEW_COPY((dst, src), tuple(map(as_integers, _METADATA_NAMES, metadata)), (), out, target)
+    return _VIEW_COPY((dst, src), tuple(map(as_integers, METADATA_NAMES, metadata)), (), out, target)
 
 
-_METADATA_NAMES = (
-    "dst_size",
-    "dst_stride",
-    "dst_storage_offset",
-    "src_size",
-    "src_stride",
-    "src_storage_offset",
-)
+def _index_dtype(metadata: Sequence[Any]) -> DType:
+    """The one dtype of those metadata that are arrays. Numbers and sequences of them go with either."""
+    dtypes = {
+        name: as_dtype(values.dtype)
+        for name, values in zip(METADATA_NAMES, metadata, strict=True)
+        if getattr(values, "ndim", 0)
+    }
+    first = next(iter(dtypes.values()), INT64)
+    if first not in (INT32, INT64) or any(dtype != first for dtype in dtypes.values()):
+        found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+        raise ArgumentTypeError(f"metadata arrays must be all int32 or all int64, but {found}")
+    return first
+
+
+def _as_index_array(name: str, values: Any, dtype: DType) -> Array:
+    if getattr(values, "ndim", 0) or isinstance(values, Layout):
+        return values
+    try:
+        return np.array(as_integers(name, values), dtype)
+    except OverflowError:
+        raise ArgumentError(f"{name} {values} does not fit {dtype}, the type of the metadata") from None
 
 
 def _lower_broadcast_to(request: Request) -> Program:
@@ -74,83 +102,131 @@ def _lower_broadcast_to(request: Request) -> Program:
     shape = tuple(own if extent == -1 else extent for extent, own in zip(shape, kept, strict=False))
     if any(extent < 0 for extent in shape):
         raise ArgumentError(f"shape {request.statics} has a negative extent; -1 can only keep one that x has")
-    x.broadcast_to(shape, "x")
-    return _copy_into_result(request, shape)
+    return _materialise(request, x.broadcast_to(shape, "x"))
 
 
-def _copy_into_result(request: Request, shape: Shape) -> Program:
-    _refuse_aliases(request)
-    program = request.start_program(Layout.dense(shape, request.inputs[0].dtype))
-    program.add_copy(program.results[0], 0)
+def _lower_contiguous(request: Request) -> Program:
+    return _materialise(request, request.inputs[0])
+
+
+def _materialise(request: Request, view: Layout) -> Program:
+    """A program whose result holds this view of its one input."""
+    program = request.start_program(Layout.dense(view.shape, view.dtype))
+    (result,) = program.results
+    _add_copy(program, request, _between(program.buffers[result], view), result, 0)
     return program
+
+
+def _lower_tile(request: Request) -> Program:
+    """Each axis of the result is split in two, (repeat, position), and x is broadcast along the first."""
+    (x,) = request.inputs
+    reps = cast(Shape, request.statics)
+    if any(count < 0 for count in reps):
+        raise ArgumentError(f"reps {list(reps)} has a negative count")
+    x = x.broadcast_to((1,) * (len(reps) - x.ndim) + x.shape)
+    reps = (1,) * (x.ndim - len(reps)) + reps
+    program = request.start_program(Layout.dense(tuple(map(mul, reps, x.shape)), x.dtype))
+    (result,) = program.results
+    strides = program.buffers[result].strides
+    shape = _alternate(reps, x.shape)
+    dst = Layout(shape, _alternate(map(mul, x.shape, strides), strides), x.dtype)
+    src = Layout(shape, _alternate((0,) * x.ndim, x.strides), x.dtype)
+    _add_copy(program, request, _between(dst, src), result, 0)
+    return program
+
+
+def _alternate(first: Iterable[int], second: Iterable[int]) -> Shape:
+    return tuple(number for pair in zip(first, second, strict=True) for number in pair)
 
 
 def _lower_copy(request: Request) -> Program:
-    _refuse_aliases(request)
-    _require_one_dtype(*request.inputs)
-    program = Program(list(request.inputs), 2, results=(0,))
-    program.add_copy(0, 1)
-    return program
-
-
-def _start_view_copy(request: Request) -> Program:
-    """A program whose one result is the storage to be written, already holding `dst`'s contents."""
-    _refuse_aliases(request)
-    dst, src = request.inputs[:2]
+    dst, src = request.inputs
     _require_one_dtype(dst, src)
-    for name, storage in zip(("dst", "src", "out"), (dst, src, *request.outs), strict=False):
-        if not storage.is_dense:
-            raise ArgumentError(f"{name} is a storage and must be dense, not {storage}. tw.copy takes views.")
-    if not request.outs:
-        return Program(list(request.inputs), len(request.inputs), results=(0,))
-    program = request.start_program(dst)
-    program.add_copy(program.results[0], 0)
+    program = Program([dst, src], 2, results=(_DST,))
+    _add_copy(program, request, _between(dst, src.broadcast_to(dst.shape, "src")), _DST, _SRC)
     return program
 
 
 def _lower_view_copy(request: Request) -> Program:
     program = _start_view_copy(request)
-    metadata = cast(tuple[Shape, ...], request.statics)
-    dst, dst_offset_bytes = _view_of("dst", request.inputs[0], *metadata[:3])
-    src, src_offset_bytes = _view_of("src", request.inputs[1], *metadata[3:])
-    if dst.shape != src.shape:
-        raise ArgumentError(f"dst_size {list(dst.shape)} and src_size {list(src.shape)} must be equal")
-    if dst.nbytes:
-        work = Copy.between(dst, src, dst_offset_bytes, src_offset_bytes)
-        program.steps.append(Step(work, program.results, (1,)))
+    dst, src = request.inputs
+    (result,) = program.results
+    work = copy_of_views(dst.dtype.itemsize, dst.size, src.size, cast(tuple[Shape, ...], request.statics))
+    source, distance_bytes = _SRC, _distance(request, result, _SRC)
+    # Filling `out` with dst's contents may wipe out the source view, wherever the destination view lies.
+    if (
+        work
+        and distance_bytes is not None
+        and not _already_holds_dst(request, result)
+        and may_meet(dst, work.src, distance_bytes + work.src_offset_bytes)
+    ):
+        work, source = read_first(program, work, _SRC)
+    _keep_storage(program, request)
+    _add_copy(program, request, work, result, source)
     return program
 
 
 def _lower_metadata_copy(request: Request) -> Program:
     program = _start_view_copy(request)
     dst, src, *metadata = request.inputs
+    (result,) = program.results
     rank, index_dtype = metadata[0].size, metadata[0].dtype
-    for name, layout, size in zip(_METADATA_NAMES, metadata, (rank, rank, 1) * 2, strict=True):
-        if layout.dtype != index_dtype or index_dtype not in (np.int32, np.int64):
+    for name, layout, size in zip(METADATA_NAMES, metadata, (rank, rank, 1) * 2, strict=True):
+        if layout.dtype != index_dtype or index_dtype not in (INT32, INT64):
             raise ArgumentTypeError(f"{name} is {layout.dtype}: metadata must be all int32 or all int64")
         if layout.size != size or not layout.is_dense:
             raise ArgumentError(f"{name} is {layout}, and must be {size} dense integers")
+    # The views are unknown, so an array that shares any memory with the result is set aside whole.
+    reads = list(range(_SRC, len(request.inputs)))
+    for position, buffer in enumerate(reads):
+        if _distance(request, result, buffer) is not None:
+            reads[position] = program.add_buffer(request.inputs[buffer])
+            program.add_copy(reads[position], buffer)
+    _keep_storage(program, request)
     work = MetadataCopy(dst.dtype.itemsize, rank, index_dtype, dst.size, src.size)
-    program.steps.append(Step(work, program.results, tuple(range(1, len(request.inputs)))))
+    program.steps.append(Step(work, (result,), tuple(reads)))
     return program
 
 
-def _view_of(name: str, storage: Layout, size: Shape, stride: Shape, offset: Shape) -> tuple[Layout, int]:
-    """A view and its offset in bytes, checked to lie inside its storage."""
-    if len(size) != len(stride) or len(offset) != 1 or any(extent < 0 for extent in size):
-        raise ArgumentError(
-            f"{name}_size {list(size)}, {name}_stride {list(stride)} and {name}_storage_offset "
-            f"{list(offset)} must be extents of 0 or more, a stride for each, and one offset"
-        )
-    itemsize = storage.dtype.itemsize
-    view = Layout(size, tuple(step * itemsize for step in stride), storage.dtype)
-    start, stop = (offset[0] * itemsize + end for end in view.byte_range)
-    if view.size and (start < 0 or stop > storage.nbytes):
-        raise ArgumentError(
-            f"the {name} view reaches elements {start // itemsize} to {stop // itemsize - 1}, "
-            f"outside its storage of {storage.size}"
-        )
-    return view, offset[0] * itemsize
+def _start_view_copy(request: Request) -> Program:
+    """A program with no steps yet, whose one result is the storage to be written."""
+    dst, src = request.inputs[:2]
+    _require_one_dtype(dst, src)
+    for name, storage in zip(("dst", "src", "out"), (dst, src, *request.outs), strict=False):
+        if not storage.is_dense:
+            raise ArgumentError(f"{name} is a storage and must be dense, not {storage}. tw.copy takes views.")
+    if request.outs:
+        return request.start_program(dst)
+    return Program(list(request.inputs), len(request.inputs), results=(_DST,))
+
+
+def _already_holds_dst(request: Request, result: int) -> bool:
+    return result == _DST or _distance(request, result, _DST) == 0
+
+
+def _keep_storage(program: Program, request: Request) -> None:
+    (result,) = program.results
+    if not _already_holds_dst(request, result):
+        _add_copy(program, request, _between(program.buffers[result], request.inputs[_DST]), result, _DST)
+
+
+def _between(dst: Layout, src: Layout) -> Copy | None:
+    return Copy.between(dst, src) if dst.nbytes else None
+
+
+def _distance(request: Request, written: int, other: int) -> int | None:
+    """Bytes from one buffer's first element to another's, or None if their address ranges are apart."""
+    return next((alias.distance_bytes for alias in request.aliases if alias[:2] == (written, other)), None)
+
+
+def _add_copy(program: Program, request: Request, work: Copy | None, dst: int, src: int) -> None:
+    if work is None:
+        return
+    distance_bytes = _distance(request, dst, src)
+    if distance_bytes is not None and reads_what_it_writes(work, distance_bytes):
+        add_aliased_copy(program, work, dst, src, distance_bytes)
+    else:
+        program.steps.append(Step(work, (dst,), (src,)))
 
 
 def _require_one_dtype(dst: Layout, src: Layout) -> None:
@@ -160,13 +236,9 @@ def _require_one_dtype(dst: Layout, src: Layout) -> None:
         )
 
 
-def _refuse_aliases(request: Request) -> None:
-    if request.aliases:
-        raise UnsupportedError("the source shares memory with the destination: pass a copy of the source")
-
-
 _BROADCAST_TO = Operator("broadcast_to", _lower_broadcast_to)
-_CONTIGUOUS = Operator("contiguous", lambda request: _copy_into_result(request, request.inputs[0].shape))
+_TILE = Operator("tile", _lower_tile)
+_CONTIGUOUS = Operator("contiguous", _lower_contiguous)
 _COPY = Operator("copy", _lower_copy)
 _VIEW_COPY = Operator("view_copy", _lower_view_copy)
 _METADATA_COPY = Operator("view_copy", _lower_metadata_copy)

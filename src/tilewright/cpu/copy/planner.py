@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tilewright.core.axes import Axis
-from tilewright.core.backend import Ineligible, Options, choose_template
+from tilewright.core.backend import Options, choose_template
 from tilewright.core.copy import Copy
 from tilewright.core.dtypes import UINT8
 from tilewright.cpu.frame import Frame, nest_table
@@ -27,11 +27,14 @@ class Elements:
 
 
 def _plan_strided(work: Copy, machine: Machine) -> CpuKernel:
-    if work.overlapping:
-        raise Ineligible("the destination overlaps itself")
     axes = [Axis(axis.extent, (axis.dst_stride, axis.src_stride)) for axis in work.axes]
     items = math.prod(axis.extent for axis in axes)
-    stage = Stage(Elements(work.itemsize), {"axes": nest_table(axes, 2)}, items, _GRAIN_ELEMS)
+    stage = Stage(
+        Elements(work.itemsize),
+        {"axes": nest_table(axes, 2)},
+        items,
+        items if work.overlapping else _GRAIN_ELEMS,
+    )
     return CpuKernel(machine, [stage], (work.dst_offset_bytes, work.src_offset_bytes))
 
 
