@@ -1,7 +1,9 @@
 """Tilewright: a tensor-kernel compiler and operator library. docs/api.md is the reference."""
 
 from tilewright.api.copies import broadcast_to, contiguous, copy, tile, view_copy
+from tilewright.api.fuse import Fused, fuse
 from tilewright.api.matmul import matmul
+from tilewright.api.norms import erf, layer_norm, log_softmax, rms_norm, rsqrt, sigmoid, softmax
 from tilewright.api.plan import Plan, plan
 from tilewright.api.settings import get_num_threads, set_num_threads
 from tilewright.core.errors import (
@@ -25,6 +27,7 @@ __all__ = [
     "ArgumentTypeError",
     "AxisError",
     "Error",
+    "Fused",
     "InternalError",
     "Plan",
     "TraceError",
@@ -33,10 +36,18 @@ __all__ = [
     "cache_info",
     "contiguous",
     "copy",
+    "erf",
+    "fuse",
     "get_num_threads",
+    "layer_norm",
+    "log_softmax",
     "matmul",
     "plan",
+    "rms_norm",
+    "rsqrt",
     "set_num_threads",
+    "sigmoid",
+    "softmax",
     "spec",
     "tile",
     "view_copy",

@@ -2,15 +2,18 @@
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
+from tilewright.api.formulas import Formula, lower_formula
 from tilewright.api.request import Lowering, Request
 from tilewright.api.runner import Runner
 from tilewright.api.targets import Target, backend_for
 from tilewright.core.arrays import Array, is_tensor, layout_of, take_in
 from tilewright.core.backend import Options
-from tilewright.core.errors import ArgumentTypeError
+from tilewright.core.errors import ArgumentTypeError, TraceError
 from tilewright.core.program import Scalar
+from tilewright.graph.tracing import Tracer
 
 MAX_PLANS_PER_OPERATOR = 1024
 
@@ -40,11 +43,15 @@ class Call(NamedTuple):
 
 
 class Operator:
-    """A way to lower requests, and the runners that it has produced."""
+    """A way to lower requests, and the runners that it has produced.
 
-    def __init__(self, name: str, lower: Lowering) -> None:
+    `formula` is what the operator means inside a fused function. Without `lower`, it is traced to lower too.
+    """
+
+    def __init__(self, name: str, lower: Lowering | None = None, formula: Formula | None = None) -> None:
         self.name = name
-        self.lower = lower
+        self.lower = lower or partial(lower_formula, cast(Formula, formula))
+        self._formula = formula
         self._runners: dict[Hashable, Runner] = {}
         _operators.add(self)
 
@@ -62,7 +69,10 @@ class Operator:
         if target is CAPTURE:
             return Call(self, inputs, outs, statics, scalars)
         arrays = inputs + outs
-        handles, layouts = take_in(arrays)
+        try:
+            handles, layouts = take_in(arrays)
+        except TraceError:
+            return self._trace(inputs, statics, scalars, outs)
         key = (target, statics, len(outs), *layouts)
         try:
             runner = self._runners.get(key)
@@ -74,6 +84,13 @@ class Operator:
                 self._evict()
             self._runners[key] = runner
         return runner(arrays, handles, scalars)
+
+    def _trace(self, inputs: tuple[Any, ...], statics: Hashable, scalars: Any, outs: tuple[Any, ...]) -> Any:
+        trace = next((x.trace for x in inputs if isinstance(x, Tracer)), None)
+        if self._formula is None or outs or trace is None:
+            what = self.name + " with out=" * bool(outs)
+            raise TraceError(f"{what} writes in place, so it cannot be called in a fused function") from None
+        return self._formula([trace.lift(x) for x in inputs], statics, scalars)
 
     def _evict(self) -> None:
         """Forget the older half. Keeping no order of use leaves a hit at one dictionary look-up."""

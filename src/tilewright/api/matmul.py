@@ -1,6 +1,10 @@
 """`tw.matmul`."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from tilewright.api.dispatch import Operator
 from tilewright.api.request import Request, lower_safely
@@ -30,4 +34,10 @@ def _lower(request: Request) -> Program:
     return program
 
 
-_MATMUL = Operator("matmul", partial(lower_safely, _lower))
+def _formula(arrays: Sequence[Any], statics: Any, scalars: Any) -> Any:
+    a, b, *bias = arrays
+    product = a @ b
+    return product + np.broadcast_to(bias[0], product.shape) if bias else product
+
+
+_MATMUL = Operator("matmul", partial(lower_safely, _lower), _formula)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ class Plan:
         return runner(arrays, handles, call.scalars)
 
     def _as_planned(self, request: Request) -> Request:
-        """`request` itself, if it differs from the planned one in nothing but its outs and scalars."""
+        """The planned request with the outs of `request`, which must differ in nothing else but scalars."""
         planned = self._request
         if request.statics != planned.statics or len(request.inputs) != len(planned.inputs):
             raise ArgumentError(
@@ -93,7 +94,7 @@ class Plan:
                 raise ArgumentError(
                     f"array {position} is {given}, and was planned as {expected}: make another plan"
                 )
-        return request
+        return replace(planned, outs=request.outs)
 
     @property
     def target(self) -> str:
@@ -124,6 +125,18 @@ class Plan:
     def source(self) -> str:
         """The kernels as LLVM IR, or as Ascend C."""
         return self._backend.source(self._schedule)
+
+    def dump(self) -> str:
+        """The graph after each pass, and then each fused kernel after each of its own."""
+        dumps = list(self._schedule.program.dumps)
+        for number, kernel in enumerate(self.kernels):
+            dumps += [(f"{name}, kernel {number}", listing) for name, listing in getattr(kernel, "dumps", ())]
+        sections, last = [], None
+        for name, listing in dumps:
+            text = listing()
+            sections.append(f"after {name}: unchanged" if text == last else f"after {name}:\n{text}")
+            last = text
+        return "\n".join(sections)
 
     def profile(self, **options: Any) -> Any:
         """Modelled time and traffic on an Ascend target. It needs no data."""

@@ -30,19 +30,17 @@ class Request:
     aliases: tuple[Alias, ...] = ()
 
     def start_program(self, *results: Layout) -> Program:
-        """A program with no steps yet, whose results go to the outs or, without any, to fresh buffers."""
+        """A program with no steps yet. Its first results go to the outs, and any others to fresh buffers."""
         program = Program([*self.inputs, *self.outs], len(self.inputs) + len(self.outs))
-        if not self.outs:
-            program.results = tuple(map(program.add_buffer, results))
-            return program
-        if len(self.outs) != len(results):
+        if len(self.outs) > len(results):
             raise ArgumentError(f"out holds {len(self.outs)} arrays, and there are {len(results)} results")
-        for out, result in zip(self.outs, results, strict=True):
+        for out, result in zip(self.outs, results, strict=False):
             if out.shape != result.shape:
                 raise ArgumentError(f"out has shape {list(out.shape)}, the result {list(result.shape)}")
             if out.dtype != result.dtype:
                 raise ArgumentTypeError(f"out has dtype {out.dtype}, the result {result.dtype}")
-        program.results = tuple(range(len(self.inputs), program.given))
+        fresh = map(program.add_buffer, results[len(self.outs) :])
+        program.results = (*range(len(self.inputs), program.given), *fresh)
         return program
 
 
@@ -86,8 +84,8 @@ def _deliver(staged: Program, input_count: int, outs: tuple[Layout, ...]) -> Pro
             step._replace(writes=renumber(*step.writes), reads=renumber(*step.reads)) for step in staged.steps
         ],
         constants={renumber(buffer)[0]: array for buffer, array in staged.constants.items()},
-        results=tuple(range(input_count, input_count + len(outs))),
+        results=(*range(input_count, input_count + len(outs)), *renumber(*staged.results[len(outs) :])),
     )
-    for out, result in zip(program.results, renumber(*staged.results), strict=True):
+    for out, result in zip(program.results, renumber(*staged.results[: len(outs)]), strict=False):
         program.add_copy(out, result)
     return program

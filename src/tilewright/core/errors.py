@@ -12,7 +12,9 @@ class ArgumentError(Error, ValueError):
 
 
 class AxisError(ArgumentError, np.exceptions.AxisError):
-    """An axis is outside an array's rank."""
+    """An axis is outside an array's rank, or an index outside an axis."""
+
+    __str__ = Exception.__str__
 
 
 class ArgumentTypeError(Error, TypeError):

@@ -1,5 +1,6 @@
 """A program: the work of one call as steps over numbered buffers, with no schedule and no hardware."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -45,6 +46,8 @@ class Program:
     compute_scalars: Callable[[Sequence[Scalar]], Sequence[Scalar]] | None = None
     # From the result arrays to what the caller gets. None stands for the only result itself.
     pack_results: Callable[[Sequence[Any]], Any] | None = None
+    # For `Plan.dump`: each pass's name, and a function that lists what it left.
+    dumps: list[tuple[str, Callable[[], str]]] = field(default_factory=list)
 
     def add_buffer(self, layout: Layout) -> int:
         self.buffers.append(layout)
@@ -61,3 +64,26 @@ class Program:
     def temporaries(self) -> list[int]:
         kept = {*self.constants, *self.results}
         return [buffer for buffer in range(self.given, len(self.buffers)) if buffer not in kept]
+
+    def reuse_temporaries(self) -> None:
+        """Let temporaries of one size share a buffer when their lives do not overlap.
+
+        They must be the last buffers, as those that fall out of use are dropped.
+        """
+        temporaries = self.temporaries
+        if not temporaries:
+            return
+        layouts, self.buffers = self.buffers, self.buffers[: temporaries[0]]
+        renamed = {buffer: buffer for buffer in range(temporaries[0])}
+        last_step = {buffer: number for number, step in enumerate(self.steps) for buffer in step.buffers}
+        free: defaultdict[int, list[int]] = defaultdict(list)
+        for number, step in enumerate(self.steps):
+            for buffer in step.buffers:
+                if buffer not in renamed:
+                    spare = free[layouts[buffer].nbytes]
+                    renamed[buffer] = spare.pop() if spare else self.add_buffer(layouts[buffer])
+            writes, reads = (tuple(map(renamed.__getitem__, part)) for part in (step.writes, step.reads))
+            self.steps[number] = step._replace(writes=writes, reads=reads)
+            for buffer in dict.fromkeys(step.buffers):
+                if buffer >= temporaries[0] and last_step[buffer] == number:
+                    free[layouts[buffer].nbytes].append(renamed[buffer])

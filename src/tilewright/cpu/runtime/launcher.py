@@ -17,7 +17,7 @@ from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field
 from tilewright.cpu.runtime.records import Launch, Pool, StageRecord
 
 LAUNCH_SYMBOL = "launch"
-MAX_OPERANDS = 1024
+MAX_OPERANDS = 2048
 
 TYPE_OFFSET_BYTES = object.__basicsize__ - 8  # PyObject.ob_type
 DATA_OFFSET_BYTES = object.__basicsize__  # PyArrayObject.data

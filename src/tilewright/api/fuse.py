@@ -1,0 +1,138 @@
+"""`tw.fuse`: a NumPy function as an operator."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from types import MethodType
+from typing import Any, overload
+
+import numpy as np
+
+from tilewright.api.dispatch import CAPTURE, Operator
+from tilewright.api.plan import as_optimisations
+from tilewright.api.targets import Target
+from tilewright.api.trees import flatten, unflatten
+from tilewright.core.backend import Options
+from tilewright.core.errors import ArgumentTypeError
+from tilewright.core.layout import Layout
+from tilewright.graph.tracing import PinnedScalarChanged, Symbol
+
+_SCALAR_TYPES = (int, float, np.integer, np.floating)
+
+
+@overload
+def fuse(
+    fn: Callable[..., Any], /, *, target: Target = "cpu", disable: str | Iterable[str] = ()
+) -> "Fused": ...
+
+
+@overload
+def fuse(
+    *, target: Target = "cpu", disable: str | Iterable[str] = ()
+) -> Callable[[Callable[..., Any]], "Fused"]: ...
+
+
+def fuse(
+    fn: Callable[..., Any] | None = None, /, *, target: Target = "cpu", disable: str | Iterable[str] = ()
+) -> Any:
+    """Compile a function of NumPy arrays into as few kernels as its graph allows.
+
+    It is traced once for each set of layouts. `disable` turns off optimisations by name.
+    """
+    if fn is None:
+        return functools.partial(fuse, target=target, disable=disable)
+    if not callable(fn):
+        raise ArgumentTypeError(f"fuse takes a function, not {fn!r}; give target= and disable= by keyword")
+    return Fused(fn, target, as_optimisations(disable))
+
+
+class Fused:
+    """What `fuse` returns. It takes the function's arguments, and `out=` unless that is one of them."""
+
+    def __init__(self, fn: Callable[..., Any], target: Target, disable: frozenset[str]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._function = fn
+        self.target = target
+        self.disable = disable
+        self._options = Options(None, disable)
+        self._owns_out = _has_parameter(fn, "out")
+        self._operator = Operator(getattr(fn, "__name__", type(fn).__name__), formula=_Formula(fn))
+        self._pinned: frozenset[int] = frozenset()  # the scalars that have been seen to shape the graph
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        while True:
+            try:
+                return self._bind(args, kwargs, self.target)
+            except PinnedScalarChanged as change:
+                if change.positions <= self._pinned:
+                    raise
+                self._pinned |= change.positions
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target) -> Any:
+        out = None
+        if "out" in kwargs and not self._owns_out:
+            kwargs = dict(kwargs)
+            out = kwargs.pop("out")
+        if not kwargs and all(map(_is_array, map(type, args))):
+            return self._operator(args, None, (), out, target, self._options)
+        leaves: list[Any] = []
+        tree = flatten((args, dict(sorted(kwargs.items()))), _is_leaf, leaves)
+        # Scalars are told apart by type, since that bears on promotion.
+        kinds = tuple([leaf.__class__ if isinstance(leaf, _SCALAR_TYPES) else None for leaf in leaves])
+        arrays = tuple([leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind is None])
+        scalars = tuple([leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind is not None])
+        statics: Any = (tree, kinds)
+        if self._pinned and scalars and target is not CAPTURE and Symbol not in map(type, scalars):
+            statics = (
+                tree,
+                kinds,
+                *(repr(x) for position, x in enumerate(scalars) if position in self._pinned),
+            )
+        return self._operator(arrays, statics, scalars, out, target, self._options)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it is a decorated definition, which hides the function itself. Plans do not travel."""
+        name = getattr(self, "__qualname__", "")
+        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Fused, (self._function, self.target, self.disable)
+
+    def __repr__(self) -> str:
+        return f"<fused {self._operator.name} for {self.target}>"
+
+
+class _Formula:
+    """Calls the function with its arguments put back together. No statics means arrays alone, by position."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, arrays: Sequence[Any], statics: Any, scalars: Sequence[Any]) -> Any:
+        if statics is None:
+            return self._function(*arrays)
+        tree, kinds, *_ = statics
+        array_supply, scalar_supply = iter(arrays), iter(scalars)
+        args, kwargs = unflatten(tree, (next(scalar_supply if kind else array_supply) for kind in kinds))
+        return self._function(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_array(kind: Any) -> bool:
+    converts = kind is Layout or hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")
+    return converts and not issubclass(kind, (*_SCALAR_TYPES, Symbol))
+
+
+def _is_leaf(value: Any) -> bool:
+    """Arrays and numbers. A bool is structure, since it is there to be branched on."""
+    return not isinstance(value, bool) if isinstance(value, _SCALAR_TYPES) else _is_array(value.__class__)
+
+
+def _has_parameter(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return not isinstance(function, np.ufunc) and name in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # a built-in without a signature
+        return False

@@ -1,0 +1,187 @@
+"""The tensor graph: immutable nodes with static shapes, and no implicit broadcast or conversion."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.dtypes import BOOL, FLOATS, DType, working_dtype
+from tilewright.core.errors import ArgumentError, UnsupportedError
+from tilewright.core.layout import Shape, broadcast_shapes
+from tilewright.core.matmul import product_shape
+from tilewright.core.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
+
+MAX_NODES = 1_000_000
+
+_EMPTY_REDUCTIONS = {Op.SUM: 0, Op.PROD: 1, Op.MEAN: math.nan}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """`attribute` is an index (INPUT, ARRAY, SCALAR), a number (CONSTANT), an axis (CONCATENATE), the axes
+    (reductions, which keep them with extent 1), the permutation, or a `range` per axis (SLICE).
+    """
+
+    op: Op
+    inputs: tuple["Node", ...] = field(repr=False)
+    shape: Shape
+    dtype: DType
+    attribute: Any = None
+    # The nearest reduction that this value is computed from by elementwise operations and views alone.
+    upstream: "Node | None" = field(default=None, repr=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def reduction(self) -> "Node | None":
+        return self if self.op in REDUCTIONS else self.upstream
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether this is a reduction's result, or is computed from one and no larger."""
+        return self.reduction is not None and self.reduction.size == self.size
+
+
+class Nodes:
+    """Makes nodes, simplified and interned, so that equal expressions are one node."""
+
+    def __init__(self) -> None:
+        self._interned: dict[Hashable, Node] = {}
+
+    def make(self, op: Op, inputs: Sequence[Node], shape: Shape, dtype: DType, attribute: Any = None) -> Node:
+        # 0.0 equals -0.0, and NaN does not equal itself, so numbers are compared as text.
+        key: Hashable = (op, *inputs, shape, dtype, repr(attribute) if op is Op.CONSTANT else attribute)
+        if op is Op.BROADCAST and inputs[0].is_statistic:
+            key = object()  # whether these may be shared is for the broadcast_cse pass to say
+        if key not in self._interned:
+            if len(self._interned) >= MAX_NODES:
+                raise UnsupportedError(
+                    f"a graph may have {MAX_NODES:,} nodes: fuse a loop's body, not the loop"
+                )
+            sources = inputs if op in ELEMENTWISE or op in VIEWS else ()
+            upstream = next((node.reduction for node in sources if node.reduction), None)
+            self._interned[key] = Node(op, tuple(inputs), shape, dtype, attribute, upstream)
+        return self._interned[key]
+
+    def constant(self, number: int | float, dtype: DType, shape: Shape = ()) -> Node:
+        with np.errstate(all="ignore"):
+            rounded = np.array(number).astype(dtype)
+        value = float(rounded) if dtype in FLOATS else int(rounded)
+        return self.broadcast(self.make(Op.CONSTANT, (), (), dtype, value), shape)
+
+    def cast(self, node: Node, dtype: DType) -> Node:
+        if node.dtype == dtype:
+            return node
+        if node.op is Op.CONSTANT:
+            return self.constant(node.attribute, dtype)
+        return self.make(Op.CAST, (node,), node.shape, dtype)
+
+    def elementwise(self, op: Op, *inputs: Node) -> Node:
+        """The operands are broadcast against each other. Their dtypes must agree already."""
+        shape = broadcast_shapes(*(node.shape for node in inputs))
+        dtype = BOOL if op in COMPARISONS else inputs[-1].dtype
+        return self.make(op, [self.broadcast(node, shape) for node in inputs], shape, dtype)
+
+    def reduce(self, op: Op, node: Node, axes: Sequence[int]) -> Node:
+        axes = tuple(sorted(axis for axis in axes if node.shape[axis] != 1))
+        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(node.shape))
+        if any(node.shape[axis] == 0 for axis in axes):
+            if op not in _EMPTY_REDUCTIONS and node.dtype != BOOL:
+                raise ArgumentError(f"the {op} over an empty axis of shape {list(node.shape)} has no value")
+            return self.constant(_EMPTY_REDUCTIONS.get(op, op is Op.MIN), node.dtype, shape)
+        return self.make(op, (node,), shape, node.dtype, axes) if axes else node
+
+    def broadcast(self, node: Node, shape: Shape) -> Node:
+        return node if node.shape == shape else self.make(Op.BROADCAST, (node,), shape, node.dtype)
+
+    def reshape(self, node: Node, shape: Shape) -> Node:
+        source = node.inputs[0] if node.op is Op.RESHAPE else node
+        return source if source.shape == shape else self.make(Op.RESHAPE, (source,), shape, node.dtype)
+
+    def transpose(self, node: Node, order: Sequence[int]) -> Node:
+        if list(order) == sorted(order):
+            return node
+        return self.make(
+            Op.TRANSPOSE, (node,), tuple(node.shape[axis] for axis in order), node.dtype, tuple(order)
+        )
+
+    def slice(self, node: Node, ranges: Sequence[range]) -> Node:
+        if all(chosen == range(extent) for chosen, extent in zip(ranges, node.shape, strict=True)):
+            return node
+        if node.op is Op.CONCATENATE and (chosen := ranges[axis := node.attribute]):
+            for piece, span in zip(node.inputs, spans(node), strict=True):
+                if chosen[0] in span and chosen[-1] in span:
+                    shifted = range(chosen.start - span.start, chosen.stop - span.start, chosen.step)
+                    return self.slice(piece, [*ranges[:axis], shifted, *ranges[axis + 1 :]])
+        return self.make(Op.SLICE, (node,), tuple(map(len, ranges)), node.dtype, tuple(ranges))
+
+    def slice_axis(self, node: Node, axis: int, chosen: range) -> Node:
+        return self.slice(
+            node, [chosen if i == axis else range(extent) for i, extent in enumerate(node.shape)]
+        )
+
+    def concatenate(self, pieces: Sequence[Node], axis: int) -> Node:
+        first, *rest = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
+        if not rest:
+            return first
+        shape = (*first.shape[:axis], sum(piece.shape[axis] for piece in pieces), *first.shape[axis + 1 :])
+        return self.make(Op.CONCATENATE, (first, *rest), shape, first.dtype, axis)
+
+    def matmul(self, a: Node, b: Node, dtype: DType) -> Node:
+        """The product, unrounded. Its operands may be of any float dtypes."""
+        shape = product_shape(a.shape, b.shape)
+        if a.size == 0 or b.size == 0:
+            return self.constant(0, working_dtype(dtype), shape)
+        return self.make(Op.MATMUL, (a, b), shape, working_dtype(dtype))
+
+
+def spans(concatenation: Node) -> list[range]:
+    """Where each piece lies along the joined axis."""
+    result = [range(0)]
+    for piece in concatenation.inputs:
+        result.append(range(result[-1].stop, result[-1].stop + piece.shape[concatenation.attribute]))
+    return result[1:]
+
+
+class Graph:
+    """The nodes that some outputs need, each after its inputs."""
+
+    def __init__(self, outputs: Sequence[Node]) -> None:
+        self.outputs = tuple(outputs)
+        # The largest output comes last: the partition works backwards, and lets smaller ones join it.
+        pending = sorted(outputs, key=lambda node: node.size)[::-1]
+        ordered: dict[Node, None] = {}
+        entered: set[Node] = set()
+        while pending:
+            if pending[-1] in entered:
+                ordered[pending.pop()] = None
+            else:
+                entered.add(pending[-1])
+                pending += [node for node in reversed(pending[-1].inputs) if node not in entered]
+        self.nodes = list(ordered)
+
+    def rewrite(self, rule: Callable[[Nodes, Node, Sequence[bool]], Node]) -> "Graph":
+        """Rebuild from the inputs on. `rule` gets each rebuilt node, and which inputs nothing else uses."""
+        users = Counter([*self.outputs, *(source for node in self.nodes for source in set(node.inputs))])
+        nodes = Nodes()
+        rebuilt: dict[Node, Node] = {}
+        for node in self.nodes:
+            copy = nodes.make(
+                node.op, [rebuilt[x] for x in node.inputs], node.shape, node.dtype, node.attribute
+            )
+            rebuilt[node] = rule(nodes, copy, [users[source] == 1 for source in node.inputs])
+        return Graph([rebuilt[node] for node in self.outputs])
+
+    def listing(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
+        lines = []
+        for node in self.nodes:
+            words = [names[source] for source in node.inputs]
+            words += [] if node.attribute is None else [str(node.attribute)]
+            lines.append(f"  {names[node]}: {node.dtype}{list(node.shape)} = {node.op} {', '.join(words)}")
+        return "\n".join([*lines, "  return " + ", ".join(names[node] for node in self.outputs)])

@@ -1,0 +1,123 @@
+"""Tracing rules for reductions."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType, as_dtype, working_dtype
+from tilewright.core.errors import TraceError
+from tilewright.core.layout import as_axes
+from tilewright.core.ops import Op
+from tilewright.graph.tracing.tracer import RULES, Trace, Tracer, require_traceable, traces
+
+
+def _result_dtype(op: Op, source: DType) -> DType:
+    if source in FLOATS or op in (Op.MAX, Op.MIN):
+        return source
+    return FLOAT64 if op is Op.MEAN else UINT64 if source.kind == "u" else INT64
+
+
+def _reduce(
+    op: Op, trace: Trace, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+) -> Any:
+    x = trace.lift(a)
+    dtype = _result_dtype(op, x.dtype) if dtype is None else require_traceable(as_dtype(dtype))
+    if op is Op.MEAN and dtype not in FLOATS:
+        raise TraceError(f"a mean in dtype {dtype} cannot be traced: take it in a float type, then convert")
+    op = {Op.SUM: Op.MAX, Op.PROD: Op.MIN}.get(op, op) if dtype == BOOL else op
+    axes = as_axes(axis, x.ndim)
+    result = Tracer(trace, trace.nodes.reduce(op, trace.node(x, dtype), axes), dtype)
+    return result if keepdims else result.squeeze(axes)
+
+
+def _reduce_truth(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _reduce(op, trace, a, axis, BOOL, keepdims=keepdims)
+
+
+def _ufunc_reduce(name: str, trace: Trace, array: Any, axis: Any = 0, **options: Any) -> Any:
+    return trace.apply(
+        name, array, axis, **{key: value for key, value in options.items() if value is not None}
+    )
+
+
+_OPS = {
+    "sum": Op.SUM,
+    "mean": Op.MEAN,
+    "prod": Op.PROD,
+    "max": Op.MAX,
+    "amax": Op.MAX,
+    "min": Op.MIN,
+    "amin": Op.MIN,
+}
+_UFUNCS = {
+    "add": "sum",
+    "multiply": "prod",
+    "maximum": "max",
+    "minimum": "min",
+    "logical_or": "any",
+    "logical_and": "all",
+}
+RULES.update({name: partial(_reduce, op) for name, op in _OPS.items()})
+RULES.update({"any": partial(_reduce_truth, Op.MAX), "all": partial(_reduce_truth, Op.MIN)})
+RULES.update({f"{ufunc}.reduce": partial(_ufunc_reduce, name) for ufunc, name in _UFUNCS.items()})
+
+
+class Moments(NamedTuple):
+    centred: Any
+    mean: Any
+    variance: Any
+
+
+def moments(x: Any, axis: Any) -> Moments:
+    """The corrected two-pass algorithm, whose statistics keep their dims.
+
+    A rounded mean is off by up to an ulp of x, which matters when the spread is small beside it. What it is
+    off by is the mean of the deviations, and that comes free in the sweep that squares them. For a constant
+    row the correction is exact, so the centred values are exactly 0.
+    """
+    estimate = np.mean(x, axis, keepdims=True)
+    deviation = x - estimate
+    error = np.mean(deviation, axis, keepdims=True)
+    # If the squares overflow, the variance is to be infinite, and not inf - inf.
+    excess = np.minimum(error * error, float(np.finfo(working_dtype(x.dtype)).max))
+    variance = np.maximum(np.mean(deviation * deviation, axis, keepdims=True) - excess, 0)
+    return Moments(deviation - error, np.where(error == error, estimate + error, estimate), variance)
+
+
+@traces("var")
+def _var(
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    correction: Any = None,
+) -> Any:
+    x = trace.lift(a)
+    dtype = _result_dtype(Op.MEAN, x.dtype) if dtype is None else as_dtype(dtype)
+    axes = as_axes(axis, x.ndim)
+    variance = moments(x if dtype == x.dtype else x.astype(dtype), axes).variance
+    if lost := ddof if correction is None else correction:
+        count = math.prod(x.shape[axis] for axis in axes)
+        variance = variance * (float(count / (count - lost)) if count > lost else math.inf)
+    return variance if keepdims else variance.squeeze(axes)
+
+
+@traces("std")
+def _std(trace: Trace, *args: Any, **options: Any) -> Any:
+    return np.sqrt(trace.apply("var", *args, **options))
+
+
+@traces("linalg.norm")
+def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    is_vector_norm = len(as_axes(axis, x.ndim)) == 1
+    x = x if x.dtype in FLOATS else x.astype(FLOAT64)
+    if ord in (None, "fro") or (is_vector_norm and ord == 2):
+        return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
+    if is_vector_norm and ord in (1, math.inf):
+        return trace.apply("sum" if ord == 1 else "max", abs(x), axis, keepdims=keepdims)
+    raise TraceError(f"linalg.norm with ord={ord!r} over these axes cannot be traced")
