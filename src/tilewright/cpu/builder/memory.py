@@ -43,6 +43,14 @@ class Pointer:
     def address(self) -> Value:
         return Value(self.builder, self.builder.ir.ptrtoint(self.ir, llvm_type(INT64)), INT64)
 
+    def opaque(self) -> Pointer:
+        """The same address, in a register of its own.
+
+        LLVM would derive evenly spaced addresses from one another in a loop, at an addition each per trip.
+        """
+        signature = ir.FunctionType(POINTER_TYPE, [POINTER_TYPE])
+        return Pointer(self.builder, self.builder.ir.asm(signature, "", "=r,0", [self.ir], side_effect=False))
+
     def word(self, index: Int) -> Pointer:
         """The place of one 64-bit word in the array that starts here."""
         return self + index * 8
