@@ -1,6 +1,7 @@
 """Restating a `Matmul` with other axes: transposed, with batch axes folded into rows, or reordered."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.core.axes import Axis, merge_axes, shared_axes
 from tilewright.core.matmul import Matmul
@@ -31,6 +32,11 @@ def transposed(work: Matmul) -> Matmul:
     return Matmul(work.batch, work.n, work.m, work.k, out, b, a, *bias)
 
 
+def rows_as_batch(work: Matmul) -> Matmul:
+    """Each row as a product of its own, along a new last batch axis."""
+    return replace(with_batch(work, [*batch_axes(work), Axis(work.m, _row_strides(work))]), m=1)
+
+
 def batch_axes(work: Matmul) -> tuple[Axis, ...]:
     return shared_axes(work.batch, *(x.batch_strides for x in work.operands))
 
@@ -42,14 +48,14 @@ def with_batch(work: Matmul, axes: Sequence[Axis]) -> Matmul:
     return Matmul(tuple(axis.extent for axis in axes), work.m, work.n, work.k, *operands)
 
 
-def row_strides(work: Matmul) -> tuple[int, ...]:
+def _row_strides(work: Matmul) -> tuple[int, ...]:
     """How far each operand moves from one row of the result to the next."""
     return tuple(0 if index == 2 else x.row_stride for index, x in enumerate(work.operands))
 
 
 def _fold_into_rows(work: Matmul) -> Matmul:
     """A batch axis that shares b, and along which the other operands' rows simply go on, is more rows."""
-    kept, rows = [], Axis(work.m, row_strides(work))
+    kept, rows = [], Axis(work.m, _row_strides(work))
     for axis in reversed(batch_axes(work)):
         if axis.strides[2] == 0 and len(joined := merge_axes([axis, rows])) == 1:
             rows = joined[0]

@@ -48,10 +48,13 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
     room = caches.l2_bytes // 2 // size
     holds_b = "b" in recipe.packs and 2 * unit * slabs.depth * size <= _MAX_HELD_BYTES
     rows = _BLOCK_ROWS if holds_b or "b" not in recipe.packs else 4 * _BLOCK_ROWS
+    # Short rows are cheap, and it takes more of them to make an item worth its overhead.
+    short_rows = min(GRAIN_COST * work.m / recipe.cost, caches.l1_bytes / size / (work.k + work.n))
+    rows = max(rows, round_down(int(short_rows), _ROW_UNIT))
     columns = max(2 * unit, round_down(room // (slabs.depth if holds_b else depth), unit))
     if depth < slabs.depth or recipe.unpack or "bias" in recipe.packs:
         # So much of the result is in scratch memory. A shallow block of k passes over it very often.
-        room_bytes = caches.l1_bytes if depth <= lanes else caches.l2_bytes // 2
+        room_bytes = caches.l2_bytes // (8 if recipe.streams else 2)
         columns = min(columns, max(unit, round_down(room_bytes // size // min(rows, work.m), unit)))
     if not recipe.is_divisible:
         rows, columns = work.m, work.n
@@ -59,7 +62,7 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
 
     last_batch = work.batch[-1] if work.batch else 1
     matrices = work.batch_count * slabs.count
-    matrix_cost = recipe.cost / slabs.count + 1
+    matrix_cost = recipe.cost / slabs.count
     group = 1
     if (rows, columns) == (work.m, work.n) and depth >= slabs.depth:
         group = max(
@@ -68,7 +71,7 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
         group = _even(last_batch, round_up(group, recipe.step_matrices), recipe.step_matrices)
 
     wanted = min(matrices * matrix_cost / GRAIN_COST, _ITEMS_PER_THREAD * machine.threads)
-    while machine.threads > 1 and group == 1 and recipe.is_divisible:
+    while machine.threads > 1 and group == 1 and recipe.is_divisible and not recipe.streams:
         column_blocks = matrices * ceil_div(work.n, columns)
         items = column_blocks * ceil_div(work.m, rows)
         if items >= wanted or (columns <= unit and rows <= _ROW_UNIT):
@@ -78,6 +81,11 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
             columns = _even(work.n, round_up(columns // 2, unit), unit)
         else:
             rows = _even(work.m, round_up(rows // 2, _ROW_UNIT), _ROW_UNIT)
+
+    others = matrices * ceil_div(work.m, rows)
+    items = others * ceil_div(work.n, columns)
+    if wanted >= 2 and group == 1 and recipe.is_divisible and items < 4 * machine.threads:
+        columns = _even(work.n, ceil_div(work.n, ceil_div(round_up(items, machine.threads), others)), unit)
 
     held = {"bias"}
     for name, x, extent, is_reused in (

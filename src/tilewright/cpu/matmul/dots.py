@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.core.dtypes import DType
-from tilewright.cpu.builder import Int, Pointer, Value, Var, concatenate, convert, fold, interleave
+from tilewright.cpu.builder import (
+    Int,
+    Pointer,
+    Value,
+    Var,
+    concatenate,
+    convert,
+    fold,
+    interleave,
+    reduce_lanes,
+)
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.matmul.views import Product, row_tiles
@@ -24,15 +34,17 @@ class Dots:
     sums: DType
     b: DType
     result: DType
+    columns: int  # of a tile: 1 or DOT_COLUMNS
+    prefetches: bool
 
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
-        with b.loop(0, whole.matrices) as matrix, b.loop(0, whole.columns, DOT_COLUMNS) as column:
-            count = whole.columns - column
+        with b.loop(0, whole.matrices) as matrix, b.loop(0, whole.columns, self.columns) as column:
+            count = whole.columns - column if self.columns > 1 else None
             # Past the last column, the last is done again and not stored.
             b_columns = [
-                whole.b.at(matrix=matrix, column=column + b.minimum(count - 1, index)).base
-                for index in range(DOT_COLUMNS)
+                whole.b.at(matrix=matrix, column=b.minimum(column + index, whole.columns - 1)).base
+                for index in range(self.columns)
             ]
             for row, height in row_tiles(whole.rows, dot_rows(b.isa)):
                 a_rows = [whole.a.at(matrix=matrix, row=row + index).base for index in range(height)]
@@ -40,7 +52,7 @@ class Dots:
                 with b.when(whole.has_addend):
                     for index, total in enumerate(totals):
                         place = whole.addend.at(matrix=matrix, row=row + index, column=column).base
-                        total.value += place.load(self.sums, DOT_COLUMNS, count)
+                        total.value += place.load(self.sums, self.columns, count)
                 for dtype in whole.c_dtypes(self.sums, self.result):
                     for index, total in enumerate(totals):
                         place = whole.c.at(matrix=matrix, row=row + index, column=column).base
@@ -53,14 +65,15 @@ class Dots:
         b = whole.depth.builder
         lanes = b.isa.lanes(self.sums)
         sums = [[Var(b.const(0, self.sums, lanes)) for _ in b_columns] for _ in a_rows]
-        next_columns_bytes = whole.b.column_stride * DOT_COLUMNS
+        next_tile_bytes = whole.b.column_stride * self.columns
 
         def step(k: Int, count: Value | None) -> None:
             a_vectors = [(row + k * self.sums.itemsize).load(self.sums, lanes, count) for row in a_rows]
             for index, column in enumerate(b_columns):
                 place = column + k * self.b.itemsize
                 b_vector = convert(place.load(self.b, lanes, count), self.sums)
-                (place + next_columns_bytes).prefetch()
+                if self.prefetches:
+                    (place + next_tile_bytes).prefetch(level=2)
                 for row_sums, a_vector in zip(sums, a_vectors, strict=True):
                     row_sums[index].value = b.fma(a_vector, b_vector, row_sums[index].value)
 
@@ -73,7 +86,9 @@ class Dots:
 
 
 def _sum_each(vectors: Sequence[Value]) -> Value:
-    """A lane for each of four vectors, holding the sum of its lanes."""
+    """A lane for each of one or four vectors, holding the sum of its lanes."""
+    if len(vectors) == 1:
+        return reduce_lanes(vectors[0], operator.add)
     lanes = vectors[0].lanes
     block = min(lanes, DOT_COLUMNS)
 

@@ -1,5 +1,6 @@
 """Moving a block between an array and scratch memory, with any change of dtype and orientation."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -69,7 +70,7 @@ class Pack:
             loaded = src.at(column=column).base.gather(self.array, lanes, src.column_stride, count)
         else:
             place = src.base + column * self.array.itemsize
-            (place + src.row_stride * _PREFETCH_ROWS).prefetch()
+            (place + src.row_stride * _PREFETCH_ROWS).prefetch(level=2)
             loaded = place.load(self.array, lanes, count)
         return convert(loaded, self.sums)
 
@@ -88,9 +89,9 @@ class Pack:
                 if full:
                     for place in places:
                         (place + region.src.column_stride * lanes).prefetch(level=2)
-                places = _lines(dst, region.dst.row_stride, lanes, None if full else rows)
-                for place, vector in reversed(list(zip(places, transpose(vectors), strict=True))):
-                    place.store(vector)
+                for index, vector in enumerate(transpose(vectors)):
+                    with nullcontext() if full else b.when(rows > index):
+                        (dst + region.dst.row_stride * index).store(vector)
 
     def _place(self, dst: View, column: Value) -> Pointer:
         within_panel = column & (panel_columns(column.builder.isa, self.sums) - 1)
@@ -122,13 +123,13 @@ class Unpack:
             else:
                 vectors = [x.load(self.sums, lanes) for x in _lines(src.base, src.row_stride, lanes, rows)]
                 results = [convert(vector, self.array) for vector in transpose(vectors)]
-                places = _lines(dst.base, dst.column_stride, lanes, columns)
                 for full in b.either(rows >= lanes):
-                    for place, result in reversed(list(zip(places, results, strict=True))):
-                        place.store(result, None if full else rows)
+                    for index, result in enumerate(results):
+                        with b.when(columns > index):
+                            dst.at(column=index).base.store(result, None if full else rows)
 
 
 def _lines(first: Pointer, stride_bytes: Int, lanes: int, count: Value | None) -> list[Pointer]:
-    """Where a tile's lines start. Those past `count` start at the last, so store to them in reverse."""
+    """Where a tile's lines start. Those past `count` repeat the last."""
     b = first.builder
     return [first + stride_bytes * (i if count is None else b.minimum(count - 1, i)) for i in range(lanes)]

@@ -1,6 +1,7 @@
 """Choosing a template and a tiling for a `Matmul`."""
 
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.core.backend import Ineligible, Options, choose_template
 from tilewright.core.matmul import Matmul
@@ -16,8 +17,7 @@ from tilewright.cpu.matmul.stage import blocks_stage
 def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
     simple = simplified(work)
     slabs = cut_into_slabs(simple, sums_dtype(work))
-    template, recipe, declined = _choose_recipe(slabs.partial, machine, options.template)
-    swapped = recipe.work is not slabs.partial
+    template, (_, recipe, swapped), declined = _choose(slabs.partial, machine, options.template)
     blocking = choose_blocking(recipe, slabs, machine)
     stage, scratch_bytes = blocks_stage(recipe, blocking, slabs, machine, swapped=swapped)
 
@@ -54,28 +54,35 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
     )
 
 
-def _choose_recipe(work: Matmul, machine: Machine, forced: str | None) -> tuple[str, Recipe, dict[str, str]]:
+class _Candidate(NamedTuple):
+    cost: float
+    recipe: Recipe
+    swapped: bool  # the recipe is for the transposed product
+
+
+def _choose(work: Matmul, machine: Machine, forced: str | None) -> tuple[str, _Candidate, dict[str, str]]:
     """The cheapest recipe of any template, or of the forced one, for the product or its transpose."""
-    recipes: dict[str, Recipe] = {}
+    best: dict[str, _Candidate] = {}
     refusals: dict[str, str] = {}
-    for oriented in (work, transposed(work)):
+    for swapped, oriented in ((False, work), (True, transposed(work))):
         for name, make in TEMPLATES.items():
             try:
                 recipe = make(oriented, machine)
             except Ineligible as reason:
                 refusals.setdefault(name, str(reason))
                 continue
-            if name not in recipes or recipe.cost < recipes[name].cost:
-                recipes[name] = recipe
+            if name not in best or recipe.total_cost < best[name].cost:
+                best[name] = _Candidate(recipe.total_cost, recipe, swapped)
 
-    def take(name: str) -> Recipe:
-        if name not in recipes:
+    def take(name: str) -> _Candidate:
+        if name not in best:
             raise Ineligible(refusals[name])
-        return recipes[name]
+        return best[name]
 
-    ranked = sorted(TEMPLATES, key=lambda name: recipes[name].cost if name in recipes else -1)
-    template, recipe, declined = choose_template({name: partial(take, name) for name in ranked}, forced)
+    # The ineligible go first, so that each gives its reason.
+    ranked = sorted(TEMPLATES, key=lambda name: best[name].cost if name in best else -1)
+    template, chosen, declined = choose_template({name: partial(take, name) for name in ranked}, forced)
     if forced is None:
-        for name in recipes.keys() - {template}:
-            declined[name] = f"its estimated cost is {recipes[name].cost / recipe.cost:.2f} times as high"
-    return template, recipe, declined
+        for name in best.keys() - {template}:
+            declined[name] = f"its estimated cost is {best[name].cost / chosen.cost:.2f} times as high"
+    return template, chosen, declined

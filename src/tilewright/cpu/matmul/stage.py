@@ -81,7 +81,7 @@ def blocks_stage(
     }
     end_bytes += buffer.size_bytes * (2 if blocks > CARRY_PERIOD else blocking.group)
     items = math.prod(axis.extent for axis in axes)
-    grain = max(1, int(GRAIN_COST * items / (work.batch_count * (recipe.cost + 1))))
+    grain = max(1, int(GRAIN_COST * items / recipe.total_cost))
     return Stage(Blocks(sums), params, items, grain), end_bytes
 
 

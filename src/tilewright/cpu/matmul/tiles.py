@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 from itertools import product as grid
+from typing import TypeAlias
 
 from tilewright.core.dtypes import DType
-from tilewright.cpu.builder import Value, Var, convert
+from tilewright.cpu.builder import Pointer, Value, Var, convert
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.isa import Isa
+from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.cpu.matmul.views import Product, row_tiles
 
 # Each row of a tile takes a general register for its address in a, and x86 has few.
 _MAX_TILE_ROWS = 8
+
+_Sums: TypeAlias = dict[tuple[int, int], Var[Value]]  # by row and vector
 
 
 def panel_vectors(isa: Isa) -> int:
@@ -32,7 +36,8 @@ class Tiles:
     """Does a `Product` in panels of `vectors` x `lanes` columns. b's rows have no gaps within a panel.
 
     If `ragged`, there is one panel and its last vector is partly used. Where the instruction set has no
-    masks for b's dtype, that vector is loaded whole, so b must then be packed.
+    masks for b's dtype, that vector is loaded whole, so b must then be packed. Each load of b
+    also prefetches what lies `b_ahead_bytes` past it.
     """
 
     sums: DType
@@ -44,6 +49,7 @@ class Tiles:
 
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
+        ahead_bytes = frame.param("b_ahead_bytes")
         with b.loop(0, whole.matrices) as matrix:
             for row, height in row_tiles(whole.rows, tile_rows(b.isa, self.vectors)):
                 with b.loop(0, whole.columns, self.vectors * self.lanes) as column:
@@ -52,20 +58,26 @@ class Tiles:
                         a=whole.a.at(matrix=matrix, row=row),
                         b=whole.b.at(matrix=matrix, column=column),
                     )
-                    sums = self._multiply(tile, height)
+                    with b.when(whole.rounds.ne(0)):  # c is the result, and may be far away
+                        for index in range(height):
+                            for line in self._lines(tile.c.at(row=index).base, self.result):
+                                line.prefetch(for_write=True)
+                    sums = self._multiply(tile, height, ahead_bytes)
                     with b.when(whole.has_addend):
                         addend = whole.addend.at(matrix=matrix, row=row, column=column)
                         self._add(tile._replace(addend=addend), sums)
                     self._store(tile, sums)
 
-    def _multiply(self, tile: Product, height: int) -> dict[tuple[int, int], Var[Value]]:
+    def _multiply(self, tile: Product, height: int, ahead_bytes: Value) -> _Sums:
         b = tile.depth.builder
         zeros = b.const(0, self.sums, self.lanes)
         sums = {place: Var(zeros) for place in grid(range(height), range(self.vectors))}
-        a_rows = [tile.a.at(row=row).base for row in range(height)]
+        a_rows = [tile.a.at(row=row).base.opaque() for row in range(height)]
         masks_b = b.isa.has_masks(self.b.itemsize)
         b_row, a_offset = Var(tile.b.base), b.var(0)
         with b.loop(0, tile.depth):
+            for line in self._lines(b_row.value + ahead_bytes, self.b):
+                line.prefetch(level=2)
             b_vectors = []
             for vector in range(self.vectors):
                 place = b_row.value + vector * self.lanes * self.b.itemsize
@@ -79,16 +91,19 @@ class Tiles:
             a_offset.value += tile.a.column_stride
         return sums
 
-    def _add(self, tile: Product, sums: dict[tuple[int, int], Var[Value]]) -> None:
+    def _add(self, tile: Product, sums: _Sums) -> None:
         for (row, vector), total in sums.items():
             place = tile.addend.at(row=row).base + vector * self.lanes * self.sums.itemsize
             total.value += place.load(self.sums, self.lanes, self._count(tile, vector))
 
-    def _store(self, tile: Product, sums: dict[tuple[int, int], Var[Value]]) -> None:
+    def _store(self, tile: Product, sums: _Sums) -> None:
         for dtype in tile.c_dtypes(self.sums, self.result):
             for (row, vector), total in sums.items():
                 place = tile.c.at(row=row).base + vector * self.lanes * dtype.itemsize
                 place.store(convert(total.value, dtype), self._count(tile, vector))
+
+    def _lines(self, row: Pointer, dtype: DType) -> list[Pointer]:
+        return [row + at for at in range(0, self.vectors * self.lanes * dtype.itemsize, CACHE_LINE_BYTES)]
 
     def _count(self, tile: Product, vector: int) -> Value | None:
         """How many lanes of this vector are in use, unless all are."""

@@ -4,6 +4,7 @@ Each term of the sums is a product of two vectors, shuffled so that every lane m
 The shuffles are parameters, so one routine serves every such shape.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from tilewright.cpu.matmul.views import Product
 
 MAX_VECTORS = 4
 
+# With one vector and so few terms, a loop over them would take a quarter of the time.
+_UNROLLED_DEPTHS = (2, 3, 4)
+
 
 @dataclass(frozen=True)
 class Tiny:
@@ -35,6 +39,7 @@ class Tiny:
     addend: DType
     result: DType
     vectors: int
+    unrolled_depth: int | None
 
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
@@ -72,7 +77,7 @@ class Tiny:
             ]
             sums = [Var(b.const(0, self.sums, lanes)) for _ in vectors]
             a_indices, b_row = Var(indices["a"]), Var(whole.b.at(matrix=matrix).base)
-            with b.loop(0, whole.depth):
+            for _ in self._terms(whole.depth):
                 b_vector = look_up(load(b_row.value, self.b, b_window), indices["b"])
                 for total, a_vector in zip(sums, a_vectors, strict=True):
                     total.value = b.fma(look_up(a_vector, a_indices.value), b_vector, total.value)
@@ -88,6 +93,13 @@ class Tiny:
                 place = whole.c.at(matrix=matrix, row=step_rows * vector).base
                 place.store(convert(total.value, self.result), windows["c"][vector])
 
+    def _terms(self, depth: Value) -> Iterator[object]:
+        if self.unrolled_depth is None:
+            with depth.builder.loop(0, depth) as term:
+                yield term
+        else:
+            yield from range(self.unrolled_depth)
+
 
 class Step(NamedTuple):
     """What one trip of `Tiny` does: `matrices` along the last batch axis, `rows` of each to a vector."""
@@ -99,7 +111,7 @@ class Step(NamedTuple):
 
 def tiny_step(work: Matmul, lanes: int) -> Step:
     """The largest step whose windows all fit in a vector."""
-    if not work.k or max(work.n, work.k) > lanes or work.m > MAX_VECTORS * lanes:
+    if not work.k or max(work.n, work.k) > lanes:
         raise Ineligible("the matrices do not fit in a few vectors")
     for x in work.operands:
         if any(s < 0 or s % x.dtype.itemsize for s in (*x.batch_strides[-1:], x.row_stride, x.column_stride)):
@@ -135,7 +147,8 @@ def tiny_helper(work: Matmul, step: Step, sums: DType, lanes: int) -> Helper:
         params[f"{name}_indices"] = indices.ravel().view(INT64).tolist()
         params[f"{name}_window"] = (window.matrix, window.row, window.row_length)
     addend = (work.bias or work.out).dtype
-    return Helper(Tiny(sums, work.a.dtype, work.b.dtype, addend, work.out.dtype, step.vectors), params)
+    depth = work.k if step.vectors == 1 and work.k in _UNROLLED_DEPTHS else None
+    return Helper(Tiny(sums, work.a.dtype, work.b.dtype, addend, work.out.dtype, step.vectors, depth), params)
 
 
 class _Window(NamedTuple):

@@ -112,5 +112,9 @@ def row_tiles(rows: Value, tallest: int) -> Iterator[tuple[Value, int]]:
             row.value += height
 
 
+def count_row_tiles(rows: int, tallest: int) -> int:
+    return rows // tallest + (rows % tallest).bit_count()
+
+
 def _numbers(frame: Frame, views_before: int, count: int) -> list[Value]:
     return [frame.scalar(views_before * len(View._fields) + index, INT64) for index in range(count)]
