@@ -230,6 +230,9 @@ def test_overlap_costs_follow_the_elements_when_addresses_are_sparse():
 def test_views_of_numpy_arrays(target):
     assert list(tw.contiguous(np.arange(3)[::-1], target=target)) == [2, 1, 0]
     x = np.arange(8, dtype=np.float32).reshape(2, 4)
+    tw.copy(x[:, 1:], x[:, :3], target=target)
+    assert x.tolist() == [[0, 0, 1, 2], [4, 4, 5, 6]]
+    assert_same_bits(tw.tile(x, (2, 1, 3), target=target), np.tile(x, (2, 1, 3)))
     records = noise([40], [("tag", "u1"), ("value", "f4")])
     assert_same_bits(tw.contiguous(records["value"][::-1], target=target), records["value"][::-1].copy())
     assert tw.broadcast_to(x[:0], (3, 0, 4), target=target).shape == (3, 0, 4)

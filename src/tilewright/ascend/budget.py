@@ -9,7 +9,7 @@ from tilewright.core.errors import ArgumentError
 
 VARIABLE = "TILEWRIGHT_ASCEND_BUDGET"
 DEFAULT_INSTRUCTIONS = 5_000_000
-"""About a minute of simulation."""
+"""A minute or two of simulation."""
 
 
 class Budget:
@@ -32,5 +32,5 @@ class Budget:
     def refusal(self, need: str) -> BudgetError:
         return BudgetError(
             f"this simulation takes {need} than its budget of {self.limit:,}. Raise the budget with the "
-            f"environment variable {VARIABLE} or Launch.run(budget=...); profile() has no need of it."
+            f"environment variable {VARIABLE} or Launch.run(budget=...). profile() samples instead."
         )

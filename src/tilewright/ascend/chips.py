@@ -86,12 +86,15 @@ class Timing:
     """The parameters of the timing model. Cycles are the core's; a TB is 10^12 bytes."""
 
     launch_us: float
-    """From the launch to the first instruction, with one block."""
-    block_launch_us: float
-    """What each block adds to that."""
+    """From the launch to the first instruction."""
+    core_launch_us: float
+    block_launch_us: float = 0.0095  # FIT: the slope of the empty kernels on the 950
+    """What each core in use, and each block, adds to that."""
     hbm_tb_per_s: float
     l2_tb_per_s: float
     """The two bandwidths that all cores share."""
+    idle_credit: float = 0.58  # FIT, on the 950
+    """How much of the bandwidth that a core leaves idle it gets back later: 0 in lockstep with the others."""
     load_bytes_per_cycle: float
     store_bytes_per_cycle: float
     """One core's ports to GM."""
@@ -99,7 +102,7 @@ class Timing:
     store_latency_cycles: float
     """From a copy's last byte leaving the port until a waiting pipe may go on."""
     copy_cycles: float
-    row_cycles: float
+    row_cycles: float = 5  # GUESS
     """The least time for which a copy, and each of its rows, holds the port."""
     sector_bytes: int = 128
     """GM is moved in whole sectors (ARCH)."""
@@ -107,6 +110,8 @@ class Timing:
     """The most bandwidth that a row loses by starting inside a sector."""
     uncached_row_bytes: float
     """The least bandwidth that a row takes when it bypasses L2, which would keep the rest of the burst."""
+    same_address_slowdown: float
+    """How much longer a read past L2 takes when all blocks make it at once, and are served in turn."""
     vector_start_cycles: float
     vector_drain_cycles: float = 12  # PTO
     second_source_cycles: float
@@ -200,22 +205,22 @@ ASCEND950 = Chip(
     vector_move_bytes=(1, 2, 4, 8),
     l0a_layout="NZ",
     timing=Timing(
-        launch_us=2.5,
-        block_launch_us=0.0105,
-        hbm_tb_per_s=1.62,
-        l2_tb_per_s=5.2,
-        load_bytes_per_cycle=110,
+        launch_us=2.3,  # FIT: what the read-only runs take beyond their MTE2 time
+        core_launch_us=0,  # FIT: the empty kernels grow with their blocks alone
+        hbm_tb_per_s=1.58,  # FIT
+        l2_tb_per_s=5.64,  # FIT
+        load_bytes_per_cycle=110,  # GUESS: as on the 910B, like the next two
         store_bytes_per_cycle=86,
-        load_latency_cycles=600,
-        store_latency_cycles=250,
-        copy_cycles=39,
-        row_cycles=5,
-        misaligned_row_bytes=128,
-        uncached_row_bytes=128,
+        store_latency_cycles=227,
+        load_latency_cycles=651,  # FIT
+        copy_cycles=39.4,  # FIT
+        misaligned_row_bytes=128,  # GUESS: one more sector
+        uncached_row_bytes=128,  # FIT: no run shows a loss
+        same_address_slowdown=1.02,  # FIT: one shared read against its rotated twin
         vector_start_cycles=23,  # PTO
-        second_source_cycles=1.07,
+        second_source_cycles=0.99,  # FIT
         bank_period_bytes=0,  # ARCH
-        scalar_ub_cycles=8,
+        scalar_ub_cycles=10.3,  # GUESS: as on the 910B
         transcendental_lanes=16,  # API
         gather_bytes_per_cycle=128,  # API
     ),
@@ -241,22 +246,22 @@ ASCEND910B = Chip(
     vector_move_bytes=(2, 4),
     l0a_layout="ZZ",
     timing=Timing(
-        launch_us=2.5,
-        block_launch_us=0.15,
-        hbm_tb_per_s=1.52,
-        l2_tb_per_s=5.2,
-        load_bytes_per_cycle=110,
-        store_bytes_per_cycle=86,
-        load_latency_cycles=550,
-        store_latency_cycles=200,
-        copy_cycles=21,
-        row_cycles=5,
-        misaligned_row_bytes=512,
-        uncached_row_bytes=320,
+        launch_us=2.3,  # GUESS: as on the 950
+        core_launch_us=0.247,  # FIT
+        hbm_tb_per_s=1.58,  # FIT
+        l2_tb_per_s=5.2,  # the samples of asc-devkit
+        load_bytes_per_cycle=110,  # INI
+        store_bytes_per_cycle=86,  # INI
+        store_latency_cycles=227,  # FIT
+        load_latency_cycles=531,  # FIT
+        copy_cycles=20.7,  # FIT
+        misaligned_row_bytes=757,  # FIT
+        uncached_row_bytes=283,  # FIT: the rate of the rotated read into L1
+        same_address_slowdown=1.23,  # FIT
         vector_start_cycles=24,  # PTO
-        second_source_cycles=0,
+        second_source_cycles=0,  # API
         bank_period_bytes=512,  # ARCH: 16 bank groups of 32 B
-        scalar_ub_cycles=9,
+        scalar_ub_cycles=10.3,  # FIT
         transcendental_lanes=32,  # API
         gather_bytes_per_cycle=20,  # API: 5 elements
     ),

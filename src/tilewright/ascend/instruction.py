@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tilewright.ascend.chips import Chip, Memory, Pipe
 from tilewright.ascend.errors import AlignmentError, ParameterError, UnsupportedInstructionError
-from tilewright.ascend.expr import Expr
+from tilewright.ascend.expr import Expr, as_expr
 from tilewright.ascend.tensors import DType, Storage, Tensor
 
 if TYPE_CHECKING:
@@ -207,7 +207,7 @@ class Instruction:
             if isinstance(operand, Tensor):
                 yield from (operand.slot_index, operand.offset)
             elif isinstance(operand, Expr):
-                yield operand
+                yield as_expr(operand)  # refuses a whole array
 
     def require_memory(self, memory: Memory, *fields: str) -> None:
         for field in fields:

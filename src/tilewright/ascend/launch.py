@@ -91,6 +91,6 @@ class Launch:
             recording = record(self.binding, inputs, Budget(_ESTIMATE_STEPS), exact=False)
         except (KernelError, BudgetError):
             return  # the run itself reports a fault, and does so in the right order and with real data
-        steps = sum(count for _, count in recording.totals())
+        steps = sum(count for _, count in recording.totals)
         if steps > budget.limit and not recording.guessed:
             raise budget.refusal(f"about {steps:,} instructions, more")

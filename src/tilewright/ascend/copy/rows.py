@@ -117,7 +117,10 @@ def _copy_slices(
         row, column = k.let("row", turn // chunks % bands * band), k.let("column", turn % chunks * chunk)
         count = k.let("count", minimum(band, rows.extent - row))
         row_bytes = k.let("row_bytes", minimum(chunk, run - column) * word_bytes)
-        src_gap, dst_gap = (stride * word_bytes - row_bytes for stride in (rows.src_stride, rows.dst_stride))
+        src_gap, dst_gap = (
+            select(count > 1, stride * word_bytes - row_bytes, 0)
+            for stride in (rows.src_stride, rows.dst_stride)
+        )
         source, target = src[row * rows.src_stride + column], dst[row * rows.dst_stride + column]
         data_copy_pad(tile.slot(turn), source, row_bytes, block_count=count, src_stride=src_gap)
         data_copy_pad(target, tile.slot(turn), row_bytes, block_count=count, dst_stride=dst_gap)
@@ -154,7 +157,7 @@ def _copy_words(k: Builder, dst: Tensor, src: Tensor, view: View, loaded: Tensor
 
 
 def _block_offsets(k: Builder, band: int, src_stride: Expr, blocks: Expr) -> Tensor:
-    """Gather's table for `blocks` blocks: forwards, backwards from the tile's end, or the first one repeated."""
+    """Gather's table for `blocks` blocks: forwards, backwards from the tile's end, or the first repeated."""
     table = k.buffer("offsets", np.int32, band * _BLOCK_LANES)
     direction = k.let("direction", maximum(minimum(src_stride, 1), -1))
     with k.loop("lane", _BLOCK_LANES) as lane:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from tilewright.ascend.binding import Binding
 from tilewright.ascend.timing.memory import MemorySystem
-from tilewright.ascend.timing.recorder import Recording, Repeat, Steps
-from tilewright.ascend.timing.timeline import Span, Timeline
+from tilewright.ascend.timing.recorder import Recording, Repeat, Step, Steps
+from tilewright.ascend.timing.timeline import Bus, Span, Timeline
 
 
 class Track(NamedTuple):
@@ -106,7 +106,6 @@ def model(binding: Binding, recording: Recording) -> Profile:
     chip, timing = program.chip, program.chip.timing
     cores = min(binding.blocks, chip.cores(program.core))
     cycle_us = 1e-3 / chip.clock_ghz
-    totals = recording.totals()
     like_blocks: dict[Steps, list[int]] = defaultdict(list)
     for block, steps in enumerate(recording.blocks):
         like_blocks[steps].append(block)
@@ -120,22 +119,27 @@ def model(binding: Binding, recording: Recording) -> Profile:
                 sums[block % cores] += value
         return sums
 
-    # Each core gets a fixed share of the bandwidth: the one at which the most demanding core would finish
-    # just as the whole chip's traffic has passed.
-    memory = MemorySystem(binding, totals)
-    chip_cycles: list[float] = []
-    for item in recording.items:
-        chip_cycles.append(
-            item.times * sum(chip_cycles[n] for n in item.body)
-            if isinstance(item, Repeat)
-            else memory.cycles(item)
-        )
-    demands = by_core({steps: sum(chip_cycles[index] for index in steps) for steps in like_blocks})
-    competitors = sum(demands) / max(demands) if any(demands) else 1
-    bus_cycles = [cycles * competitors for cycles in chip_cycles]
+    def core_cycles(chip_cycles: Callable[[Step], float]) -> list[float]:
+        """Each item's time on a core's share of a bandwidth, from its time on the whole.
+
+        The share is that at which the most demanding core finishes just as all the traffic has passed.
+        """
+        cycles: list[float] = []
+        for item in recording.items:
+            if isinstance(item, Repeat):
+                cycles.append(item.times * sum(cycles[index] for index in item.body))
+            else:
+                cycles.append(chip_cycles(item))
+        demands = by_core({steps: sum(cycles[index] for index in steps) for steps in like_blocks})
+        competitors = sum(demands) / max(demands) if any(demands) else 1
+        return [each * competitors for each in cycles]
+
+    memory = MemorySystem(binding, recording)
+    shares = [core_cycles(memory.hbm_cycles), core_cycles(memory.l2_cycles)]
 
     def lay_out(steps: Steps, *, traced: bool = False) -> Timeline:
-        timeline = Timeline(recording.items, bus_cycles, timing.scalar_cycles, traced=traced)
+        buses = [Bus(cycles, timing.idle_credit) for cycles in shares]
+        timeline = Timeline(recording.items, buses, timing.scalar_cycles, traced=traced)
         timeline.run(steps)
         return timeline
 
@@ -143,8 +147,8 @@ def model(binding: Binding, recording: Recording) -> Profile:
         return lay_out(steps, traced=True).spans or []
 
     timelines = {steps: lay_out(steps) for steps in like_blocks}
-    start_us = timing.launch_us + timing.block_launch_us * binding.blocks
-    calls = [(step, step.site, count) for step, count in totals if step.site is not None]
+    start_us = timing.launch_us + timing.core_launch_us * cores + timing.block_launch_us * binding.blocks
+    calls = [(step, step.site, count) for step, count in recording.totals if step.site is not None]
     return Profile(
         time_us=start_us + cycle_us * max(by_core({steps: line.end for steps, line in timelines.items()})),
         pipes={

@@ -1,15 +1,16 @@
 """Records what the blocks of a launch issue, without data, as sequences of costed steps.
 
-A small launch is recorded in full. In a large one, a loop that has settled into a pattern is cut short, and
-the pattern stands for the iterations skipped; blocks between two that are alike are taken to be alike too.
+A small launch is recorded in full. In a large one, a loop that has settled into a pattern is cut short and
+the pattern stands for the iterations skipped, as a sample of the blocks stands for those between them.
 """
 
 from __future__ import annotations
 
 import enum
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -24,8 +25,9 @@ from tilewright.ascend.isa.scalar import as_scalar
 from tilewright.ascend.sequencer import Sequencer
 from tilewright.ascend.tensors import Global, Storage
 
-EXACT_STEPS = 150_000
-"""A launch of up to so many steps, spread evenly over its blocks, is recorded in full."""
+EXACT_STEPS = 128_000
+EXACT_STEPS_PER_BLOCK = 16_000
+"""A launch within both limits is recorded in full, if its blocks are about equally long."""
 _SAMPLE_STEPS = 300
 _SAMPLE_ITERATIONS = 6
 """The least of a loop that is seen before the rest is extrapolated."""
@@ -68,11 +70,14 @@ Steps: TypeAlias = tuple[int, ...]
 class Recording:
     items: list[Step | Repeat]
     blocks: list[Steps]
+    in_unison: frozenset[Site]
+    """The transfers that start at the same GM address in every block."""
     is_exact: bool
     """Whether nothing was extrapolated."""
     guessed: bool
     """Whether the program loaded an integer that was not to be had without data, and got 0."""
 
+    @cached_property
     def totals(self) -> list[tuple[Step, int]]:
         """How often each step runs, over all blocks."""
         counts: Counter[int] = Counter()
@@ -94,21 +99,27 @@ def record(
 ) -> Recording:
     recorder = _Recorder(binding, data, budget, exact)
     blocks: dict[int, Steps] = {}
-    spans = [(0, binding.blocks - 1)]
+    # Enough to find, by bisection, both where the shares of the work change and where the tail begins.
+    enough = 2 * binding.blocks.bit_length() + 2
+    recorded = 0
+    spans = deque([(0, binding.blocks - 1)])
     while spans:
-        first, last = spans.pop()
+        first, last = spans.popleft()
         for block in (first, last):
             if block not in blocks:
                 blocks[block] = recorder.record_block(block)
+                recorded += 1
         if last - first < 2:
             continue
-        if recorder.is_large and blocks[first] == blocks[last]:
+        if recorder.is_large and (blocks[first] == blocks[last] or recorded >= enough):
             blocks.update(dict.fromkeys(range(first + 1, last), blocks[first]))
             recorder.is_exact = False
         else:
-            spans += [((first + last) // 2, last), (first, (first + last) // 2)]
+            spans += [(first, (first + last) // 2), ((first + last) // 2, last)]
     sequences = [blocks[block] for block in range(binding.blocks)]
-    return Recording(list(recorder.indices), sequences, recorder.is_exact, recorder.guessed)
+    starts = recorder.first_addresses
+    in_unison = frozenset(site for site in starts if len(starts[site]) > len({*starts[site].values()}) == 1)
+    return Recording(list(recorder.indices), sequences, in_unison, recorder.is_exact, recorder.guessed)
 
 
 class _Costed(NamedTuple):
@@ -123,6 +134,9 @@ class _Recorder:
         self, binding: Binding, data: Mapping[Storage, NDArray[Any]], budget: Budget, exact: bool
     ) -> None:
         self.indices: dict[Step | Repeat, int] = {}
+        self.first_addresses: dict[Site, dict[int, int]] = defaultdict(
+            dict
+        )  # of uncached transfers, by block
         self.is_exact = True
         self.is_large = False
         self.guessed = False
@@ -132,12 +146,13 @@ class _Recorder:
         self._costed: dict[tuple[Any, ...], _Costed] = {}
         self._scalar_work: dict[int, int] = {}
         program, chip = binding.program, binding.program.chip
-        self._allowance = float("inf") if exact else EXACT_STEPS / binding.blocks
+        self._allowance = float("inf") if exact else min(EXACT_STEPS / binding.blocks, EXACT_STEPS_PER_BLOCK)
         cached_bytes = sum(binding.places[t].size_bytes for t in program.tensors if not t.bypass_l2)
         cores = min(binding.blocks, chip.cores(program.core))
         self._l2_share_bytes = float("inf") if cached_bytes <= chip.l2_bytes else chip.l2_bytes / cores
 
     def record_block(self, block: int) -> Steps:
+        self._block = block
         self._sequence: list[int] = []
         self._sequencer = Sequencer(self._sequence.append)
         self._steps = 0
@@ -167,7 +182,7 @@ class _Recorder:
         if costed is None:
             costed = self._costed[key] = self._cost(site, scalars, addresses)
         step, indices, gm_operand = costed
-        reuse = Reuse.NEVER if step.gm is None else self._touch(step, step.gm, addresses[gm_operand])
+        reuse = Reuse.NEVER if step.gm is None else self._touch(site, step, step.gm, addresses[gm_operand])
         self._sequencer.issue(site, step.signal, indices[reuse])
         return None if site.result is None else self._load(site, addresses[0])
 
@@ -192,9 +207,10 @@ class _Recorder:
                 )
         return _Costed(step, (self._index(step),), 0)
 
-    def _touch(self, step: Step, tensor: Global, address: int) -> Reuse:
+    def _touch(self, site: Site, step: Step, tensor: Global, address: int) -> Reuse:
         """L2 is taken to drop what was used longest ago, and every core to fill it at this one's pace."""
         if tensor.bypass_l2:
+            self.first_addresses[site].setdefault(self._block, address)
             return Reuse.NEVER
         last = self._last_touched.get((tensor, address))
         self._cached_bytes += step.cost.moved_bytes

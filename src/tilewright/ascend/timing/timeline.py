@@ -23,20 +23,48 @@ class Span(NamedTuple):
     step: Step | None
 
 
-class Timeline:
-    """`bus_cycles` gives, by item, for how long a transfer takes this core's share of the bandwidth to GM."""
+class Bus:
+    """One core's share of a bandwidth. `cycles` gives, by item, for how long a transfer takes it."""
 
+    def __init__(self, cycles: list[float], idle_credit: float) -> None:
+        self._cycles = cycles
+        self._idle_credit = idle_credit
+        self.times = [0.0, 0.0, 0.0]  # the start and end of its last idle gap, and when it is free for good
+
+    def serve(self, item: int, start: float, quiet_since: float) -> float:
+        """When a transfer has had its turn. The core has used no bandwidth of any kind after `quiet_since`.
+
+        Steps come in program order, not in time order: a load may start before an earlier store that is
+        still waiting for its data. So a transfer first fills the gap that such a store has left.
+        """
+        cycles = self._cycles[item]
+        if not cycles:
+            return start
+        gap_start, gap_end, free = self.times
+        begin = max(start, gap_start)
+        if begin + cycles <= gap_end:
+            self.times[0] = begin + cycles
+            return begin + cycles
+        if start > free:
+            # Other cores ran ahead while this one was idle, and leave it more than its share in return.
+            begin = start - self._idle_credit * max(0, start - quiet_since)
+            self.times[:] = free, begin, begin + cycles
+        else:
+            self.times[:] = gap_end, gap_end, free + cycles - max(0, gap_end - begin)
+        return self.times[2]
+
+
+class Timeline:
     def __init__(
-        self, items: list[Step | Repeat], bus_cycles: list[float], issue_cycles: float, *, traced: bool
+        self, items: list[Step | Repeat], buses: list[Bus], issue_cycles: float, *, traced: bool
     ) -> None:
         self._items = items
-        self._bus_cycles = bus_cycles
+        self._buses = buses
         self._issue_cycles = issue_cycles
         self.spans: list[Span] | None = [] if traced else None
         self.busy = [0.0] * len(Pipe)
         self._free = [0.0] * len(Pipe)  # when each pipe can start its next step
         self._finished = [0.0] * len(Pipe)  # when its results so far can be used
-        self._bus = [0.0, 0.0, 0.0]  # the start and end of its last idle gap, and when it is free for good
         self._released: dict[Hashable, float] = defaultdict(float)
 
     @property
@@ -60,7 +88,8 @@ class Timeline:
                 continue
             end = start + step.cost.cycles
             if step.gm is not None:
-                end = max(end, self._use_bus(start, self._bus_cycles[index]))
+                quiet_since = max(bus.times[-1] for bus in self._buses)
+                end = max(end, *[bus.serve(index, start, quiet_since) for bus in self._buses])
             usable = end + step.cost.latency_cycles
             self.busy[pipe] += max(0, usable - max(start, finished[pipe]))
             finished[pipe] = max(finished[pipe], usable)
@@ -82,25 +111,8 @@ class Timeline:
             return max(now, self._finished[pipe] if kind is SignalKind.BARRIER else self.end)
         return now
 
-    def _use_bus(self, start: float, cycles: float) -> float:
-        """When a transfer has had its turn.
-
-        Steps come in program order, not in time order: a load may start before an earlier store that is
-        still waiting for its data. So a transfer first fills the gap that such a store has left.
-        """
-        gap_start, gap_end, free = self._bus
-        begin = max(start, gap_start)
-        if begin + cycles <= gap_end:
-            self._bus[0] = begin + cycles
-            return begin + cycles
-        if start > free:
-            self._bus[:] = free, start, start + cycles
-        else:
-            self._bus[:] = gap_end, gap_end, free + cycles - max(0, gap_end - begin)
-        return self._bus[2]
-
     def _repeat(self, repeat: Repeat) -> None:
-        tables = (self.busy, self._free, self._finished, self._bus)
+        tables = (self.busy, self._free, self._finished, *(bus.times for bus in self._buses))
         for _ in range(min(repeat.times, _SETTLING_ROUNDS)):
             before, released = [list(table) for table in tables], dict(self._released)
             self.run(repeat.body)
