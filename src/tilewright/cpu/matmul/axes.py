@@ -1,10 +1,25 @@
-"""Restating a `Matmul` with other axes: transposed, with batch axes folded into rows, or reordered."""
+"""Reading a `Matmul`, and restating it with other axes: transposed, folded into rows, or reordered."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.core.axes import Axis, merge_axes, shared_axes
-from tilewright.core.matmul import Matmul
+from tilewright.core.dtypes import FLOAT32, FLOAT64, DType
+from tilewright.core.matmul import Matmul, Matrices
+
+
+def sums_dtype(work: Matmul) -> DType:
+    return FLOAT64 if any(x.dtype == FLOAT64 for x in work.operands) else FLOAT32
+
+
+def last_batch(work: Matmul) -> int:
+    """The extent of the fastest batch axis, along which matrices are grouped."""
+    return work.batch[-1] if work.batch else 1
+
+
+def view_strides(x: Matrices) -> tuple[int, int, int]:
+    """The strides along the fastest batch axis, the rows and the columns."""
+    return x.batch_strides[-1] if x.batch_strides else 0, x.row_stride, x.column_stride
 
 
 def simplified(work: Matmul) -> Matmul:
@@ -26,10 +41,12 @@ def simplified(work: Matmul) -> Matmul:
 
 def transposed(work: Matmul) -> Matmul:
     """out.T = b.T @ a.T + bias.T, in which a and b have changed places."""
-    out, a, b, *bias = (
-        x._replace(row_stride=x.column_stride, column_stride=x.row_stride) for x in work.operands
-    )
+    out, a, b, *bias = map(transposed_matrices, work.operands)
     return Matmul(work.batch, work.n, work.m, work.k, out, b, a, *bias)
+
+
+def transposed_matrices(x: Matrices) -> Matrices:
+    return x._replace(row_stride=x.column_stride, column_stride=x.row_stride)
 
 
 def rows_as_batch(work: Matmul) -> Matmul:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from tilewright.core.dtypes import DType
-from tilewright.core.matmul import Matrices
 from tilewright.cpu.builder import Int, Pointer, Value, convert, transpose
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.matmul.tiles import panel_columns
@@ -16,16 +15,6 @@ from tilewright.cpu.matmul.views import Region, View
 Order: TypeAlias = Literal["rows", "repeated", "columns", "strided"]
 
 _PREFETCH_ROWS = 8
-
-
-def order_of(matrices: Matrices, rows: int, lanes: int) -> Order:
-    if matrices.column_stride == matrices.dtype.itemsize:
-        return "rows"
-    if matrices.column_stride == 0:
-        return "repeated"
-    # A register transpose costs the same however little of it is used.
-    fills_a_tile = rows * 4 > lanes
-    return "columns" if matrices.row_stride == matrices.dtype.itemsize and fills_a_tile else "strided"
 
 
 @dataclass(frozen=True)

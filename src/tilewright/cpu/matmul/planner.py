@@ -7,17 +7,17 @@ from tilewright.core.backend import Ineligible, Options, choose_template
 from tilewright.core.matmul import Matmul
 from tilewright.cpu.kernel import CpuKernel
 from tilewright.cpu.machine import Machine
-from tilewright.cpu.matmul.axes import simplified, transposed
+from tilewright.cpu.matmul.axes import simplified, sums_dtype, transposed
 from tilewright.cpu.matmul.blocking import choose_blocking
-from tilewright.cpu.matmul.recipes import TEMPLATES, Recipe, sums_dtype
+from tilewright.cpu.matmul.parameters import blocks_stage
+from tilewright.cpu.matmul.recipes import TEMPLATES, Recipe
 from tilewright.cpu.matmul.slabs import cut_into_slabs
-from tilewright.cpu.matmul.stage import blocks_stage
 
 
 def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
     simple = simplified(work)
     slabs = cut_into_slabs(simple, sums_dtype(work))
-    template, (_, recipe, swapped), declined = _choose(slabs.partial, machine, options.template)
+    template, (recipe, swapped), declined = _choose(slabs.partial, machine, options.template)
     blocking = choose_blocking(recipe, slabs, machine)
     stage, scratch_bytes = blocks_stage(recipe, blocking, slabs, machine, swapped=swapped)
 
@@ -33,12 +33,14 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
         "block_n": blocking.columns,
         "block_k": blocking.depth,
         "slabs": slabs.count,
-        "packed": sorted(names.get(name, name) for name in recipe.packs),
+        "staged": sorted(names.get(name, name) for name in recipe.staging.orders),
         "items": stage.items,
     }
     notes = []
-    if folded := work.batch_count // simple.batch_count - 1:
-        notes.append(f"{folded + 1} products that share an operand are folded into one")
+    if simple.batch_count < work.batch_count:
+        notes.append(
+            f"{work.batch_count // simple.batch_count} products that share an operand are folded into one"
+        )
     if swapped:
         notes.append("computed as b.T @ a.T, which moves or pads less")
     return CpuKernel(
@@ -55,7 +57,6 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
 
 
 class _Candidate(NamedTuple):
-    cost: float
     recipe: Recipe
     swapped: bool  # the recipe is for the transposed product
 
@@ -71,8 +72,8 @@ def _choose(work: Matmul, machine: Machine, forced: str | None) -> tuple[str, _C
             except Ineligible as reason:
                 refusals.setdefault(name, str(reason))
                 continue
-            if name not in best or recipe.total_cost < best[name].cost:
-                best[name] = _Candidate(recipe.total_cost, recipe, swapped)
+            if name not in best or recipe.cost < best[name].recipe.cost:
+                best[name] = _Candidate(recipe, swapped)
 
     def take(name: str) -> _Candidate:
         if name not in best:
@@ -80,9 +81,10 @@ def _choose(work: Matmul, machine: Machine, forced: str | None) -> tuple[str, _C
         return best[name]
 
     # The ineligible go first, so that each gives its reason.
-    ranked = sorted(TEMPLATES, key=lambda name: best[name].cost if name in best else -1)
+    ranked = sorted(TEMPLATES, key=lambda name: best[name].recipe.cost if name in best else -1)
     template, chosen, declined = choose_template({name: partial(take, name) for name in ranked}, forced)
     if forced is None:
         for name in best.keys() - {template}:
-            declined[name] = f"its estimated cost is {best[name].cost / chosen.cost:.2f} times as high"
+            ratio = best[name].recipe.cost / chosen.recipe.cost
+            declined[name] = f"its estimated cost is {ratio:.2f} times as high"
     return template, chosen, declined

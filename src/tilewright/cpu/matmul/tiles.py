@@ -58,7 +58,7 @@ class Tiles:
                         a=whole.a.at(matrix=matrix, row=row),
                         b=whole.b.at(matrix=matrix, column=column),
                     )
-                    with b.when(whole.rounds.ne(0)):  # c is the result, and may be far away
+                    with b.when(whole.is_final.ne(0)):  # the result may be in no cache
                         for index in range(height):
                             for line in self._lines(tile.c.at(row=index).base, self.result):
                                 line.prefetch(for_write=True)

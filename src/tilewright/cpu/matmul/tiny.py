@@ -17,6 +17,7 @@ from tilewright.core.matmul import Matmul, Matrices
 from tilewright.cpu.builder import Pointer, Value, Var, convert, look_up
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.kernel import Helper, Param
+from tilewright.cpu.matmul.axes import last_batch, view_strides
 from tilewright.cpu.matmul.views import Product
 
 MAX_VECTORS = 4
@@ -114,7 +115,7 @@ def tiny_step(work: Matmul, lanes: int) -> Step:
     if not work.k or max(work.n, work.k) > lanes:
         raise Ineligible("the matrices do not fit in a few vectors")
     for x in work.operands:
-        if any(s < 0 or s % x.dtype.itemsize for s in (*x.batch_strides[-1:], x.row_stride, x.column_stride)):
+        if any(s < 0 or s % x.dtype.itemsize for s in view_strides(x)):
             raise Ineligible("a stride is negative, or not a whole number of elements")
     windows = _windows(work)
 
@@ -127,7 +128,7 @@ def tiny_step(work: Matmul, lanes: int) -> Step:
     rows = next((rows for rows in range(min(work.m, lanes), 0, -1) if fits(1, rows)), 0)
     if rows * MAX_VECTORS < work.m:
         raise Ineligible("the matrices do not fit in a few vectors")
-    most = min(work.batch[-1], lanes) if work.batch and rows == work.m else 1
+    most = min(last_batch(work), lanes) if rows == work.m else 1
     matrices = next(matrices for matrices in range(most, 0, -1) if fits(matrices, rows))
     return Step(matrices, rows, ceil_div(work.m, rows))
 
@@ -165,8 +166,7 @@ class _Window(NamedTuple):
 
 def _windows(work: Matmul) -> dict[str, _Window]:
     def window(x: Matrices, columns: int) -> _Window:
-        strides = (x.batch_strides[-1] if work.batch else 0, x.row_stride, x.column_stride)
-        matrix, row, column = (stride // x.dtype.itemsize for stride in strides)
+        matrix, row, column = (stride // x.dtype.itemsize for stride in view_strides(x))
         return _Window(matrix, row, column, (columns - 1) * column + 1)
 
     return {

@@ -64,8 +64,8 @@ class Region(NamedTuple):
 class Product(NamedTuple):
     """c = a @ b + addend, for each of several matrices.
 
-    `a` and `addend` have the dtype of the sums. So has `c`, unless `rounds` is non-zero: then it has the
-    result's. The rows of `c` and `addend` have no gaps. `addend` may be `c` itself, or null.
+    `a` and `addend` have the dtype of the sums. So has `c`, unless `is_final` is non-zero: then it is the
+    result itself. The rows of `c` and `addend` have no gaps. `addend` may be `c` itself, or null.
     """
 
     c: View
@@ -76,7 +76,7 @@ class Product(NamedTuple):
     rows: Value
     columns: Value
     depth: Value
-    rounds: Value
+    is_final: Value
 
     def pass_to(self, frame: Frame, helper: str) -> None:
         frame.call(helper, [*self.c, *self.a, *self.b, *self.addend, *self[4:]])
@@ -95,8 +95,8 @@ class Product(NamedTuple):
         if sums == result:
             yield sums
             return
-        for rounds in self.rounds.builder.either(self.rounds.ne(0)):
-            yield result if rounds else sums
+        for is_final in self.is_final.builder.either(self.is_final.ne(0)):
+            yield result if is_final else sums
 
 
 def row_tiles(rows: Value, tallest: int) -> Iterator[tuple[Value, int]]:

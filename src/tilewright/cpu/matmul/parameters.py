@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from tilewright.core.axes import Axis
 from tilewright.core.integers import ceil_div, round_up
-from tilewright.core.matmul import Matrices
 from tilewright.cpu.frame import nest_table
 from tilewright.cpu.kernel import Helper, Param, Stage
 from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
-from tilewright.cpu.matmul.blocking import GRAIN_COST, Blocking
+from tilewright.cpu.matmul import costs
+from tilewright.cpu.matmul.axes import last_batch, sums_dtype, view_strides
+from tilewright.cpu.matmul.blocking import Blocking
 from tilewright.cpu.matmul.blocks import CARRY_PERIOD, HEADER_BYTES, INPUTS, NEST_COLUMNS, Blocks
 from tilewright.cpu.matmul.moves import Pack, Unpack
-from tilewright.cpu.matmul.recipes import Recipe, sums_dtype
+from tilewright.cpu.matmul.recipes import Recipe
 from tilewright.cpu.matmul.slabs import Slabs
 
 # Rows this far apart, or a multiple of it, would crowd into a few sets of the cache.
@@ -32,11 +33,12 @@ def blocks_stage(
 ) -> tuple[Stage, int]:
     """The stage and its scratch bytes. If `swapped`, the recipe's a and b are the step's b and a."""
     work, sums = blocking.work, sums_dtype(blocking.work)
+    orders = recipe.staging.orders
     axes = _item_axes(blocking, slabs)
     params: dict[str, Param] = {
         "items": nest_table(axes, len(NEST_COLUMNS)),
         "matrix_step": blocking.group,
-        "matrix_stop": work.batch[-1] if work.batch else 1,
+        "matrix_stop": last_batch(work),
         "row_step": blocking.rows,
         "row_stop": work.m,
         "column_step": blocking.columns,
@@ -47,9 +49,9 @@ def blocks_stage(
         "panel": recipe.panel,
         "kernel": recipe.kernel or 0,
         "edge": recipe.edge or 0,
-        "unpack": Helper(Unpack(sums, work.out.dtype, recipe.unpack)) if recipe.unpack else 0,
+        "unpack": Helper(Unpack(sums, work.out.dtype, orders["out"])) if "out" in orders else 0,
         "out_is_shared": int(slabs.count > 1),
-        "out_strides": _strides(work.out),
+        "out_strides": view_strides(work.out),
         "a_operand": 2 if swapped else 1,
         "b_operand": 1 if swapped else 2,
         "bias_operand": 0 if work.bias is None else 3,
@@ -57,21 +59,21 @@ def blocks_stage(
     blocks = ceil_div(slabs.depth, blocking.depth)
     end_bytes = round_up(HEADER_BYTES, CACHE_LINE_BYTES)
     for name, x in zip(INPUTS, (work.a, work.b, work.bias or work.out), strict=True):
-        order = recipe.packs.get(name)
+        order = orders.get(name)
         buffer = _packed_buffer(name, recipe, blocking, machine) if order else _Buffer()
-        transposes = int(name == "b" and recipe.packs_b_by_columns)
-        matrix_stride = buffer.size_bytes if _strides(x)[0] else 0
+        transposes = int(name == "b" and recipe.staging.b_by_columns)
+        matrix_stride = buffer.size_bytes if view_strides(x)[0] else 0
         block_stride = buffer.size_bytes if name in blocking.held and name != "bias" else 0
         params |= {
             f"pack_{name}": Helper(Pack(sums, x.dtype, order), {"transposes": transposes}) if order else 0,
-            f"{name}_strides": _strides(x),
+            f"{name}_strides": view_strides(x),
             f"{name}_offset": end_bytes,
             f"{name}_block_stride": block_stride,
             f"{name}_packed_strides": (matrix_stride, *buffer[:2]),
         }
         end_bytes += buffer.size_bytes + (blocking.group - 1) * matrix_stride + (blocks - 1) * block_stride
     buffer = _Buffer()
-    if blocks > 1 or recipe.unpack:
+    if blocks > 1 or "out" in orders:
         buffer = _by_rows(blocking.rows, blocking.columns, sums.itemsize)
     params |= {
         "sums_offset": end_bytes,
@@ -81,12 +83,8 @@ def blocks_stage(
     }
     end_bytes += buffer.size_bytes * (2 if blocks > CARRY_PERIOD else blocking.group)
     items = math.prod(axis.extent for axis in axes)
-    grain = max(1, int(GRAIN_COST * items / recipe.total_cost))
+    grain = max(1, int(costs.GRAIN * items / recipe.cost))
     return Stage(Blocks(sums), params, items, grain), end_bytes
-
-
-def _strides(x: Matrices) -> tuple[int, int, int]:
-    return x.batch_strides[-1] if x.batch_strides else 0, x.row_stride, x.column_stride
 
 
 def _by_rows(rows: int, columns: int, itemsize: int) -> _Buffer:
@@ -103,7 +101,7 @@ def _packed_buffer(name: str, recipe: Recipe, blocking: Blocking, machine: Machi
         if work.bias and work.bias.row_stride:
             return _by_rows(blocking.rows, blocking.columns, size)
         return _by_rows(1, blocking.columns, size)._replace(row_stride=0)
-    if recipe.packs_b_by_columns:
+    if recipe.staging.b_by_columns:
         stride, _, size_bytes = _by_rows(blocking.columns, blocking.depth, size)
         return _Buffer(size, stride, size_bytes)
     stride = round_up(min(blocking.columns, recipe.panel) * size, machine.isa.vector_bytes)

@@ -1,0 +1,12 @@
+"""Rough costs, in the time of one vector multiply-add. They rank recipes and size work items."""
+
+STORE = 2  # of a vector
+FAR_LOAD = 2  # of a vector that the hardware does not prefetch
+FAR_LINE = 10  # the same, where each such load leads to another page
+WIDEN = 0.5  # of a vector of 16-bit floats
+SHUFFLE = 0.5
+TRANSPOSE = 8  # for each vector: its load, its shuffles and its store
+REDUCE = 16  # adding up the lanes of one row of dot products
+TILE = 20  # starting and finishing one, besides its stores
+ITEM = 200  # a trip of the loop over blocks
+GRAIN = 30_000  # worth handing to another thread: about 10 microseconds
