@@ -72,6 +72,7 @@ class CpuKernel:
     declined: Mapping[str, str] = field(default_factory=dict)
     scratch_bytes: int = 0
     shared_bytes: int = 0
+    dumps: Sequence[tuple[str, Callable[[], str]]] = ()  # for `Plan.dump`
 
     @property
     def workspace_bytes(self) -> int:

@@ -1,0 +1,89 @@
+"""The `columns` template: vectors run across rows, a lane for each, so nothing is reduced horizontally.
+
+It suits a reduction over a leading or middle axis, and rows too short to fill a vector.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.core.mapreduce import Level
+from tilewright.core.ops import Op
+from tilewright.cpu.builder import Pointer, Value, Var
+from tilewright.cpu.frame import Frame
+from tilewright.cpu.fused.emitter import Emitter, Run
+from tilewright.cpu.fused.recipe import Access, Recipe
+
+# How far a vector goes along the rows before its totals return to memory. Each step is a stream of its own
+# to the hardware prefetcher, which follows only a dozen or so.
+TILE_ELEMS = 8
+
+
+@dataclass(frozen=True)
+class Columns:
+    recipe: Recipe
+    is_nested: bool
+
+    def emit(self, frame: Frame) -> None:
+        _ColumnsEmitter(frame, self.recipe, self.is_nested).emit()
+
+
+class _ColumnsEmitter(Emitter):
+    def sweep(self, sweep: int, segment: Value) -> None:
+        b, lanes = self.b, self.lanes
+        with b.loop(0, self.row_count, lanes) as row:
+            for position, reduction in enumerate(self.recipe.reductions(sweep)):
+                self.partial(reduction, position, segment, row).store(self.identity(reduction))
+        with self.runs(segment) as run, b.loop(0, run.length, TILE_ELEMS) as start:
+            stop = b.minimum(start + TILE_ELEMS, run.length)
+            whole = self.row_count & -lanes
+            with b.loop(0, whole, lanes) as row:
+                self._tile(sweep, segment, run, start, stop, row, None)
+            with b.when(whole < self.row_count):
+                self._tile(sweep, segment, run, start, stop, whole, self.row_count - whole)
+
+    def _tile(
+        self, sweep: int, segment: Value, run: Run, start: Value, stop: Value, row: Value, count: Value | None
+    ) -> None:
+        recipe, lanes = self.recipe, self.lanes
+        (values, buffered), reductions = recipe.sweeps[sweep], recipe.reductions(sweep)
+        broadcasts = {
+            value: self._broadcast(value, row) for value in values if recipe.body[value].op is Op.BROADCAST
+        }
+        totals = [Var(self.identity(reduction)) for reduction in reductions]
+        block_elems = self.frame.param("stash_row_elems")
+
+        def element(operand: int) -> Pointer:
+            return run.pointers[operand] + row * self.row_strides[operand] + index * self.run_strides[operand]
+
+        def stash(value: int) -> Pointer:
+            return self.buffer(value, (run.position + index) * block_elems + row)
+
+        def leaf(value: int) -> Value | None:
+            op, dtype, _, _, operand = recipe.body[value]
+            if value in buffered:
+                return stash(value).load(dtype, lanes)
+            if op is not Op.LOAD:
+                return broadcasts.get(value)
+            if recipe.accesses[operand] is Access.DENSE:
+                (element(operand) + TILE_ELEMS * self.run_strides[operand]).prefetch(level=2)
+            return self.load(value, element(operand), self.row_strides[operand], count)
+
+        with self.b.loop(start, stop) as index:
+            known = self.evaluate(values, leaf)
+            for value in set(values).intersection(recipe.stashed) - buffered:
+                stash(value).store(known[value])
+            for reduction, total in zip(reductions, totals, strict=True):
+                total.value = self.combiner(reduction)(known[recipe.body[reduction].args[0]], total.value)
+            if sweep == recipe.depth:
+                for operand, value in recipe.stores_at(Level.ELEMENT).items():
+                    self.store(operand, known[value], element(operand), self.row_strides[operand], count)
+        for position, (reduction, total) in enumerate(zip(reductions, totals, strict=True)):
+            place = self.partial(reduction, position, segment, row)
+            place.store(self.combiner(reduction)(total.value, place.load(total.value.dtype, lanes)))
+
+    def _broadcast(self, value: int, row: Value) -> Value:
+        _, dtype, _, (source,), _ = self.recipe.body[value]
+        return (
+            self.uniforms[source]
+            if source in self.uniforms
+            else self.slot(source, row).load(dtype, self.lanes)
+        )

@@ -1,0 +1,245 @@
+"""The part of a fused kernel that both templates share: the walk over blocks, and the row steps.
+
+A row is reduced in *segments*, whose length depends on nothing but the kernel. Each leaves one partial
+result, and the row step adds those up in order, with compensation. So accuracy does not decay with the
+row's length, and a row's segments may be dealt to any number of threads without changing a bit.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+from tilewright.core.dtypes import FLOAT64, FLOATS, INT64
+from tilewright.core.mapreduce import Level
+from tilewright.core.ops import REDUCTIONS, Op
+from tilewright.cpu.builder import Int, Pointer, Value, Var, convert
+from tilewright.cpu.frame import Frame
+from tilewright.cpu.fused import arithmetic
+from tilewright.cpu.fused.recipe import Access, Recipe
+
+
+class BlockField(IntEnum):
+    """What the nest of work items counts besides the operands' offsets, which follow."""
+
+    FIRST_ROW = 0  # along the innermost kept axis
+    FIRST_SEGMENT = 1
+    SHARED_OFFSET = 2
+
+
+class RunField(IntEnum):
+    """The same for the nest of runs, the stretches of a row along its innermost axis."""
+
+    START = 0
+    POSITION = 1  # in a buffer that holds the whole row
+
+
+class Run(NamedTuple):
+    pointers: list[Pointer]  # to each operand's first element of it, in the block's first row
+    length: Value
+    position: Value
+
+
+class Emitter(ABC):
+    """A template says how a sweep goes. `is_nested` is for rows of several axes."""
+
+    # Of the block at hand.
+    pointers: list[Pointer]
+    row_count: Value
+    arrays: Pointer  # one per slot, then the partials of each segment
+
+    def __init__(self, frame: Frame, recipe: Recipe, is_nested: bool) -> None:
+        self.frame, self.recipe, self.is_nested = frame, recipe, is_nested
+        self.b = frame.builder
+        self.lanes = recipe.lanes(self.b.isa)
+        operands = range(len(recipe.accesses))
+        self.row_strides = [frame.table("row_strides").word(i).load() for i in operands]
+        self.run_strides = [frame.table("run_strides").word(i).load() for i in operands]
+        self.array_bytes: Int = frame.param("array_bytes")
+        self.segments, self.segment_length = frame.param("segments"), frame.param("segment_length")
+        self.run_elems = frame.param("run_elems")
+        self.buffer_bytes = frame.param("buffer_bytes")
+        self.buffers = frame.scratch + frame.param("buffers_offset")
+        self.uniforms: dict[int, Value] = {}
+        uniforms = [v for v, instruction in enumerate(recipe.body) if instruction.level is Level.UNIFORM]
+        self.uniforms = self.evaluate(uniforms, self._uniform_leaf)
+
+    @abstractmethod
+    def sweep(self, sweep: int, segment: Value) -> None:
+        """Take the block's rows through one segment. Leave each reduction's result in `partial`."""
+
+    def begin_block(self) -> None:  # noqa: B027 (optional)
+        pass
+
+    def emit(self) -> None:
+        b, frame, recipe = self.b, self.frame, self.recipe
+        block_rows, axis_rows, is_split = map(frame.param, ("block_rows", "axis_rows", "is_split"))
+        first_step, last_step, item_segments = map(
+            frame.param, ("first_step", "last_step", "segments_per_item")
+        )
+        bases = [frame.operand(operand) for operand in range(len(recipe.accesses))]
+        with frame.nest("items", len(BlockField) + len(bases)).walk(frame.begin, frame.end) as fields:
+            self.pointers = [
+                base + offset for base, offset in zip(bases, fields[len(BlockField) :], strict=True)
+            ]
+            self.row_count = b.minimum(block_rows, axis_rows - fields[BlockField.FIRST_ROW])
+            shared = frame.shared + fields[BlockField.SHARED_OFFSET]
+            self.arrays = b.pointer_at(b.select(is_split.ne(0), shared.address, frame.scratch.address))
+            first = fields[BlockField.FIRST_SEGMENT]
+            end = b.minimum(first + item_segments, self.segments)
+            self.begin_block()
+            for step in range(2 * recipe.depth + 1 + bool(recipe.stores_at(Level.ELEMENT))):
+                with b.when((first_step <= step) & (last_step >= step)):
+                    if step % 2 == 0:
+                        self._row_step(step // 2)
+                        continue
+                    with b.loop(first, end) as segment:
+                        self.sweep(step // 2, segment)
+
+    def evaluate(self, values: Sequence[int], leaf: Callable[[int], Value | None]) -> dict[int, Value]:
+        """Compute `values` in order. `leaf` supplies those that come from memory, and None for the rest."""
+        known = dict(self.uniforms)
+        for value in values:
+            op, dtype, _, args, _ = self.recipe.body[value]
+            if value not in known:
+                found = leaf(value)
+                known[value] = (
+                    arithmetic.apply(op, dtype, *map(known.__getitem__, args)) if found is None else found
+                )
+        return known
+
+    def _uniform_leaf(self, value: int) -> Value | None:
+        op, dtype, _, args, slot = self.recipe.body[value]
+        if args:
+            return None
+        word = FLOAT64 if dtype in FLOATS else INT64
+        if op is Op.CONSTANT:
+            return convert(self.frame.param(f"constant{slot}", word), dtype).splat(self.lanes)
+        return convert(self.frame.scalar(len(self.recipe.accesses) + slot, word), dtype).splat(self.lanes)
+
+    # Memory
+
+    def load(self, value: int, pointer: Pointer, stride_bytes: Value, count: Value | None) -> Value:
+        _, dtype, _, _, operand = self.recipe.body[value]
+        match self.recipe.accesses[operand]:
+            case Access.DENSE:
+                return pointer.load(dtype, self.lanes, count)
+            case Access.SAME:
+                return pointer.load(dtype).splat(self.lanes)
+        return pointer.gather(dtype, self.lanes, stride_bytes, count)
+
+    def store(
+        self, operand: int, vector: Value, pointer: Pointer, stride_bytes: Value, count: Value | None
+    ) -> None:
+        if self.recipe.accesses[operand] is Access.DENSE:
+            pointer.store(vector, count)
+        else:
+            pointer.scatter(vector, stride_bytes, count)
+
+    def slot(self, value: int, row: Int) -> Pointer:
+        return (
+            self.arrays
+            + self.array_bytes * self.recipe.slots[value]
+            + row * self.recipe.body[value].dtype.itemsize
+        )
+
+    def partial(self, reduction: int, position: int, segment: Int, row: Int) -> Pointer:
+        """`position` is the reduction's place among those of its sweep."""
+        array = segment * self.recipe.partials_per_segment + (len(self.recipe.slots) + position)
+        return self.arrays + self.array_bytes * array + row * self.recipe.body[reduction].dtype.itemsize
+
+    def buffer(self, value: int, position: Int) -> Pointer:
+        """Where a cached or stashed value has this element."""
+        number = (self.recipe.cached + self.recipe.stashed).index(value)
+        return self.buffers + self.buffer_bytes * number + position * self.recipe.body[value].dtype.itemsize
+
+    def identity(self, reduction: int) -> Value:
+        op, dtype, *_ = self.recipe.body[reduction]
+        return self.b.const(arithmetic.identity(op, dtype), dtype, self.lanes)
+
+    def combiner(self, reduction: int) -> Callable[[Value, Value], Value]:
+        return arithmetic.combiner(self.recipe.body[reduction].op)
+
+    @contextmanager
+    def runs(self, segment: Value) -> Iterator[Run]:
+        """Loop over a segment's runs. `segment_length` counts elements or, in a nested row, runs."""
+        b, start = self.b, segment * self.segment_length
+        if not self.is_nested:
+            pointers = [
+                pointer + start * step for pointer, step in zip(self.pointers, self.run_strides, strict=True)
+            ]
+            yield Run(pointers, b.minimum(self.segment_length, self.run_elems - start), start)
+            return
+        max_length, runs = self.frame.param("max_run_elems"), self.frame.param("run_count")
+        nest = self.frame.nest("runs", len(RunField) + len(self.pointers))
+        with nest.walk(start, b.minimum(start + self.segment_length, runs)) as fields:
+            pointers = [p + offset for p, offset in zip(self.pointers, fields[len(RunField) :], strict=True)]
+            yield Run(
+                pointers,
+                b.minimum(max_length, self.run_elems - fields[RunField.START]),
+                fields[RunField.POSITION],
+            )
+
+    # Row steps
+
+    def _row_step(self, step: int) -> None:
+        for values in filter(None, self.recipe.row_loops(step)):
+            with self.b.loop(0, self.row_count, self.lanes) as row:
+                self._row_vector(step, values, row)
+
+    def _row_vector(self, step: int, values: list[int], row: Value) -> None:
+        body, count = self.recipe.body, self.row_count - row
+        earlier = {arg for value in values if body[value].op not in REDUCTIONS for arg in body[value].args}
+
+        def leaf(value: int) -> Value | None:
+            op, dtype, _, _, operand = body[value]
+            if value not in values:
+                return self.slot(value, row).load(dtype, self.lanes)
+            if op is Op.LOAD:
+                stride = self.row_strides[operand]
+                return self.load(value, self.pointers[operand] + row * stride, stride, count)
+            return (
+                self._total(value, self.recipe.reductions(step - 1).index(value), row)
+                if op in REDUCTIONS
+                else None
+            )
+
+        known = self.evaluate([*sorted(earlier.difference(values)), *values], leaf)
+        for value in values:
+            if value in self.recipe.slots:
+                self.slot(value, row).store(known[value])
+        for operand, value in self.recipe.stores_at(Level.ROW).items():
+            if value in values:
+                stride = self.row_strides[operand]
+                self.store(operand, known[value], self.pointers[operand] + row * stride, stride, count)
+
+    def _total(self, reduction: int, position: int, row: Value) -> Value:
+        b, (op, dtype, *_) = self.b, self.recipe.body[reduction]
+
+        def partial(segment: Int) -> Value:
+            return self.partial(reduction, position, segment, row).load(dtype, self.lanes)
+
+        def finished(total: Value) -> Value:
+            return total / convert(self.frame.param("row_elems"), total.dtype) if op is Op.MEAN else total
+
+        result = Var(partial(0))
+        if dtype not in FLOATS or op not in (Op.SUM, Op.MEAN):
+            with b.loop(1, self.segments) as segment:
+                result.value = self.combiner(reduction)(partial(segment), result.value)
+            return result.value
+        for is_short in b.either(self.segments.eq(1)):
+            if is_short:
+                result.value = finished(result.value)
+                continue
+            total, lost = Var(convert(result.value, FLOAT64)), Var(b.const(0, FLOAT64, self.lanes))
+            with b.loop(1, self.segments) as segment:
+                before, term = total.value, convert(partial(segment), FLOAT64)
+                total.value = before + term
+                if dtype == FLOAT64:  # Knuth's two-sum; float32 has all the room it needs in float64
+                    added = total.value - before
+                    lost.value += (before - (total.value - added)) + (term - added)
+            is_finite = b.intrinsic("fabs", lost.value) < math.inf
+            result.value = convert(finished(total.value + b.select(is_finite, lost.value, 0.0)), dtype)
+        return result.value
