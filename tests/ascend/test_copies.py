@@ -120,6 +120,7 @@ def test_random_views(case, target, template):
 @given(views(overlapping=True), targets)
 def test_overlapping_destinations(case, target):
     case.check(target, template="overlap")
+    assert_same_bits(tw.view_copy(*case.arguments(), target="cpu"), case.expected())
 
 
 @settings(max_examples=EXAMPLES // 2)
@@ -272,6 +273,8 @@ def test_one_plan_takes_any_device_metadata():
     assert not plan(np.zeros_like(src), *empty, src, *empty).any()
     assert plan.profile().traffic["ub_to_gm"] == 12
     assert plan.profile(data={"dst_size": [1, 2], "src_size": [1, 2]}).traffic["ub_to_gm"] == 4
+    with pytest.raises(tw.ArgumentError, match="dst_sizes"):
+        plan.profile(data={"dst_sizes": [1, 2]})
 
 
 @both_chips

@@ -31,7 +31,11 @@ class AscendBackend:
         raise UnsupportedError(f"{self.chip} has no kernel for {work}")
 
     def profile(self, schedule: Schedule, **options: Any) -> Profile:
-        return Profile.chain(cast(AscendKernel, kernel).profile(**options) for kernel in schedule.kernels)
+        kernels = cast(tuple[AscendKernel, ...], schedule.kernels)
+        names = [name for kernel in kernels for name in kernel.sample_data]
+        if unknown := sorted(set(options.get("data") or ()).difference(names)):
+            raise ArgumentError(f"data holds {unknown}, and this plan's time depends only on {names}")
+        return Profile.chain(kernel.profile(**options) for kernel in kernels)
 
     def source(self, schedule: Schedule) -> str:
         raise UnsupportedError("there is no Ascend C source yet; print(plan.kernels[0].launch.program)")

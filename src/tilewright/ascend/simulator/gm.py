@@ -129,7 +129,9 @@ class ScalarCache:
         if not self._lines.get(storage):
             return
         starts = _run_starts(access)
-        for line in self._lines[storage]:
+        low, high = access.bounds()
+        spanned = range(low // CACHE_LINE_BYTES, (high - 1) // CACHE_LINE_BYTES + 1)
+        for line in self._lines[storage].intersection(spanned):
             start = line * CACHE_LINE_BYTES
             if not np.any((starts < start + CACHE_LINE_BYTES) & (start < starts + access.run_bytes)):
                 continue
