@@ -17,7 +17,10 @@ from tilewright.ascend.errors import (
     UnsupportedInstructionError,
 )
 from tilewright.ascend.expr import Expr, align_up, ceil_div, maximum, minimum, select, to_float
+from tilewright.ascend.isa.cube_dma import fixpipe, nd2nz
+from tilewright.ascend.isa.cube_loads import load_bias, load_data_2d, load_data_2d_v2, load_data_3d
 from tilewright.ascend.isa.dma import data_copy, data_copy_pad
+from tilewright.ascend.isa.mmad import mmad
 from tilewright.ascend.isa.rearrange import brcb, duplicate, gather
 from tilewright.ascend.isa.scalar import flush_scalar_cache, get_value, set_value
 from tilewright.ascend.isa.sync import lock, pipe_barrier, set_flag, unlock, wait_flag
@@ -82,10 +85,15 @@ __all__ = [
     "div",
     "duplicate",
     "exp",
+    "fixpipe",
     "flush_scalar_cache",
     "gather",
     "get_value",
     "ln",
+    "load_bias",
+    "load_data_2d",
+    "load_data_2d_v2",
+    "load_data_3d",
     "lock",
     "max_",
     "maximum",
@@ -93,8 +101,10 @@ __all__ = [
     "min_",
     "minimum",
     "mins",
+    "mmad",
     "mul",
     "muls",
+    "nd2nz",
     "pipe_barrier",
     "select",
     "set_flag",

@@ -126,6 +126,15 @@ class Timing:
     transcendental_lanes: int
     """Elements per cycle of Div, Sqrt, Exp and Ln."""
     gather_bytes_per_cycle: float
+    l0a_bytes_per_cycle: float = 256  # API
+    l0b_bytes_per_cycle: float
+    bt_bytes_per_cycle: float = 32  # API
+    l1_latency_cycles: float
+    """The three ways out of L1, and the time from a load's last byte until the cube may use it."""
+    mmad_start_cycles: float = 9  # FIT: what the Mmad pipelines keep the cube busy beyond their arithmetic
+    mmad_latency_cycles: float = 85  # FIT: the same on the 950 when each Mmad runs alone
+    float32_depth_per_cycle: int
+    """How far along k the cube takes 16 x 16 sums in a cycle. For the 16-bit floats it is 16."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +165,11 @@ class Chip:
     vector_move_bytes: tuple[int, ...]
     """The element widths of Duplicate, Brcb and Gather."""
     l0a_layout: str
+    has_matrix_loads: bool
+    """Whether LoadData takes LoadData2DParamsV2, which moves and transposes a whole NZ tile."""
+    bias_dtypes: tuple[str, ...]
+    bias_unit_bytes: int
+    """What a copy to the bias table takes, and the unit of its length."""
     timing: Timing
 
     def __post_init__(self) -> None:
@@ -204,6 +218,9 @@ ASCEND950 = Chip(
     has_flexible_dma=True,
     vector_move_bytes=(1, 2, 4, 8),
     l0a_layout="NZ",
+    has_matrix_loads=True,
+    bias_dtypes=("float16", "bfloat16", "float32"),
+    bias_unit_bytes=32,
     timing=Timing(
         launch_us=2.3,  # FIT: what the read-only runs take beyond their MTE2 time
         core_launch_us=0,  # FIT: the empty kernels grow with their blocks alone
@@ -223,6 +240,9 @@ ASCEND950 = Chip(
         scalar_ub_cycles=10.3,  # GUESS: as on the 910B
         transcendental_lanes=16,  # API
         gather_bytes_per_cycle=128,  # API
+        l0b_bytes_per_cycle=256,  # API
+        l1_latency_cycles=74,  # FIT: the MTE1 time of the Mmad pipeline
+        float32_depth_per_cycle=1,  # API
     ),
 )
 
@@ -245,6 +265,9 @@ ASCEND910B = Chip(
     has_flexible_dma=False,
     vector_move_bytes=(2, 4),
     l0a_layout="ZZ",
+    has_matrix_loads=False,
+    bias_dtypes=("float16", "float32"),
+    bias_unit_bytes=64,
     timing=Timing(
         launch_us=2.3,  # GUESS: as on the 950
         core_launch_us=0.247,  # FIT
@@ -264,6 +287,9 @@ ASCEND910B = Chip(
         scalar_ub_cycles=10.3,  # FIT
         transcendental_lanes=32,  # API
         gather_bytes_per_cycle=20,  # API: 5 elements
+        l0b_bytes_per_cycle=128,  # API
+        l1_latency_cycles=110,  # FIT: the MTE1 time of the Mmad pipeline
+        float32_depth_per_cycle=4,  # API
     ),
 )
 
