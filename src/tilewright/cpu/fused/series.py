@@ -21,7 +21,7 @@ def economised(taylor: Callable[[int], Fraction], low: float, high: float, degre
     chebyshev = [[Fraction(1)], [shift, scale]]
     while len(chebyshev) < _TAYLOR_TERMS:
         older, last = chebyshev[-2:]
-        columns = itertools.zip_longest([0, *last], last, older, fillvalue=0)
+        columns = itertools.zip_longest([Fraction(0), *last], last, older, fillvalue=Fraction(0))
         chebyshev.append([2 * (scale * raised + shift * same) - old for raised, same, old in columns])
     series = [taylor(power) for power in range(_TAYLOR_TERMS)]
     for top in reversed(chebyshev[degree + 1 :]):

@@ -130,7 +130,7 @@ def launch(work: MapReduce, routine: Rows | Columns, tiling: Tiling, machine: Ma
     def stage(first_step: int, last_step: int, segments_per_item: int, block_cost: int) -> Stage:
         axes = _item_axes(work, tiling, segments_per_item, arrays_bytes)
         items = math.prod(axis.extent for axis in axes)
-        own = {
+        own: dict[str, Param] = {
             "first_step": first_step,
             "last_step": last_step,
             "segments_per_item": segments_per_item,
