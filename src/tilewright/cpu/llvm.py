@@ -1,7 +1,8 @@
 """LLVM itself: from IR to an object file, and from an object file to code in this process."""
 
 import itertools
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -71,8 +72,9 @@ class Library:
     def address(self, symbol: str) -> int:
         return int(self._tracker[symbol])
 
-    def __del__(self) -> None:
-        self._tracker.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then llvmlite's own modules may be gone
+            self._tracker.close()
 
 
 class Loader:
