@@ -59,13 +59,25 @@ def interleave(first: Value, second: Value, unit: int = 1, block: int | None = N
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """The columns of a square tile, in n log2(n) two-register shuffles."""
-    lanes = len(rows)
+    """The columns of a tile whose sides are powers of two: n rows take n log2(n) two-register shuffles."""
+    count, lanes = len(rows), rows[0].lanes
+    if count > lanes:
+        stacked = (transpose(rows[start : start + lanes]) for start in range(0, count, lanes))
+        return [concatenate(parts) for parts in zip(*stacked, strict=True)]
     block = max(1, min(lanes, _BLOCK_BYTES // rows[0].dtype.itemsize))
-    # First transpose the small squares that lie within blocks, then the grid of those squares.
-    squares = [_riffle(rows[start : start + block], 1, block) for start in range(0, lanes, block)]
-    grids = [_riffle([square[row] for square in squares], block, lanes) for row in range(block)]
-    return [grids[column % block][column // block] for column in range(lanes)]
+    height = min(count, block)
+    # First transpose the small tiles that lie within blocks, then the grid of those tiles.
+    tiles = [_riffle(rows[start : start + height], 1, block) for start in range(0, count, height)]
+    grids = [_riffle([tile[row] for tile in tiles], block, lanes) for row in range(height)]
+
+    def column(index: int) -> Value:
+        """Fewer rows than lanes leave several columns in each vector."""
+        grid_row, grid_start = divmod(index // block * len(tiles) * block, lanes)
+        tile_row, tile_start = divmod(index % block * height, block)
+        vector, start = grids[tile_row][grid_row], grid_start + tile_start
+        return vector if count == lanes else vector.shuffle(range(start, start + count))
+
+    return [column(index) for index in range(lanes)]
 
 
 def _riffle(rows: Sequence[Value], unit: int, block: int) -> list[Value]:
