@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from tilewright.core.backend import Options, Schedule, plan_steps
-from tilewright.core.copy import Copy
+from tilewright.core.copy import Copy, MetadataCopy
 from tilewright.core.errors import UnsupportedError
 from tilewright.core.mapreduce import MapReduce
 from tilewright.core.matmul import Matmul
 from tilewright.core.program import Program, Work
+from tilewright.cpu.copy.deferred import DeferredKernel, plan_metadata_copy
 from tilewright.cpu.copy.planner import plan_copy
 from tilewright.cpu.fused.planner import plan_map_reduce
 from tilewright.cpu.host import cache_sizes
@@ -28,18 +29,19 @@ class CpuBackend:
     def plan(self, program: Program, options: Options) -> Schedule:
         return plan_steps(program, options, self._plan_work)
 
-    def _plan_work(self, work: Work, options: Options) -> CpuKernel:
+    def _plan_work(self, work: Work, options: Options) -> CpuKernel | DeferredKernel:
         match work:
             case Copy():
                 return plan_copy(work, self.machine, options)
+            case MetadataCopy():
+                return plan_metadata_copy(work, self.machine, options)
             case Matmul():
                 return plan_matmul(work, self.machine, options)
             case MapReduce():
                 return plan_map_reduce(work, self.machine, options)
-        raise UnsupportedError("device_metadata=True is for Ascend targets: the CPU can always read metadata")
 
     def source(self, schedule: Schedule) -> str:
-        return "\n".join(cast(CpuKernel, kernel).source() for kernel in schedule.kernels)
+        return "\n".join(cast(CpuKernel | DeferredKernel, kernel).source() for kernel in schedule.kernels)
 
     def profile(self, schedule: Schedule, **options: Any) -> Any:
         raise UnsupportedError(

@@ -1,45 +1,64 @@
-"""Choosing a template and a tiling for a `Copy`."""
+"""Choosing a template for a `Copy`. Each says for itself whether it is eligible; the first that is, wins."""
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from functools import partial
 
-from tilewright.core.axes import Axis
-from tilewright.core.backend import Options, choose_template
+from tilewright.core.backend import Ineligible, Options, choose_template
 from tilewright.core.copy import Copy
-from tilewright.core.dtypes import UINT8
-from tilewright.cpu.frame import Frame, nest_table
-from tilewright.cpu.kernel import CpuKernel, Stage
+from tilewright.core.trimming import surviving_parts
+from tilewright.cpu.copy import channels, overlaps, runs, transposes
+from tilewright.cpu.copy.job import Job, Planned
+from tilewright.cpu.kernel import CpuKernel
 from tilewright.cpu.machine import Machine
 
-_GRAIN_ELEMS = 16384
-
-
-@dataclass(frozen=True)
-class Elements:
-    """Moves one element at a time."""
-
-    itemsize: int
-
-    def emit(self, frame: Frame) -> None:
-        dst, src = frame.operand(0), frame.operand(1)
-        with frame.nest("axes", 2).walk(frame.begin, frame.end) as (dst_offset, src_offset):
-            (dst + dst_offset).store((src + src_offset).load(UINT8, self.itemsize))
-
-
-def _plan_strided(work: Copy, machine: Machine) -> CpuKernel:
-    axes = [Axis(axis.extent, (axis.dst_stride, axis.src_stride)) for axis in work.axes]
-    items = math.prod(axis.extent for axis in axes)
-    stage = Stage(
-        Elements(work.itemsize),
-        {"axes": nest_table(axes, 2)},
-        items,
-        items if work.overlapping else _GRAIN_ELEMS,
-    )
-    return CpuKernel(machine, [stage], (work.dst_offset_bytes, work.src_offset_bytes))
+_TEMPLATES: dict[str, Callable[[Job], Planned]] = {
+    "expand": channels.plan_expand,
+    "fill": runs.plan_fill,
+    "repeat": runs.plan_repeat,
+    "interleave": channels.plan_interleave,
+    "deinterleave": channels.plan_deinterleave,
+    "transpose": transposes.plan_transpose,
+    "pick": channels.plan_pick,
+    "runs": runs.plan_runs,
+    "strided": runs.plan_strided,
+}
 
 
 def plan_copy(work: Copy, machine: Machine, options: Options) -> CpuKernel:
-    template, kernel, declined = choose_template(
-        {"strided": lambda: _plan_strided(work, machine)}, options.template
+    template, planned, declined = _choose(work, machine, options.template)
+    return CpuKernel(
+        machine,
+        planned.stages,
+        offsets_bytes=(0, 0),  # each stage has its own, as parameters
+        template=template,
+        tiling=planned.tiling,
+        notes=[planned.note],
+        declined=declined,
+        scratch_bytes=planned.scratch_bytes,
     )
-    return replace(kernel, template=template, declined=declined)
+
+
+def _choose(work: Copy, machine: Machine, forced: str | None) -> tuple[str, Planned, dict[str, str]]:
+    job = Job.of(work, machine)
+    if not work.overlapping:
+        return choose_template({name: partial(plan, job) for name, plan in _TEMPLATES.items()}, forced)
+    templates: dict[str, Callable[[], Planned]] = {
+        "overlap_trim": partial(_plan_trimmed, work, machine),
+        "overlap_reverse": partial(overlaps.plan_reverse, job, forced=forced is not None),
+        "overlap_forward": partial(overlaps.plan_forward, job),
+    }
+    return choose_template(templates, forced)
+
+
+def _plan_trimmed(work: Copy, machine: Machine) -> Planned:
+    parts = surviving_parts(work)
+    if parts is None:
+        raise Ineligible("the writes that survive do not form a few plain copies")
+    names, plans, _ = zip(*(_choose(part, machine, None) for part in parts), strict=True)
+    kept = sum(part.size for part in parts)
+    return Planned(
+        [stage for plan in plans for stage in plan.stages],
+        {"parts": list(names), "elements": kept},
+        f"later writes replace all but {kept} of {work.size} elements, which move as plain copies",
+        max(plan.scratch_bytes for plan in plans),
+    )
