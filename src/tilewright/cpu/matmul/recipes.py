@@ -140,6 +140,8 @@ def _tiles(
     b_dtype = sums if packs_b else work.b.dtype
     a_cost = costs.FAR_LINE if is_sparse and "a" not in staging else 0
     load_cost += 0 if b_dtype == sums else costs.WIDEN
+    touched_bytes = work.batch_count * work.m * (work.k + work.n) * sums.itemsize
+    params = {"b_ahead_bytes": b_ahead_bytes, "is_large": int(touched_bytes > 2 * machine.caches.l2_bytes)}
 
     def for_panel(columns: int) -> tuple[Helper | None, float]:
         if not 0 < columns <= work.n:
@@ -153,7 +155,7 @@ def _tiles(
         term_cost = work.m * row_cost + tiles * (vectors * load_cost + a_cost)
         block_cost = work.m * vectors * costs.STORE + tiles * costs.TILE
         cost = work.k * term_cost + max(1, work.k / max_depth) * block_cost
-        return Helper(routine, {"b_ahead_bytes": b_ahead_bytes}), cost
+        return Helper(routine, params), cost
 
     (kernel, panel_cost), (edge, edge_cost) = for_panel(panel), for_panel(work.n % panel)
     return Recipe(work, kernel, work.n // panel * panel_cost + edge_cost, staging, edge, panel, max_depth)

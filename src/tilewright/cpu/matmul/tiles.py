@@ -9,10 +9,12 @@ from tilewright.cpu.builder import Pointer, Value, Var, convert
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.machine import CACHE_LINE_BYTES
-from tilewright.cpu.matmul.views import Product, row_tiles
+from tilewright.cpu.matmul.views import Product, View, row_tiles
 
 # Each row of a tile takes a general register for its address in a, and x86 has few.
 _MAX_TILE_ROWS = 8
+# Past the head of a row, the hardware has noticed the stream.
+_ROW_HEAD_BYTES = 256
 
 _Sums: TypeAlias = dict[tuple[int, int], Var[Value]]  # by row and vector
 
@@ -36,8 +38,10 @@ class Tiles:
     """Does a `Product` in panels of `vectors` x `lanes` columns. b's rows have no gaps within a panel.
 
     If `ragged`, there is one panel and its last vector is partly used. Where the instruction set has no
-    masks for b's dtype, that vector is loaded whole, so b must then be packed. Each load of b
-    also prefetches what lies `b_ahead_bytes` past it.
+    masks for b's dtype, that vector is loaded whole, so b must then be packed.
+
+    Each load of b prefetches what lies `b_ahead_bytes` past it. Unless the parameter `is_large` is 0, the
+    next rows of a and the tile's place in the result are prefetched too.
     """
 
     sums: DType
@@ -49,16 +53,18 @@ class Tiles:
 
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
-        ahead_bytes = frame.param("b_ahead_bytes")
+        ahead_bytes, is_large = frame.param("b_ahead_bytes"), frame.param("is_large").ne(0)
         with b.loop(0, whole.matrices) as matrix:
             for row, height in row_tiles(whole.rows, tile_rows(b.isa, self.vectors)):
+                with b.when(is_large):
+                    self._prefetch_rows(whole.a.at(matrix=matrix, row=row + height), height, whole.depth)
                 with b.loop(0, whole.columns, self.vectors * self.lanes) as column:
                     tile = whole._replace(
                         c=whole.c.at(matrix=matrix, row=row, column=column),
                         a=whole.a.at(matrix=matrix, row=row),
                         b=whole.b.at(matrix=matrix, column=column),
                     )
-                    with b.when(whole.is_final.ne(0)):  # the result may be in no cache
+                    with b.when(is_large & whole.is_final.ne(0)):
                         for index in range(height):
                             for line in self._lines(tile.c.at(row=index).base, self.result):
                                 line.prefetch(for_write=True)
@@ -68,6 +74,12 @@ class Tiles:
                         self._add(tile._replace(addend=addend), sums)
                     self._store(tile, sums)
 
+    def _prefetch_rows(self, a: View, height: int, depth: Value) -> None:
+        b = depth.builder
+        with b.loop(0, b.minimum(depth * self.sums.itemsize, _ROW_HEAD_BYTES), CACHE_LINE_BYTES) as offset:
+            for row in range(height):
+                (a.at(row=row).base + offset).prefetch(level=2)
+
     def _multiply(self, tile: Product, height: int, ahead_bytes: Value) -> _Sums:
         b = tile.depth.builder
         zeros = b.const(0, self.sums, self.lanes)
@@ -76,8 +88,9 @@ class Tiles:
         masks_b = b.isa.has_masks(self.b.itemsize)
         b_row, a_offset = Var(tile.b.base), b.var(0)
         with b.loop(0, tile.depth):
-            for line in self._lines(b_row.value + ahead_bytes, self.b):
-                line.prefetch(level=2)
+            if self.vectors > 1:  # narrower tiles have no loads to spare
+                for line in self._lines(b_row.value + ahead_bytes, self.b):
+                    line.prefetch(level=2)
             b_vectors = []
             for vector in range(self.vectors):
                 place = b_row.value + vector * self.lanes * self.b.itemsize
