@@ -27,6 +27,7 @@ class Pack:
     sums: DType
     array: DType
     order: Order
+    lanes: int
 
     def emit(self, frame: Frame) -> None:
         b, region = frame.builder, Region.received(frame)
@@ -42,8 +43,7 @@ class Pack:
                 self._copy(one)
 
     def _copy(self, region: Region) -> None:
-        b = region.rows.builder
-        lanes = b.isa.lanes(self.sums)
+        b, lanes = region.rows.builder, self.lanes
         full = region.columns & -lanes
         with b.loop(0, region.rows) as row:
             dst, src = region.dst.at(row=row), region.src.at(row=row)
@@ -64,8 +64,7 @@ class Pack:
         return convert(loaded, self.sums)
 
     def _transpose(self, region: Region) -> None:
-        b = region.rows.builder
-        lanes = b.isa.lanes(self.sums)
+        b, lanes = region.rows.builder, self.lanes
         with b.loop(0, region.columns, lanes) as column, b.loop(0, region.rows, lanes) as row:
             src = region.src.at(column=column).base + row * self.array.itemsize
             dst = self._place(region.dst.at(row=row), column)
@@ -94,10 +93,10 @@ class Unpack:
     sums: DType
     array: DType
     order: Order
+    lanes: int
 
     def emit(self, frame: Frame) -> None:
-        b, region = frame.builder, Region.received(frame)
-        lanes = b.isa.lanes(self.sums)
+        b, region, lanes = frame.builder, Region.received(frame), self.lanes
         with (
             b.loop(0, region.matrices) as matrix,
             b.loop(0, region.rows, lanes if self.order == "columns" else 1) as row,

@@ -6,13 +6,12 @@ from typing import NamedTuple
 from tilewright.core.axes import Axis
 from tilewright.core.integers import ceil_div, round_up
 from tilewright.cpu.frame import nest_table
-from tilewright.cpu.kernel import Helper, Param, Stage
+from tilewright.cpu.kernel import Param, Stage
 from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
 from tilewright.cpu.matmul import costs
 from tilewright.cpu.matmul.axes import last_batch, sums_dtype, view_strides
 from tilewright.cpu.matmul.blocking import Blocking
 from tilewright.cpu.matmul.blocks import CARRY_PERIOD, HEADER_BYTES, INPUTS, NEST_COLUMNS, Blocks
-from tilewright.cpu.matmul.moves import Pack, Unpack
 from tilewright.cpu.matmul.recipes import Recipe
 from tilewright.cpu.matmul.slabs import Slabs
 
@@ -33,7 +32,7 @@ def blocks_stage(
 ) -> tuple[Stage, int]:
     """The stage and its scratch bytes. If `swapped`, the recipe's a and b are the step's b and a."""
     work, sums = blocking.work, sums_dtype(blocking.work)
-    orders = recipe.staging.orders
+    movers = recipe.staging.movers
     axes = _item_axes(blocking, slabs)
     params: dict[str, Param] = {
         "items": nest_table(axes, len(NEST_COLUMNS)),
@@ -49,7 +48,7 @@ def blocks_stage(
         "panel": recipe.panel,
         "kernel": recipe.kernel or 0,
         "edge": recipe.edge or 0,
-        "unpack": Helper(Unpack(sums, work.out.dtype, orders["out"])) if "out" in orders else 0,
+        "unpack": movers.get("out", 0),
         "out_is_shared": int(slabs.count > 1),
         "out_strides": view_strides(work.out),
         "a_operand": 2 if swapped else 1,
@@ -59,13 +58,11 @@ def blocks_stage(
     blocks = ceil_div(slabs.depth, blocking.depth)
     end_bytes = round_up(HEADER_BYTES, CACHE_LINE_BYTES)
     for name, x in zip(INPUTS, (work.a, work.b, work.bias or work.out), strict=True):
-        order = orders.get(name)
-        buffer = _packed_buffer(name, recipe, blocking, machine) if order else _Buffer()
-        transposes = int(name == "b" and recipe.staging.b_by_columns)
+        buffer = _packed_buffer(name, recipe, blocking, machine) if name in movers else _Buffer()
         matrix_stride = buffer.size_bytes if view_strides(x)[0] else 0
         block_stride = buffer.size_bytes if name in blocking.held and name != "bias" else 0
         params |= {
-            f"pack_{name}": Helper(Pack(sums, x.dtype, order), {"transposes": transposes}) if order else 0,
+            f"pack_{name}": movers.get(name, 0),
             f"{name}_strides": view_strides(x),
             f"{name}_offset": end_bytes,
             f"{name}_block_stride": block_stride,
@@ -73,7 +70,7 @@ def blocks_stage(
         }
         end_bytes += buffer.size_bytes + (blocking.group - 1) * matrix_stride + (blocks - 1) * block_stride
     buffer = _Buffer()
-    if blocks > 1 or "out" in orders:
+    if blocks > 1 or "out" in movers:
         buffer = _by_rows(blocking.rows, blocking.columns, sums.itemsize)
     params |= {
         "sums_offset": end_bytes,

@@ -33,7 +33,7 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
         "block_n": blocking.columns,
         "block_k": blocking.depth,
         "slabs": slabs.count,
-        "staged": sorted(names.get(name, name) for name in recipe.staging.orders),
+        "staged": sorted(names.get(name, name) for name in recipe.staging.movers),
         "items": stage.items,
     }
     notes = []

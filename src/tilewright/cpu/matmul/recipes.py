@@ -15,7 +15,7 @@ from tilewright.cpu.matmul import costs
 from tilewright.cpu.matmul.axes import last_batch, rows_as_batch, sums_dtype
 from tilewright.cpu.matmul.dots import DOT_COLUMNS, Dots, dot_rows
 from tilewright.cpu.matmul.staging import Staging, stage_operands
-from tilewright.cpu.matmul.tiles import Tiles, panel_columns, tile_rows
+from tilewright.cpu.matmul.tiles import Tiles, lanes_for, panel_columns, tile_rows
 from tilewright.cpu.matmul.tiny import MAX_VECTORS, tiny_helper, tiny_step
 from tilewright.cpu.matmul.views import count_row_tiles
 
@@ -73,7 +73,7 @@ def _dot(work: Matmul, machine: Machine) -> Recipe:
     isa, sums = machine.isa, sums_dtype(work)
     lanes = isa.lanes(sums)
     packs_a, packs_b = work.a.column_stride != sums.itemsize, work.b.row_stride != work.b.dtype.itemsize
-    staging = stage_operands(work, lanes, a=packs_a, b=packs_b, b_by_columns=True)
+    staging = stage_operands(work, machine, a=packs_a, b=packs_b, b_by_columns=True)
     b_dtype = sums if packs_b else work.b.dtype
     columns = 1 if work.m == work.n == 1 else DOT_COLUMNS
     # Prefetching only gets in the way where short columns form one stream, which the hardware follows,
@@ -136,7 +136,7 @@ def _tiles(
     is_sparse = work.a.column_stride != sums.itemsize and (
         abs(work.a.column_stride) * work.k > machine.caches.l1_bytes
     )
-    staging = stage_operands(work, lanes, a=is_sparse and work.n > panel, b=packs_b)
+    staging = stage_operands(work, machine, a=is_sparse and work.n > panel, b=packs_b)
     b_dtype = sums if packs_b else work.b.dtype
     a_cost = costs.FAR_LINE if is_sparse and "a" not in staging else 0
     load_cost += 0 if b_dtype == sums else costs.WIDEN
@@ -146,7 +146,7 @@ def _tiles(
     def for_panel(columns: int) -> tuple[Helper | None, float]:
         if not 0 < columns <= work.n:
             return None, 0
-        width = lanes // 2 if 2 * columns <= lanes and isa.vector_bytes > 16 else lanes
+        width = lanes_for(isa, sums, columns)
         vectors = ceil_div(columns, width)
         routine = Tiles(sums, b_dtype, work.out.dtype, vectors, width, ragged=columns % width > 0)
         tiles = count_row_tiles(work.m, tile_rows(isa, vectors))

@@ -6,24 +6,29 @@ from dataclasses import dataclass, field
 
 from tilewright.core.integers import ceil_div, round_up
 from tilewright.core.matmul import Matmul, Matrices
+from tilewright.cpu.kernel import Helper
+from tilewright.cpu.machine import Machine
 from tilewright.cpu.matmul import costs
 from tilewright.cpu.matmul.axes import sums_dtype, transposed_matrices
-from tilewright.cpu.matmul.moves import Order
+from tilewright.cpu.matmul.moves import Order, Pack, Unpack
+from tilewright.cpu.matmul.tiles import lanes_for
 
 
 @dataclass(frozen=True)
 class Staging:
-    """`orders` says how each staged operand lies in its array. The names are "out", "a", "b" and "bias"."""
+    """`movers` has the helper for each staged operand. The names are "out", "a", "b" and "bias"."""
 
-    orders: Mapping[str, Order] = field(default_factory=dict)
+    movers: Mapping[str, Helper] = field(default_factory=dict)
     b_by_columns: bool = False
     cost: float = 0
 
     def __contains__(self, name: str) -> bool:
-        return name in self.orders
+        return name in self.movers
 
 
-def stage_operands(work: Matmul, lanes: int, *, a: bool, b: bool, b_by_columns: bool = False) -> Staging:
+def stage_operands(
+    work: Matmul, machine: Machine, *, a: bool, b: bool, b_by_columns: bool = False
+) -> Staging:
     """Stage the factors that are asked for, and whatever else a micro-kernel cannot use as it lies."""
     sums, bias = sums_dtype(work), work.bias
     staged: dict[str, tuple[Matrices, int, int]] = {}
@@ -38,16 +43,25 @@ def stage_operands(work: Matmul, lanes: int, *, a: bool, b: bool, b_by_columns: 
     if work.out.column_stride != work.out.dtype.itemsize:
         staged["out"] = work.out, work.m, work.n
 
-    orders, cost = {}, 0.0
+    movers, cost = {}, 0.0
     for name, (x, rows, columns) in staged.items():
-        order = orders[name] = _order_of(x, rows, lanes)
+        lanes = machine.isa.lanes(sums)
+        order = _order_of(x, rows, lanes)
         if order == "columns":
-            per_column = round_up(rows, lanes) * costs.TRANSPOSE
+            lanes = lanes_for(machine.isa, sums, max(rows, columns))
+            per_vector, rows = costs.TRANSPOSE, round_up(rows, lanes)
         else:
-            per_column = rows * (lanes if order == "strided" else costs.STORE)
+            per_vector = lanes if order == "strided" else costs.STORE
+        if rows * columns * x.dtype.itemsize > machine.caches.l2_bytes:  # and no arithmetic hides the wait
+            per_vector += costs.FAR_LOAD
         sharers = math.prod(n for n, stride in zip(work.batch, x.batch_strides, strict=True) if not stride)
-        cost += per_column * ceil_div(columns, lanes) / sharers
-    return Staging(orders, b_by_columns, cost)
+        cost += rows * ceil_div(columns, lanes) * per_vector / sharers
+        if name == "out":
+            movers[name] = Helper(Unpack(sums, x.dtype, order, lanes))
+        else:
+            transposes = int(name == "b" and b_by_columns)
+            movers[name] = Helper(Pack(sums, x.dtype, order, lanes), {"transposes": transposes})
+    return Staging(movers, b_by_columns, cost)
 
 
 def _order_of(x: Matrices, rows: int, lanes: int) -> Order:

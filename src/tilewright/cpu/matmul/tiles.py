@@ -28,6 +28,12 @@ def panel_columns(isa: Isa, dtype: DType) -> int:
     return panel_vectors(isa) * isa.lanes(dtype)
 
 
+def lanes_for(isa: Isa, dtype: DType, elements: int) -> int:
+    """Half a vector if that holds so many elements and is still a register."""
+    lanes = isa.lanes(dtype)
+    return lanes // 2 if 2 * elements <= lanes and isa.vector_bytes > 16 else lanes
+
+
 def tile_rows(isa: Isa, vectors: int) -> int:
     """As many as leave registers for a row of b, an element of a and a temporary."""
     return min(_MAX_TILE_ROWS, (isa.registers - vectors - 2) // vectors)
