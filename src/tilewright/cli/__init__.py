@@ -1,0 +1,37 @@
+"""The `tilewright` command. docs/cli.md is its manual."""
+
+from typing import Annotated
+
+import typer
+
+import tilewright as tw
+from tilewright.cli.demo import demo
+from tilewright.cli.terminal import reporting_mistakes
+
+__all__ = ["app"]
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tilewright {tw.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Plan, profile, run and export tensor kernels, for this CPU and for Ascend chips."""
+
+
+for _command in (demo,):
+    app.command()(reporting_mistakes(_command))
