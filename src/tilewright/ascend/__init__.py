@@ -17,18 +17,21 @@ from tilewright.ascend.errors import (
     UnsupportedInstructionError,
 )
 from tilewright.ascend.expr import Expr, align_up, ceil_div, maximum, minimum, select, to_float
+from tilewright.ascend.isa.convert import cast, floor, rint
 from tilewright.ascend.isa.cube_dma import fixpipe, nd2nz
 from tilewright.ascend.isa.cube_loads import load_bias, load_data_2d, load_data_2d_v2, load_data_3d
 from tilewright.ascend.isa.dma import data_copy, data_copy_pad
 from tilewright.ascend.isa.mmad import mmad
 from tilewright.ascend.isa.rearrange import brcb, duplicate, gather
+from tilewright.ascend.isa.reduce import reduce_repeat
 from tilewright.ascend.isa.scalar import flush_scalar_cache, get_value, set_value
 from tilewright.ascend.isa.sync import lock, pipe_barrier, set_flag, unlock, wait_flag
 from tilewright.ascend.isa.vector import (
+    Repeats,
     abs_,
     add,
     adds,
-    cast,
+    and_,
     div,
     exp,
     ln,
@@ -38,9 +41,12 @@ from tilewright.ascend.isa.vector import (
     mins,
     mul,
     muls,
+    or_,
+    precise_div,
     sqrt,
     sub,
 )
+from tilewright.ascend.isa.vf.builder import VectorFunction, vector_function
 from tilewright.ascend.launch import Launch
 from tilewright.ascend.program import Program
 from tilewright.ascend.tensors import Tensor
@@ -67,15 +73,18 @@ __all__ = [
     "Profile",
     "Program",
     "RaceError",
+    "Repeats",
     "SyncError",
     "Tensor",
     "Timing",
     "UninitializedError",
     "UnsupportedInstructionError",
+    "VectorFunction",
     "abs_",
     "add",
     "adds",
     "align_up",
+    "and_",
     "brcb",
     "cast",
     "ceil_div",
@@ -86,6 +95,7 @@ __all__ = [
     "duplicate",
     "exp",
     "fixpipe",
+    "floor",
     "flush_scalar_cache",
     "gather",
     "get_value",
@@ -105,7 +115,11 @@ __all__ = [
     "mul",
     "muls",
     "nd2nz",
+    "or_",
     "pipe_barrier",
+    "precise_div",
+    "reduce_repeat",
+    "rint",
     "select",
     "set_flag",
     "set_value",
@@ -113,5 +127,6 @@ __all__ = [
     "sub",
     "to_float",
     "unlock",
+    "vector_function",
     "wait_flag",
 ]

@@ -126,6 +126,14 @@ class Timing:
     transcendental_lanes: int
     """Elements per cycle of Div, Sqrt, Exp and Ln."""
     gather_bytes_per_cycle: float
+    reduce_repeat_cycles: float
+    """What ReduceRepeat takes for 256 B."""
+    precise_div_cycles: float = 21  # GUESS: what the model of VFs gives for the vendor's sequence
+    """What Div takes for 256 B in its high-precision mode."""
+    vf_window_instructions: float = 176  # FIT
+    """A VF's loop that runs n instructions with a latency of l cycles takes n * l / this for each trip."""
+    vf_loop_cycles: float = 6.3  # FIT
+    """From the start of one loop in a VF to that of the next, at least."""
     l0a_bytes_per_cycle: float = 256  # API
     l0b_bytes_per_cycle: float
     bt_bytes_per_cycle: float = 32  # API
@@ -238,7 +246,8 @@ ASCEND950 = Chip(
         second_source_cycles=0.99,  # FIT
         bank_period_bytes=0,  # ARCH
         scalar_ub_cycles=10.3,  # GUESS: as on the 910B
-        transcendental_lanes=16,  # API
+        transcendental_lanes=32,  # API: 16 on each of two ports
+        reduce_repeat_cycles=1,  # API
         gather_bytes_per_cycle=128,  # API
         l0b_bytes_per_cycle=256,  # API
         l1_latency_cycles=74,  # FIT: the MTE1 time of the Mmad pipeline
@@ -286,6 +295,7 @@ ASCEND910B = Chip(
         bank_period_bytes=512,  # ARCH: 16 bank groups of 32 B
         scalar_ub_cycles=10.3,  # FIT
         transcendental_lanes=32,  # API
+        reduce_repeat_cycles=7,  # API
         gather_bytes_per_cycle=20,  # API: 5 elements
         l0b_bytes_per_cycle=128,  # API
         l1_latency_cycles=110,  # FIT: the MTE1 time of the Mmad pipeline

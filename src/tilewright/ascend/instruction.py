@@ -188,6 +188,10 @@ class Instruction:
         """The call in Ascend C, within `using namespace AscendC`, without the closing semicolon."""
         raise NotImplementedError
 
+    def definitions(self, c: Speller) -> Iterator[str]:
+        """What `spell` needs defined before the kernel. Instructions may share one, word for word."""
+        return iter(())
+
     def operands(self, fields: Collection[str] | None = None) -> Iterator[Any]:
         """The values of some or all fields, with tuples flattened."""
         for name in [field.name for field in dataclasses.fields(self)] if fields is None else fields:

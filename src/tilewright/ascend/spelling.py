@@ -19,6 +19,7 @@ from tilewright.ascend.program import (
     Program,
     Statement,
     While,
+    instructions,
 )
 from tilewright.ascend.tensors import BFLOAT16, C_TYPES, Buffer, DType, Tensor
 
@@ -109,6 +110,10 @@ class Speller:
     def scalar_type(self, expr: Expr) -> str:
         return "float" if expr.is_float else "int64_t"
 
+    def definitions(self, body: Body) -> list[str]:
+        """The constants and VFs that a kernel's instructions need at file scope, each once."""
+        return list(dict.fromkeys(text for each in instructions(body) for text in each.definitions(self)))
+
     def body(self, body: Body) -> Iterator[str]:
         """The lines of a block, indented once."""
         return (INDENT + line for statement in body for line in self.statement(statement))
@@ -163,4 +168,4 @@ def listing(program: Program) -> str:
             f"// {buffer.memory} {c.type(buffer.dtype)} {buffer.name}{slots}[{c(buffer.count)}]{place}"
         )
     lines.append(f"// {c(BLOCK_INDEX)} runs from 0 to {c(BLOCK_COUNT)} - 1")
-    return "\n".join([*lines, "{", *c.body(program.body), "}"])
+    return "\n".join([*lines, *c.definitions(program.body), "{", *c.body(program.body), "}"])

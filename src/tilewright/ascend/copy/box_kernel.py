@@ -16,9 +16,9 @@ from tilewright.ascend.copy.boxes import Boxes, Method, Side
 from tilewright.ascend.copy.fill import fill
 from tilewright.ascend.copy.words import deal, declare_views, unravel
 from tilewright.ascend.expr import Const, Expr, Var, as_int, ceil_div, maximum, minimum
+from tilewright.ascend.isa.convert import cast
 from tilewright.ascend.isa.dma import data_copy_pad
 from tilewright.ascend.isa.rearrange import duplicate, gather
-from tilewright.ascend.isa.vector import cast
 from tilewright.ascend.kernel import Argument, Table
 from tilewright.ascend.launch import Launch
 from tilewright.ascend.program import Program

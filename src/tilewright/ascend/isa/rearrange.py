@@ -12,12 +12,10 @@ from tilewright.ascend.errors import AlignmentError, BufferOverflowError, Parame
 from tilewright.ascend.expr import Scalar
 from tilewright.ascend.instruction import Access, Cost, Machine, Operands, reading, writing
 from tilewright.ascend.isa.scalar import as_element
-from tilewright.ascend.isa.vector import VectorCall, repeats, vector_cost
+from tilewright.ascend.isa.vector import MAX_REPEATS, VectorCall, repeats, vector_cost
 from tilewright.ascend.spelling import Speller
 from tilewright.ascend.tensors import Tensor
 from tilewright.ascend.tracing import emitter
-
-MAX_REPEATS = 255
 
 
 def max_gather_offset_bytes(chip: Chip, item_bytes: int) -> int:
