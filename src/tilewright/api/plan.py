@@ -1,7 +1,7 @@
 """`tw.plan`: what a call would do, as an object that can be printed, inspected and run."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 from tilewright.api.dispatch import Call, capture
 from tilewright.api.request import Request
 from tilewright.api.runner import Runner
+from tilewright.api.samples import take_sample
 from tilewright.api.targets import Target, backend_for
 from tilewright.core.arrays import is_tensor, take_in
 from tilewright.core.backend import OPTIMISATIONS, Kernel, Options
-from tilewright.core.errors import ArgumentError
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.core.layout import Layout
 
 _MAX_RUNNERS = 16
@@ -124,7 +125,7 @@ class Plan:
 
     def source(self) -> str:
         """The kernels as LLVM IR, or as Ascend C."""
-        return self._backend.source(self._schedule)
+        return self._backend.source(self._schedule, self._operator.name)
 
     def dump(self) -> str:
         """The graph after each pass, and then each fused kernel after each of its own."""
@@ -142,9 +143,42 @@ class Plan:
         """Modelled time and traffic on an Ascend target. It needs no data."""
         return self._backend.profile(self._schedule, **options)
 
-    def export(self, folder: str | os.PathLike[str], **options: Any) -> Path:
-        """Write a buildable Ascend C project."""
-        return self._backend.export(self._schedule, Path(folder), **options)
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        expected: Any = None,
+        name: str | None = None,
+        overwrite: bool = False,
+    ) -> Path:
+        """Write a buildable Ascend C project, and return its folder.
+
+        Its host program checks the call `plan(*args, **kwargs)` against `expected`, or else against the CPU
+        target. `name` is the prefix of its files and symbols. Existing files are kept unless `overwrite`.
+        """
+        if args is None and (kwargs or expected is not None):
+            raise ArgumentError("kwargs and expected belong to a call: give its args too")
+        if not isinstance(args, tuple | list | None):
+            raise ArgumentTypeError(
+                f"args must be a tuple of the plan's arguments, not {type(args).__name__}"
+            )
+        scalars, given, results = self._request.scalars, None, None
+        if args is not None:
+            call = capture(self._op, tuple(args), self._op_kwargs | dict(kwargs or {}))
+            self._as_planned(call.request())
+            scalars = call.scalars
+            given, results = take_sample(self._operator.lower, self._request, call.inputs, scalars, expected)
+        return self._backend.export(
+            self._schedule,
+            Path(folder),
+            name=self._operator.name if name is None else name,
+            scalars=scalars,
+            given=given,
+            expected=results,
+            overwrite=overwrite,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as plain data, fit for JSON."""

@@ -6,6 +6,8 @@ from typing import Any, cast
 
 from tilewright.ascend.chips import CHIPS, Chip, chip
 from tilewright.ascend.copy.planner import plan_copy
+from tilewright.ascend.export import project
+from tilewright.ascend.export.schedule import job_of_schedule
 from tilewright.ascend.kernel import AscendKernel
 from tilewright.ascend.timing.profile import Profile
 from tilewright.core.backend import Options, Schedule, plan_steps
@@ -37,11 +39,12 @@ class AscendBackend:
             raise ArgumentError(f"data holds {unknown}, and this plan's time depends only on {names}")
         return Profile.chain(kernel.profile(**options) for kernel in kernels)
 
-    def source(self, schedule: Schedule) -> str:
-        raise UnsupportedError("there is no Ascend C source yet; print(plan.kernels[0].launch.program)")
+    def source(self, schedule: Schedule, name: str) -> str:
+        return project.source(job_of_schedule(schedule, self.chip, name, None))
 
     def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
-        raise UnsupportedError("there is no Ascend C export yet; print(plan.kernels[0].launch.program)")
+        job = job_of_schedule(schedule, self.chip, options.pop("name"), options.pop("scalars"))
+        return project.export(job, folder, **options)
 
 
 def backend(target: str | Chip) -> AscendBackend:

@@ -217,7 +217,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "select": lambda condition, a, b: a if condition else b,
     "float": np.float32,
 }
-_GIVE_TRUTH = {"<", "<=", ">", ">=", "==", "!=", "and", "or", "not"}
+GIVE_TRUTH = {"<", "<=", ">", ">=", "==", "!=", "and", "or", "not"}
 
 
 def as_expr(value: Scalar) -> Expr:
@@ -248,7 +248,7 @@ def constant(value: Scalar) -> int | float | None:
 
 def apply(symbol: str, *values: Scalar) -> Expr:
     operands = tuple(map(as_int if symbol in ("//", "%") else as_expr, values))
-    is_float = symbol == "float" or (symbol not in _GIVE_TRUTH and any(o.is_float for o in operands))
+    is_float = symbol == "float" or (symbol not in GIVE_TRUTH and any(o.is_float for o in operands))
     if is_float and symbol != "float":
         first = 1 if symbol == "select" else 0
         operands = (*operands[:first], *map(to_float, operands[first:]))

@@ -1,8 +1,10 @@
-"""A launch of a tile program: run it on data, or profile it without."""
+"""A launch of a tile program: run it on data, profile it without, or export it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from numpy.typing import NDArray
 from tilewright.ascend.binding import bind
 from tilewright.ascend.budget import Budget
 from tilewright.ascend.errors import BudgetError, KernelError
+from tilewright.ascend.export import project
+from tilewright.ascend.export.job import job_of_launch
 from tilewright.ascend.program import Program
 from tilewright.ascend.simulator.core import simulate
 from tilewright.ascend.tensors import Global, Storage
@@ -45,13 +49,7 @@ class Launch:
 
         `checks=False` lets races and uninitialised reads pass; bounds and operand ranges are always checked.
         """
-        tensors = self.program.tensors
-        if len(arrays) != len(tensors):
-            names = ", ".join(tensor.name for tensor in tensors)
-            raise ArgumentError(
-                f"{self.program.name} takes {len(tensors)} arrays ({names}), not {len(arrays)}"
-            )
-        data = {tensor: self._flatten(tensor, array) for tensor, array in zip(tensors, arrays, strict=True)}
+        data = self._match(self.program.tensors, arrays, self.program.name)
         limit = Budget(budget)
         self._refuse_if_too_long({t: array for t, array in data.items() if t.role == "input"}, limit)
         simulate(self.binding, {t: array.view(np.uint8) for t, array in data.items()}, limit, checks=checks)
@@ -71,6 +69,47 @@ class Launch:
                 )
             known[tensors[name]] = self._flatten(tensors[name], array)
         return model(self.binding, record(self.binding, known, Budget(), exact=exact))
+
+    def source(self) -> str:
+        """The program as Ascend C. It is the same for every tiling."""
+        return project.source(job_of_launch(self.binding, self.program.name))
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        args: Sequence[NDArray[Any]] | None = None,
+        *,
+        expected: NDArray[Any] | Sequence[NDArray[Any]] | None = None,
+        name: str | None = None,
+        overwrite: bool = False,
+    ) -> Path:
+        """Write a buildable Ascend C project, and return its folder.
+
+        Its host program checks `run(*args)` against `expected`, an array for each output, or else against the
+        simulator. `name` is the prefix of its files and symbols. Existing files are kept unless `overwrite`.
+        """
+        job = job_of_launch(self.binding, self.program.name if name is None else name)
+        if args is None:
+            if expected is not None:
+                raise ArgumentError("expected belongs to a run: give its args too")
+            return project.export(job, Path(folder), None, None, overwrite=overwrite)
+        given = self._match(self.program.tensors, args, self.program.name)
+        outputs = [tensor for tensor in given if tensor.role == "output"]
+        if expected is None:
+            results = {tensor: given[tensor].copy() for tensor in outputs}
+            self.run(*(given | results).values())
+        else:
+            arrays = [expected] if isinstance(expected, np.ndarray) else expected
+            results = self._match(outputs, [np.array(array, order="C") for array in arrays], "expected")
+        return project.export(job, Path(folder), [*given.values()], [*results.values()], overwrite=overwrite)
+
+    def _match(
+        self, tensors: Sequence[Global], arrays: Sequence[NDArray[Any]], taker: str
+    ) -> dict[Global, NDArray[Any]]:
+        if len(arrays) != len(tensors):
+            names = ", ".join(tensor.name for tensor in tensors)
+            raise ArgumentError(f"{taker} takes {len(tensors)} arrays ({names}), not {len(arrays)}")
+        return {tensor: self._flatten(tensor, array) for tensor, array in zip(tensors, arrays, strict=True)}
 
     def _flatten(self, tensor: Global, array: NDArray[Any]) -> NDArray[Any]:
         if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype:

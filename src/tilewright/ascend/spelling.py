@@ -7,7 +7,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Const, Expr, Op, Scalar, Var, as_expr, constant
+from tilewright.ascend.expr import (
+    BLOCK_COUNT,
+    BLOCK_INDEX,
+    GIVE_TRUTH,
+    Const,
+    Expr,
+    Op,
+    Scalar,
+    Var,
+    as_expr,
+    constant,
+)
 from tilewright.ascend.program import (
     Assign,
     Body,
@@ -46,6 +57,10 @@ class Speller:
         """The C identifier of a variable, a buffer or a GM tensor."""
         return name
 
+    def function_name(self, name: str) -> str:
+        """That of a VF, which in an export shares file scope with the C library and with other kernels."""
+        return name
+
     def type(self, dtype: DType) -> str:
         return C_TYPES[dtype]
 
@@ -62,10 +77,14 @@ class Speller:
             return f"ToBfloat16({text})"
         return text if dtype == np.float32 else f"static_cast<half>({text})"
 
+    def pitch(self, buffer: Buffer) -> Expr:
+        """Elements from one slot to the next. The export gives this a name."""
+        return buffer.pitch
+
     def tensor(self, tensor: Tensor) -> str:
         storage = tensor.storage
         text = self.name(storage.name)
-        start = tensor.slot_index * storage.pitch if isinstance(storage, Buffer) else Const(0)
+        start = tensor.slot_index * self.pitch(storage) if isinstance(storage, Buffer) else Const(0)
         if tensor.dtype == storage.dtype:
             return self._offset(text, start + tensor.offset)
         viewed = f"{self._offset(text, start)}.ReinterpretCast<{self.type(tensor.dtype)}>()"
@@ -104,6 +123,8 @@ class Speller:
                     symbol in ("and", "or") and isinstance(a, Op) and a.symbol == symbol
                 )
                 left = self._operand(a, precedence if chains else precedence + 1)
+                if symbol in ("+", "-", "*") and _is_narrow(a) and _is_narrow(b):
+                    left = f"static_cast<int64_t>({self(a)})"
                 return f"{left} {operator} {self._operand(b, precedence + 1)}", precedence
         raise TypeError(f"not an expression: {expr!r}")
 
@@ -146,6 +167,16 @@ class Speller:
                 if otherwise:
                     yield from ("} else {", *self.body(otherwise))
                 yield "}"
+
+
+def _is_narrow(expr: Expr) -> bool:
+    """Whether C gives it the type int or bool, in which arithmetic overflows long before int64 would."""
+    match expr:
+        case Const(value, False):
+            return abs(value) < 2**31
+        case Op("select", (_, *operands)) | Op("neg" | "//" | "%", (*operands,)):
+            return all(map(_is_narrow, operands))
+    return isinstance(expr, Op) and expr.symbol in GIVE_TRUTH
 
 
 def _float_literal(value: float) -> str:

@@ -40,7 +40,7 @@ class CpuBackend:
             case MapReduce():
                 return plan_map_reduce(work, self.machine, options)
 
-    def source(self, schedule: Schedule) -> str:
+    def source(self, schedule: Schedule, name: str) -> str:
         return "\n".join(cast(CpuKernel | DeferredKernel, kernel).source() for kernel in schedule.kernels)
 
     def profile(self, schedule: Schedule, **options: Any) -> Any:

@@ -116,7 +116,7 @@ class VectorFunctionCall(Instruction):
         )
 
     def _identifier(self, c: Speller) -> str:
-        return c.name(self.function.name)
+        return c.function_name(self.function.name)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,73 @@
+"""The data that an exported project is checked on: a call's arrays before it, and its results after."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.api.request import Lowering, Request
+from tilewright.api.runner import Runner
+from tilewright.api.targets import backend_for
+from tilewright.api.trees import flatten
+from tilewright.core.arrays import Array, NDArray, bytes_at, layout_of, take_in
+from tilewright.core.backend import Options
+from tilewright.core.errors import ArgumentError
+from tilewright.core.layout import Layout
+from tilewright.core.program import Program, Scalar
+
+
+class Sample(NamedTuple):
+    """NumPy arrays with the planned layouts, each on memory of its own."""
+
+    given: list[NDArray]
+    results: list[NDArray]
+
+
+def take_sample(
+    lower: Lowering, request: Request, inputs: Sequence[Array], scalars: Sequence[Scalar], expected: Any
+) -> Sample:
+    """If `expected` is None, the CPU target computes the results. The user's arrays are only read."""
+    given = [*map(_snapshot, inputs), *map(_blank, request.outs)]
+    program = replace(lower(request), pack_results=list)
+    if expected is None:
+        arrays = [_snapshot(array) for array in given]
+        runner = Runner(lambda _: program, request, backend_for("cpu"), Options(), as_tensor=False)
+        results = runner.run(arrays, list(arrays), scalars)
+    else:
+        results = _lay_out(expected, program, given)
+    return Sample(given, list(dict(zip(program.results, results, strict=True)).values()))
+
+
+def _lay_out(expected: Any, program: Program, given: Sequence[NDArray]) -> list[NDArray]:
+    values: list[Any] = []
+    flatten(expected, lambda value: hasattr(value, "shape"), values)
+    if len(values) != len(program.results):
+        raise ArgumentError(
+            f"expected holds {len(values)} arrays, and there are {len(program.results)} results"
+        )
+    results = []
+    for value, buffer in zip(map(_snapshot, values), program.results, strict=True):
+        layout = program.buffers[buffer]
+        if value.shape != layout.shape:
+            raise ArgumentError(f"expected has shape {list(value.shape)}, the result {list(layout.shape)}")
+        results.append(_snapshot(given[buffer]) if buffer < program.given else _blank(layout))
+        results[-1][...] = value
+    return results
+
+
+def _blank(layout: Layout) -> NDArray:
+    """An array of all ones, which is NaN in every float type, and so are the gaps between its elements."""
+    start, stop = layout.byte_range
+    memory = np.full(stop - start, 0xFF, np.uint8)
+    return np.ndarray(layout.shape, layout.dtype, memory, -start, layout.strides)
+
+
+def _snapshot(array: Array) -> NDArray:
+    """A copy that keeps the strides, and the bytes in the gaps."""
+    (handle,), _ = take_in([array])
+    layout = layout_of(array)
+    copy = _blank(layout)
+    if layout.nbytes:
+        bytes_at(copy, *layout.byte_range)[...] = bytes_at(handle, *layout.byte_range)
+    return copy

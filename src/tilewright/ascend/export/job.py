@@ -1,0 +1,96 @@
+"""What is exported: launches over the caller's arrays and one workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from tilewright.ascend.binding import Binding
+from tilewright.ascend.chips import Chip
+from tilewright.ascend.export.names import Namespace, project_name
+from tilewright.core.errors import ArgumentTypeError
+from tilewright.core.integers import round_up
+from tilewright.core.layout import Layout
+
+GM_ALIGNMENT_BYTES = 512
+"""That of a device allocation, which kernels assume of their GM tensors."""
+
+
+class Array(NamedTuple):
+    """An argument of the launcher."""
+
+    name: str
+    layout: Layout
+    is_given: bool
+    """Whether it has contents before the launch."""
+    is_result: bool
+
+
+class Region(NamedTuple):
+    """A part of the workspace."""
+
+    name: str
+    offset_bytes: int
+    size_bytes: int
+    contents: NDArray[Any] | None
+    """Dense constant data, copied there once."""
+    faults: Mapping[int, str]
+    """If it is a kernel's status: what each value other than 0 means."""
+
+
+class Pointer(NamedTuple):
+    base: Array | Region
+    offset_bytes: int = 0
+
+
+class Call(NamedTuple):
+    binding: Binding
+    pointers: tuple[Pointer, ...]
+    """One for each GM tensor."""
+    summary: str = ""
+
+
+@dataclass
+class Job:
+    name: str
+    chip: Chip
+    arrays: list[Array]
+    is_exact: bool = False
+    """Whether it only moves bits, so that results are compared without a tolerance."""
+    regions: list[Region] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise ArgumentTypeError(f"name must be a string, not {type(self.name).__name__}")
+        self.name = project_name(self.name)
+
+    @property
+    def workspace_bytes(self) -> int:
+        ends = (region.offset_bytes + region.size_bytes for region in self.regions)
+        return round_up(max(ends, default=0), GM_ALIGNMENT_BYTES)
+
+    def add_region(
+        self,
+        name: str,
+        size_bytes: int,
+        contents: NDArray[Any] | None = None,
+        faults: Mapping[int, str] | None = None,
+    ) -> Region:
+        name = Namespace(taken=[region.name for region in self.regions]).fresh(name)
+        self.regions.append(Region(name, self.workspace_bytes, size_bytes, contents, faults or {}))
+        return self.regions[-1]
+
+
+def job_of_launch(binding: Binding, name: str) -> Job:
+    """A user's own program: each of its GM tensors is an array."""
+    tensors = binding.program.tensors
+    names = Namespace()
+    arrays = []
+    for tensor in tensors:
+        layout = Layout.dense([binding.places[tensor].size_bytes // tensor.dtype.itemsize], tensor.dtype)
+        arrays.append(Array(names.fresh(f"{tensor.name}_gm"), layout, True, tensor.role == "output"))
+    return Job(name, binding.program.chip, arrays, calls=[Call(binding, tuple(map(Pointer, arrays)))])

@@ -1,0 +1,215 @@
+"""Tile programs as Ascend C. Nothing here depends on sizes: those arrive in each kernel's TilingData."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from tilewright.ascend.chips import Memory
+from tilewright.ascend.export.job import Job
+from tilewright.ascend.export.names import Namespace, camel_case, project_name
+from tilewright.ascend.export.text import block, c_header, comment, function, render
+from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Const, Expr, Op, Var, apply
+from tilewright.ascend.program import Program, walk
+from tilewright.ascend.spelling import Speller
+from tilewright.ascend.tensors import Buffer, Storage
+
+_POSITIONS = {
+    Memory.UB: "VECCALC",
+    Memory.L1: "A1",
+    Memory.L0A: "A2",
+    Memory.L0B: "B2",
+    Memory.L0C: "CO1",
+    Memory.BT: "C2",
+}
+_BLOCK_CALLS = {BLOCK_INDEX.name: "GetBlockIdx()", BLOCK_COUNT.name: "GetBlockNum()"}
+_HELPERS = {"Least": "b < a ? b : a", "Greatest": "b > a ? b : a"}
+
+
+class KernelPrinter(Speller):
+    """One program, as a TilingData struct, a kernel and a C function that launches it."""
+
+    def __init__(self, program: Program, stem: str) -> None:
+        self.program = program
+        self._stem = stem
+        self.kernel = f"{stem}_kernel"
+        self.launcher = f"{stem}_kernel_launch"
+        self.tiling_type = f"{camel_case(stem)}TilingData"
+        declared = [statement.assigned for statement in walk(program.body) if statement.assigned is not None]
+        named: list[Var | Storage] = [*program.params, *program.tensors, *program.buffers, *declared]
+        self._names = Namespace([*_BLOCK_CALLS, *(each.name for each in named)], taken=["tiling"])
+        self._pointers = {tensor: self._names.fresh(f"{tensor.name}_gm") for tensor in program.tensors}
+        # The dot keeps these two kinds of variable apart from any of the program's.
+        self._pitches = {
+            buffer: Var(f"{buffer.name}.elems")
+            for buffer in program.buffers
+            if not isinstance(buffer.pitch, Const)
+        }
+        self._addresses = {
+            buffer: Var(f"{buffer.name}.address")
+            for buffer, address in program.addresses.items()
+            if not isinstance(address, Const)
+        }
+
+    def name(self, name: str) -> str:
+        return self._names[name]
+
+    def function_name(self, name: str) -> str:
+        return self._names[f"{self._stem}.{name}.vf"]
+
+    def pitch(self, buffer: Buffer) -> Expr:
+        return self._pitches.get(buffer, buffer.pitch)
+
+    def tiling_struct(self) -> list[str]:
+        if not self.program.params:
+            return []
+        fields = [
+            f"{self.scalar_type(param)} {self.name(param.name)}{f'[{param.length}]' if param.length else ''};"
+            for param in self.program.params
+        ]
+        return [*block(f"typedef struct {self.tiling_type}", fields, f"}} {self.tiling_type};"), ""]
+
+    def launcher_signature(self) -> str:
+        parameters = [
+            f"{'const ' if tensor.role == 'input' else ''}void* {pointer}"
+            for tensor, pointer in self._pointers.items()
+        ]
+        parameters += [f"const {self.tiling_type}* tiling"] if self.program.params else []
+        return f"void {self.launcher}({', '.join(['uint32_t blocks', 'void* stream', *parameters])})"
+
+    def launcher_declaration(self) -> list[str]:
+        sizes = [
+            f"// {pointer}: {self.type(tensor.dtype)}[{self(tensor.count)}]"
+            for tensor, pointer in self._pointers.items()
+        ]
+        return [*sizes, f"{self.launcher_signature()};", ""]
+
+    def launcher_definition(self) -> list[str]:
+        arguments = [f"(uint8_t*){pointer}" for pointer in self._pointers.values()]
+        arguments += ["*tiling"] if self.program.params else []
+        launch = f"{self.kernel}<<<blocks, 0, stream>>>({', '.join(arguments)});"
+        return function(f'extern "C" {self.launcher_signature()}', [launch])
+
+    def kernel_definition(self) -> list[str]:
+        program = self.program
+        parameters = [f"__gm__ uint8_t* {pointer}" for pointer in self._pointers.values()]
+        parameters += [f"{self.tiling_type} tiling"] if program.params else []
+        body = [line for statement in program.body for line in self.statement(statement)]
+        return function(
+            f"__global__ __{program.core}__ void {self.kernel}({', '.join(parameters)})",
+            [
+                "InitSocState();",
+                *self._block_position(),
+                *self._global_tensors(),
+                *self._local_tensors(),
+                "",
+                *body,
+                "PipeBarrier<PIPE_ALL>();",
+            ],
+        )
+
+    def _block_position(self) -> list[str]:
+        expressions = (expr for statement in walk(self.program.body) for expr in statement.expressions())
+        used = {name for expr in expressions for name in expr.variables()}
+        return [f"const int64_t {name} = {call};" for name, call in _BLOCK_CALLS.items() if name in used]
+
+    def _global_tensors(self) -> Iterator[str]:
+        yield ""
+        for tensor, pointer in self._pointers.items():
+            name, element = self.name(tensor.name), self.type(tensor.dtype)
+            yield f"GlobalTensor<{element}> {name};"
+            yield f"{name}.SetGlobalBuffer((__gm__ {element}*){pointer}, {self(tensor.count)});"
+            if tensor.bypass_l2:
+                yield f"{name}.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);"
+
+    def _local_tensors(self) -> Iterator[str]:
+        """Each address is printed from the one before it, where that is how it was made."""
+        known: dict[Hashable, Expr] = {}
+        if self.program.buffers:
+            yield ""
+        for buffer in self.program.buffers:
+            address = self.program.addresses[buffer]
+            if buffer in self._addresses:
+                yield f"const int64_t {self(self._addresses[buffer])} = {self(_replace(address, known))};"
+                known[address.key] = self._addresses[buffer]
+            if buffer in self._pitches:
+                yield f"const int64_t {self(self._pitches[buffer])} = {self(buffer.pitch)};"
+                known[buffer.pitch.key] = self._pitches[buffer]
+            place = f"TPosition::{_POSITIONS[buffer.memory]}, {self(self._addresses.get(buffer, address))}"
+            count = self(buffer.slots * self.pitch(buffer))
+            yield f"LocalTensor<{self.type(buffer.dtype)}> {self.name(buffer.name)}({place}, {count});"
+
+
+def _replace(expr: Expr, known: dict[Hashable, Expr]) -> Expr:
+    if expr.key in known:
+        return known[expr.key]
+    if isinstance(expr, Op) and expr.symbol != "[]":
+        return apply(expr.symbol, *(_replace(operand, known) for operand in expr.operands))
+    return expr
+
+
+class KernelFiles:
+    """The kernels of a job. A program that is launched twice is printed once."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.header_name = f"{job.name}_kernels.h"
+        self.source_name = f"{job.name}_kernels.asc"
+        self.printers: dict[Program, KernelPrinter] = {}
+        stems = Namespace()
+        for program in dict.fromkeys(call.binding.program for call in job.calls):
+            own = project_name(program.name)
+            stem = stems.fresh(own if own == job.name else f"{job.name}_{own}")
+            self.printers[program] = KernelPrinter(program, stem)
+
+    def header(self) -> str:
+        body = [
+            line
+            for printer in self.printers.values()
+            for line in (*printer.tiling_struct(), *printer.launcher_declaration())
+        ]
+        preface = comment("Each kernel's tiling data, and a function that launches it on an aclrtStream.")
+        return render(c_header(f"{self._job.name.upper()}_KERNELS_H", preface, body))
+
+    def source(self, *, standalone: bool = False) -> str:
+        """A standalone source declares the tiling data itself; the other takes it from the header."""
+        chip = self._job.chip
+        printers = self.printers.values()
+        kernels: list[str] = []
+        defined: set[str] = set()
+        for printer in printers:
+            for text in printer.definitions(printer.program.body):
+                kernels += [] if text in defined else [*text.splitlines(), ""]
+                defined.add(text)
+            kernels += printer.kernel_definition()
+        structs = [line for printer in printers for line in printer.tiling_struct()] if standalone else []
+        return render(
+            [
+                *comment(f"The kernels of {self._job.name} for {chip}, generated by Tilewright."),
+                '#include "acl/acl.h"',
+                '#include "kernel_operator.h"',
+                *([] if standalone else [f'#include "{self.header_name}"']),
+                "",
+                *("#ifdef ASCENDC_CPU_DEBUG", '#include "cpu_debug_launch.h"', "#endif"),
+                "",
+                f"#if defined(__NPU_ARCH__) && __NPU_ARCH__ != {chip.architecture}",
+                f'#error "these kernels are for --npu-arch=dav-{chip.architecture}"',
+                "#endif",
+                "",
+                "using namespace AscendC;",
+                "",
+                *structs,
+                *_helpers(kernels),
+                *kernels,
+                *(line for printer in printers for line in printer.launcher_definition()),
+            ][:-1]
+        )
+
+
+def _helpers(kernels: Sequence[str]) -> Iterator[str]:
+    for name, value in _HELPERS.items():
+        if any(f"{name}<" in line for line in kernels):
+            yield from (
+                "template <typename T>",
+                f"__aicore__ inline T {name}(T a, T b) {{ return {value}; }}",
+                "",
+            )

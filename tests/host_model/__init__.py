@@ -1,0 +1,105 @@
+"""Builds and runs exported projects against our C++ model of Ascend C, under the sanitizers.
+
+The model is in this folder; include/kernel_operator.h introduces it.
+"""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_close
+
+HERE = Path(__file__).parent
+FLAGS = [
+    *("-std=c++17", "-Wall", "-Werror", "-Wno-unused-variable", "-ffp-contract=off"),
+    *("-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{HERE / 'include'}"),
+]
+
+
+def compiler(*arguments, text):
+    """Runs g++ with `text` as one more source file."""
+    if shutil.which("g++") is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("compiling an export needs g++")
+    command = ["g++", *arguments, "-"]
+    result = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@functools.cache
+def _objects():
+    return tempfile.TemporaryDirectory(prefix="tilewright-host-model-")
+
+
+def _compile(text, *flags, header=""):
+    """Objects are kept by their text, so a kernel is compiled once however many tilings it is given."""
+    path = Path(_objects().name, hashlib.sha256((header + text).encode()).hexdigest() + ".o")
+    if not path.exists():
+        compiler(*FLAGS, *flags, "-c", "-o", path, "-x", "c++", text=text)
+    return path
+
+
+def compile_kernels(text, *flags, header=""):
+    """The one change to the text is in the launches, whose chevrons only CANN's compiler reads."""
+
+    def launch(match):
+        kernel, configuration, without_arguments = match.groups()
+        return f"model::Launch<__NPU_ARCH__>({kernel}, {configuration}{without_arguments or ', '}"
+
+    architecture = re.search(r"npu-arch=dav-(\d+)", text)[1]
+    text = re.sub(r"(\w+)<<<(.*?)>>>\((\)?)", launch, text)
+    return _compile(text, f"-D__NPU_ARCH__={architecture}", *flags, header=header)
+
+
+def kernels_object(project):
+    (source,) = project.glob("*.asc")
+    return compile_kernels(source.read_text(), f"-I{project}", header=source.with_suffix(".h").read_text())
+
+
+def _including(paths):
+    return "".join(f'#include "{path}"\n' for path in paths)
+
+
+def build(project):
+    objects = [
+        kernels_object(project),
+        _compile((project / "harness.cpp").read_text(), f"-I{project}"),
+        _compile(_including(sorted(HERE.glob("*.cpp"))), "-O1"),
+    ]
+    host = _including([*project.glob("*_launch.cpp"), project / "main.cpp"])
+    compiler(*FLAGS, *objects, "-o", project / "check", "-x", "c++", text=host)
+
+
+def run(project, *, loads_first=False):
+    # The leak checker needs ptrace, which containers often forbid.
+    environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
+    environment |= {"MODEL_LOADS_FIRST": "1"} if loads_first else {}
+    command = [project / "check", project / "data"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def passes(project):
+    """Builds a project, whose own check must then pass with the pipes drained in either order."""
+    build(project)
+    for loads_first in (False, True):
+        result = run(project, loads_first=loads_first)
+        assert result.returncode == 0, result.stdout + result.stderr
+    return project
+
+
+def output(project, name, dtype):
+    return np.fromfile(project / "data" / f"{name}.actual.bin", dtype)
+
+
+def check_arithmetic(plan, folder, args, *expected):
+    """The exported plan gives the float64 results, by its own check and by ours."""
+    project = passes(plan.export(folder, args, expected=expected, name="op"))
+    for number, (values, layout) in enumerate(zip(expected, plan.to_dict()["outputs"], strict=True)):
+        assert_close(output(project, f"output{number}", layout["dtype"]).reshape(values.shape), values)
+    return project

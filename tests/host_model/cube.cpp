@@ -1,0 +1,163 @@
+// A fractal is 16 rows of 32 B. In the names of layouts, the first letter is the order of the fractals (Z: along
+// rows; N: down columns) and the second that of the elements in each.
+#include <vector>
+
+#include "internal.h"
+
+namespace AscendC {
+
+using namespace model;
+
+namespace {
+
+int64_t C0(const Place& place) { return 32 / place.type.bytes; }
+
+// ZN of a matrix is NZ of its transpose.
+int64_t Nz(int64_t row, int64_t column, int64_t c0, int64_t rows) { return (column / c0 * rows + row) * c0 + column % c0; }
+
+int64_t Zz(int64_t row, int64_t column, int64_t c0, int64_t columns)
+{
+    return row / 16 * 16 * columns + Nz(row % 16, column, c0, 16);
+}
+
+template <typename Function>
+void ForEach(int64_t rows, int64_t columns, Function function)
+{
+    for (int64_t i = 0; i < rows * columns; ++i) {
+        function(i / columns, i % columns);
+    }
+}
+
+void CheckLoad(const Local& dst, const Local& src)
+{
+    REQUIRE(IsAt(src, TPosition::A1, 32) && (IsAt(dst, TPosition::A2, 512) || IsAt(dst, TPosition::B2, 512)));
+}
+
+void Multiply(const Local& c, const Local& a, const Local& b, const Local* bias, const MmadParams& p)
+{
+    const int64_t c0 = C0(a), rows = RoundUp(p.m, 16), depth = RoundUp(p.k, p.kDirectionAlign ? 16 : c0);
+    const bool is_gemv = p.m == 1 && !p.disableGemv;
+    std::vector<double> left, right;
+    ForEach(p.m, p.k, [&](int64_t m, int64_t k) {
+        left.push_back(a.Get(is_gemv ? k : Is950() ? Nz(m, k, c0, rows) : Zz(m, k, c0, depth)));
+    });
+    ForEach(p.n, p.k, [&](int64_t n, int64_t k) { right.push_back(b.Get(Nz(n, k, c0, RoundUp(p.n, 16)))); });
+    ForEach(p.k ? p.m : 0, p.n, [&](int64_t m, int64_t n) {
+        double sum = p.cmatrixInitVal ? 0 : bias ? bias->Get(n) : c.Get(Nz(m, n, 16, rows));
+        for (int64_t k = 0; k < p.k; ++k) {
+            sum += left[m * p.k + k] * right[n * p.k + k];
+        }
+        c.Set(Nz(m, n, 16, rows), sum);
+    });
+}
+
+void CheckMmad(const Local& c, const Local& a, const Local& b, const MmadParams& p)
+{
+    REQUIRE(IsAt(c, TPosition::CO1, 1024) && IsAt(a, TPosition::A2, 512) && IsAt(b, TPosition::B2, 512));
+    REQUIRE(p.m <= 4095 && p.n <= 4095 && p.k <= 4095 && p.unitFlag == 0 && !p.cmatrixSource);
+    REQUIRE(Is950() ? !p.kDirectionAlign : !p.disableGemv);
+}
+
+}  // namespace
+
+void DataCopy(const Local& dst, const Global& src, const Nd2NzParams& p)
+{
+    REQUIRE(IsAt(dst, TPosition::A1, 32) && p.ndNum <= 4095 && p.nValue <= 16384 && p.srcDValue >= 1);
+    REQUIRE(1 <= p.dstNzC0Stride && p.dstNzC0Stride <= 16384 && p.dstNzNStride >= 1);
+    Issue(PIPE_MTE2, [=] {
+        for (int64_t i = 0; i < p.ndNum; ++i) {
+            ForEach(p.nValue, RoundUp(p.dValue, C0(dst)), [&](int64_t row, int64_t column) {
+                const int64_t to = i * p.dstNzMatrixStride + Nz(row * p.dstNzNStride, column, C0(dst), p.dstNzC0Stride);
+                column < p.dValue ? Move(dst, to, src, i * p.srcNdMatrixStride + row * p.srcDValue + column)
+                                  : dst.Set(to, 0);
+            });
+        }
+    });
+}
+
+void DataCopy(const Local& dst, const Local& src, const DataCopyParams& p)
+{
+    REQUIRE(IsAt(dst, TPosition::C2, 64) && IsAt(src, TPosition::A1, 32) && p.blockCount == 1);
+    REQUIRE(Is950() ? p.blockLen % 2 == 0 : src.type.fraction_bits != 7);
+    Issue(PIPE_MTE1, [=] {
+        for (int64_t i = 0; i < p.blockLen * (Is950() ? 32 : 64) / src.type.bytes; ++i) {
+            dst.Set(i, src.Get(i));
+        }
+    });
+}
+
+void LoadData(const Local& dst, const Local& src, const LoadData2DParams& p)
+{
+    CheckLoad(dst, src);
+    REQUIRE((!p.ifTranspose || dst.type.bytes == 2) && (!Is950() || p.dstGap == 0) && p.addrMode == 0);
+    Issue(PIPE_MTE1, [=] {
+        const int64_t c0 = C0(dst);
+        for (int64_t i = 0; i < p.repeatTimes; ++i) {
+            const int64_t to = i * (1 + p.dstGap) * 16 * c0, from = (p.startIndex + i * p.srcStride) * 16 * c0;
+            ForEach(16, c0, [&](int64_t row, int64_t column) {
+                Move(dst, to + (p.ifTranspose ? column * 16 + row : row * c0 + column), src, from + row * c0 + column);
+            });
+        }
+    });
+}
+
+void LoadData(const Local& dst, const Local& src, const LoadData2DParamsV2& p)
+{
+    CheckLoad(dst, src);
+    REQUIRE(Is950() && p.mStep <= 255 && p.kStep <= 255);
+    REQUIRE(!p.ifTranspose || (p.kStep * C0(dst) % 16 == 0 && p.mStep * 16 % C0(dst) == 0));
+    Issue(PIPE_MTE1, [=] {
+        const int64_t c0 = C0(dst);
+        ForEach(p.mStep * 16, p.kStep * c0, [&](int64_t m, int64_t k) {
+            const int64_t to = p.ifTranspose ? Nz(k, m, c0, p.dstStride * 16) : Nz(m, k, c0, p.dstStride * 16);
+            Move(dst, to, src, Nz(p.mStartPosition * 16 + m, p.kStartPosition * c0 + k, c0, p.srcStride * 16));
+        });
+    });
+}
+
+void LoadData(const Local& dst, const Local& src, const ImageToColumn& p)
+{
+    CheckLoad(dst, src);
+    REQUIRE(!Is950() && p.l1W <= 32767 && p.channelSize % C0(dst) == 0 && p.kStartPt % C0(dst) == 0);
+    REQUIRE(p.mStartPt + p.mExtension <= p.l1H * p.l1W && p.kStartPt + p.kExtension <= p.channelSize);
+    Issue(PIPE_MTE1, [=] {
+        const int64_t c0 = C0(dst);
+        ForEach(p.mExtension, p.kExtension, [&](int64_t m, int64_t k) {
+            const int64_t to = dst.position == TPosition::B2 ? Nz(k, m, c0, RoundUp(p.kExtension, 16))
+                : p.enTranspose                              ? Zz(k, m, c0, RoundUp(p.mExtension, 16))
+                                                             : Zz(m, k, c0, RoundUp(p.kExtension, c0));
+            Move(dst, to, src, Nz(p.mStartPt + m, p.kStartPt + k, c0, p.l1H * p.l1W));
+        });
+    });
+}
+
+void Mmad(const Local& c, const Local& a, const Local& b, const MmadParams& p)
+{
+    CheckMmad(c, a, b, p);
+    Issue(PIPE_M, [=] { Multiply(c, a, b, nullptr, p); });
+}
+
+void Mmad(const Local& c, const Local& a, const Local& b, const Local& bias, const MmadParams& p)
+{
+    CheckMmad(c, a, b, p);
+    REQUIRE(IsAt(bias, TPosition::C2, 64));
+    Issue(PIPE_M, [=] { Multiply(c, a, b, &bias, p); });
+}
+
+void FixpipeToRows(const Global& dst, const Local& src, const FixpipeParamsV220& p)
+{
+    const int fraction_bits[] = {23, 10, 7};  // by QuantMode_t
+    REQUIRE(IsAt(src, TPosition::CO1, 64) && dst.type.fraction_bits == fraction_bits[p.quantPre] && !p.reluEn);
+    REQUIRE(p.nSize <= 4095 && p.mSize <= 8192 && p.dstStride > 0 && p.unitFlag == 0);
+    REQUIRE(p.ndNum <= 1 || (1 <= p.srcNdStride && p.srcNdStride <= 512 && p.dstNdStride >= 1));
+    Issue(PIPE_FIX, [=] {
+        for (int64_t i = 0; i < p.ndNum; ++i) {
+            ForEach(p.mSize, p.nSize, [&](int64_t m, int64_t n) {
+                const double value = src.Get(i * p.srcNdStride * 256 + Nz(m, n, 16, p.srcStride));
+                dst.Set(i * p.dstNdStride + m * p.dstStride + n, value);
+            });
+        }
+    });
+}
+
+}  // namespace AscendC

@@ -1,0 +1,78 @@
+// A cube core: GM to L1 to L0, Mmad, and L0C to GM. Each struct's fields are in its constructor's order.
+#pragma once
+#include "model/tensors.h"
+
+enum QuantMode_t { NoQuant, F322F16, F322BF16 };
+
+namespace AscendC {
+
+struct Nd2NzParams {
+    uint16_t ndNum, nValue, dValue, srcNdMatrixStride, srcDValue, dstNzC0Stride, dstNzNStride, dstNzMatrixStride;
+};
+
+struct DataCopyParams {
+    uint16_t blockCount, blockLen, srcGap, dstGap;
+};
+
+struct LoadData2DParams {
+    uint16_t startIndex;
+    uint8_t repeatTimes;
+    uint16_t srcStride;
+    uint8_t sid;
+    uint16_t dstGap;
+    bool ifTranspose;
+    uint8_t addrMode;
+};
+
+struct LoadData2DParamsV2 {
+    uint32_t mStartPosition, kStartPosition;
+    uint16_t mStep, kStep;
+    int32_t srcStride;
+    uint16_t dstStride;
+    bool ifTranspose;
+    uint8_t sid;
+};
+
+// With its default filter, of one element, image-to-column is a plain move of a matrix.
+struct ImageToColumn {
+    uint16_t l1H = 0, l1W = 0, channelSize = 0, kExtension = 0, mExtension = 0, kStartPt = 0, mStartPt = 0;
+    bool enTranspose = false;
+};
+template <typename T>
+struct LoadData3DParamsV2 : ImageToColumn {};
+
+struct MmadParams {
+    uint16_t m = 0, n = 0, k = 0;
+    uint8_t unitFlag = 0;
+    bool cmatrixSource = false, cmatrixInitVal = true, kDirectionAlign = false, disableGemv = false;
+};
+
+struct FixpipeParamsV220 {
+    uint16_t nSize, mSize, srcStride;
+    uint32_t dstStride;
+    bool reluEn;
+    QuantMode_t quantPre;
+    int64_t deqScalar;
+    uint16_t ndNum, srcNdStride, dstNdStride;
+    uint8_t unitFlag;
+};
+
+enum FixpipeConfig { CFG_ROW_MAJOR };
+
+void DataCopy(const model::Local& dst, const model::Global& src, const Nd2NzParams&);
+void DataCopy(const model::Local& dst, const model::Local& src, const DataCopyParams&);
+void LoadData(const model::Local& dst, const model::Local& src, const LoadData2DParams&);
+void LoadData(const model::Local& dst, const model::Local& src, const LoadData2DParamsV2&);
+void LoadData(const model::Local& dst, const model::Local& src, const ImageToColumn&);
+void Mmad(const model::Local& c, const model::Local& a, const model::Local& b, const MmadParams&);
+void Mmad(const model::Local& c, const model::Local& a, const model::Local& b, const model::Local& bias,
+          const MmadParams&);
+void FixpipeToRows(const model::Global& dst, const model::Local& src, const FixpipeParamsV220&);
+
+template <typename T, typename U, FixpipeConfig>
+void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params)
+{
+    FixpipeToRows(dst, src, params);
+}
+
+}  // namespace AscendC

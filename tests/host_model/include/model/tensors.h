@@ -1,0 +1,124 @@
+// Element types, tensors, and the scalar unit's access to them.
+#pragma once
+#include <stdint.h>
+
+namespace model {
+
+// An element type. A float's `fraction_bits` are its stored ones; an integer has none.
+struct Type {
+    int bytes;
+    int fraction_bits;
+    bool is_signed;
+};
+
+uint16_t Encode(double value, int fraction_bits);
+float Decode(uint16_t bits, int fraction_bits);
+
+}  // namespace model
+
+struct half {
+    half(float value = 0) : bits(model::Encode(value, 10)) {}
+    operator float() const { return model::Decode(bits, 10); }
+    uint16_t bits;
+};
+
+// A device's scalar unit cannot convert it: there are functions for that.
+struct bfloat16_t {
+    bfloat16_t(decltype(nullptr) = 0) {}  // a literal 0, and no other number
+    uint16_t bits = 0;
+};
+
+namespace AscendC {
+
+enum class TPosition { VECCALC, A1, A2, B2, CO1, C2, GM };
+enum class CacheMode { CACHE_MODE_DISABLE };
+enum class CacheLine { ENTIRE_DATA_CACHE };
+enum class DcciDst { CACHELINE_OUT };
+
+bfloat16_t ToBfloat16(float value);
+float ToFloat(bfloat16_t value);
+
+}  // namespace AscendC
+
+namespace model {
+
+template <typename T>
+constexpr Type type_of{sizeof(T), 0, T(-1) < T(0)};
+template <>
+inline constexpr Type type_of<half>{2, 10, true};
+template <>
+inline constexpr Type type_of<bfloat16_t>{2, 7, true};
+template <>
+inline constexpr Type type_of<float>{4, 23, true};
+
+// A position in a tensor. Every access is checked against the bounds that the tensor was declared with.
+struct Place {
+    uint8_t* Bytes(int64_t offset, int64_t count) const;
+    uint8_t* Element(int64_t index) const { return Bytes(index * type.bytes, type.bytes); }
+    double Get(int64_t index) const;
+    void Set(int64_t index, double value) const;  // a float is rounded to the nearest; an integer wraps
+
+    AscendC::TPosition position;
+    Type type;
+    uint8_t* memory;
+    int64_t address, begin, end;  // bytes into `memory`
+};
+
+struct Local : Place {};
+struct Global : Place {};
+
+Place Allocate(AscendC::TPosition position, Type type, uint32_t address, uint32_t count);
+void LoadScalar(const Place& place, void* value);
+void StoreScalar(const Place& place, const void* value);
+void FlushScalarCache();
+
+template <typename Self, typename T, typename Base>
+struct Tensor : Base {
+    Self operator[](int64_t offset) const
+    {
+        Self moved = static_cast<const Self&>(*this);
+        moved.address += offset * int64_t{sizeof(T)};
+        return moved;
+    }
+    T GetValue(int64_t index) const
+    {
+        T value;
+        LoadScalar((*this)[index], &value);
+        return value;
+    }
+    void SetValue(int64_t index, T value) const { StoreScalar((*this)[index], &value); }
+};
+
+}  // namespace model
+
+namespace AscendC {
+
+template <typename T>
+struct LocalTensor : model::Tensor<LocalTensor<T>, T, model::Local> {
+    LocalTensor(TPosition position, uint32_t address, uint32_t count)
+        : LocalTensor(model::Allocate(position, model::type_of<T>, address, count))
+    {}
+    explicit LocalTensor(const model::Place& place)
+    {
+        static_cast<model::Place&>(*this) = place;
+        this->type = model::type_of<T>;
+    }
+    template <typename U>
+    LocalTensor<U> ReinterpretCast() const { return LocalTensor<U>(*this); }
+    T* GetPhyAddr() const { return reinterpret_cast<T*>(this->memory + this->address); }
+};
+
+template <typename T>
+struct GlobalTensor : model::Tensor<GlobalTensor<T>, T, model::Global> {
+    void SetGlobalBuffer(T* start, int64_t count)
+    {
+        static_cast<model::Place&>(*this) = {
+            TPosition::GM, model::type_of<T>, reinterpret_cast<uint8_t*>(start), 0, 0, count * int64_t{sizeof(T)}};
+    }
+    void SetL2CacheHint(CacheMode) {}
+};
+
+template <typename T, CacheLine, DcciDst>
+void DataCacheCleanAndInvalid(const GlobalTensor<T>&) { model::FlushScalarCache(); }
+
+}  // namespace AscendC

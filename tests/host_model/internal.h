@@ -1,0 +1,39 @@
+// What the model's own files share.
+#pragma once
+#include <cmath>
+#include <cstring>
+
+#include "kernel_operator.h"
+
+#define REQUIRE(condition) ((condition) ? void() : model::Fail(#condition, __FILE__, __LINE__))
+
+namespace model {
+
+using AscendC::TPosition;
+
+[[noreturn]] void Fail(const char* what, const char* file, int line);
+
+bool Is950();
+void ResetMemory();
+bool HasDirtyScalars();
+
+inline int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+inline bool IsAt(const Place& place, TPosition position, int64_t alignment_bytes)
+{
+    return place.position == position && place.address % alignment_bytes == 0;
+}
+
+inline void Move(const Place& dst, int64_t dst_index, const Place& src, int64_t src_index)
+{
+    std::memmove(dst.Element(dst_index), src.Element(src_index), dst.type.bytes);
+}
+
+// Rounded, and saturated to the type.
+double ToInteger(double value, AscendC::RoundMode mode, Type type);
+
+// Unlike C's, these give NaN if either operand is.
+inline double Max(double a, double b) { return std::isnan(a) || a > b ? a : b; }
+inline double Min(double a, double b) { return std::isnan(a) || a < b ? a : b; }
+
+}  // namespace model

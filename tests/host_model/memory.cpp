@@ -1,0 +1,159 @@
+// Elements, on-chip memories, the scalar cache, and device memory.
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+
+#include "acl/acl.h"
+#include "internal.h"
+
+namespace model {
+namespace {
+
+constexpr int64_t KIB = 1024;
+
+// By TPosition. A 950's UB has 8 KiB more, which a kernel may read but not use.
+constexpr int64_t CAPACITY_A2[] = {192 * KIB, 512 * KIB, 64 * KIB, 64 * KIB, 128 * KIB, 1 * KIB};
+constexpr int64_t CAPACITY_950[] = {248 * KIB, 512 * KIB, 64 * KIB, 64 * KIB, 256 * KIB, 4 * KIB};
+
+alignas(1024) uint8_t memories[6][512 * KIB];
+bool is_poisoned[6];
+std::map<uint8_t*, uint8_t> dirty_bytes;
+std::map<uintptr_t, int64_t> line_writers;
+
+}  // namespace
+
+uint16_t Encode(double value, int fraction_bits)
+{
+    const int bias = (1 << (14 - fraction_bits)) - 1, infinity = (2 * bias + 1) << fraction_bits;
+    const int sign = std::signbit(value) << 15;
+    if (!std::isfinite(value)) {
+        return std::isnan(value) ? 0x7FFF : sign | infinity;
+    }
+    const int exponent = std::max(std::ilogb(value), 1 - bias);
+    const int steps = int(std::nearbyint(std::ldexp(std::fabs(value), fraction_bits - exponent)));
+    return sign | std::min(((exponent + bias - 1) << fraction_bits) + steps, infinity);
+}
+
+float Decode(uint16_t bits, int fraction_bits)
+{
+    const int bias = (1 << (14 - fraction_bits)) - 1, one = 1 << fraction_bits;
+    const int exponent = (bits & 0x7FFF) >> fraction_bits, fraction = bits % one;
+    const double magnitude = exponent == 2 * bias + 1
+        ? (fraction ? NAN : INFINITY)
+        : std::ldexp(exponent ? one + fraction : fraction, std::max(exponent, 1) - bias - fraction_bits);
+    return float(bits >> 15 ? -magnitude : magnitude);
+}
+
+uint8_t* Place::Bytes(int64_t offset, int64_t count) const
+{
+    REQUIRE(begin <= address + offset && address + offset + count <= end);
+    return memory + address + offset;
+}
+
+double Place::Get(int64_t index) const
+{
+    uint64_t bits = 0;
+    std::memcpy(&bits, Element(index), type.bytes);
+    if (type.fraction_bits == 0) {
+        const int spare_bits = 64 - 8 * type.bytes;
+        return type.is_signed ? double(int64_t(bits << spare_bits) >> spare_bits) : double(bits);
+    }
+    float value;
+    std::memcpy(&value, &bits, sizeof value);
+    return type.bytes == 4 ? value : Decode(uint16_t(bits), type.fraction_bits);
+}
+
+void Place::Set(int64_t index, double value) const
+{
+    const Value element = type.fraction_bits == 0 ? Value(int64_t(value))
+        : type.bytes == 4                         ? Value(float(value))
+                                                  : Value(Encode(value, type.fraction_bits));
+    std::memcpy(Element(index), element.bytes, type.bytes);
+}
+
+void ResetMemory()
+{
+    std::fill(std::begin(is_poisoned), std::end(is_poisoned), false);
+    if (AscendC::GetBlockIdx() == 0) {
+        line_writers.clear();
+    }
+}
+
+Place Allocate(TPosition position, Type type, uint32_t address, uint32_t count)
+{
+    const int number = int(position);
+    const int64_t capacity = (Is950() ? CAPACITY_950 : CAPACITY_A2)[number];
+    const int64_t end = address + int64_t{count} * type.bytes;
+    REQUIRE(count > 0 && address % 32 == 0 && end % 32 == 0 && end <= capacity);
+    if (!is_poisoned[number]) {
+        std::memset(memories[number], 0xFF, capacity);  // NaN in every float type
+        is_poisoned[number] = true;
+    }
+    return {position, type, memories[number], address, address, end};
+}
+
+void LoadScalar(const Place& place, void* value)
+{
+    for (int i = 0; i < place.type.bytes; ++i) {
+        const auto dirty = dirty_bytes.find(place.Bytes(i, 1));
+        static_cast<uint8_t*>(value)[i] = dirty == dirty_bytes.end() ? *place.Bytes(i, 1) : dirty->second;
+    }
+}
+
+// A store to GM waits in the core's cache, whose lines of 64 B are written back whole.
+void StoreScalar(const Place& place, const void* value)
+{
+    for (int i = 0; i < place.type.bytes; ++i) {
+        uint8_t* address = place.Bytes(i, 1);
+        if (place.position == TPosition::GM) {
+            const int64_t writer = line_writers.emplace(uintptr_t(address) / 64, AscendC::GetBlockIdx()).first->second;
+            REQUIRE(writer == AscendC::GetBlockIdx());
+            address = &dirty_bytes[address];
+        }
+        *address = static_cast<const uint8_t*>(value)[i];
+    }
+}
+
+void FlushScalarCache()
+{
+    for (const auto& [address, byte] : dirty_bytes) {
+        *address = byte;
+    }
+    dirty_bytes.clear();
+}
+
+bool HasDirtyScalars() { return !dirty_bytes.empty(); }
+
+}  // namespace model
+
+bfloat16_t AscendC::ToBfloat16(float value)
+{
+    bfloat16_t result;
+    result.bits = model::Encode(value, 7);
+    return result;
+}
+
+float AscendC::ToFloat(bfloat16_t value) { return model::Decode(value.bits, 7); }
+
+aclError aclrtMalloc(void** address, size_t size, aclrtMemMallocPolicy)
+{
+    return size == 0 || posix_memalign(address, 512, size) != 0;
+}
+
+aclError aclrtFree(void* address)
+{
+    std::free(address);
+    return ACL_SUCCESS;
+}
+
+aclError aclrtMemcpy(void* dst, size_t dst_size, const void* src, size_t size, aclrtMemcpyKind)
+{
+    std::memcpy(dst, src, size);
+    return size > dst_size;
+}
+
+aclError aclrtMemsetAsync(void* dst, size_t dst_size, int32_t value, size_t size, aclrtStream)
+{
+    std::memset(dst, value, size);
+    return size > dst_size;
+}
