@@ -74,14 +74,13 @@ def view_copy(
 
 def _index_dtype(metadata: Sequence[Any]) -> DType:
     """The one dtype of those metadata that are arrays. Numbers and sequences of them go with either."""
-    dtypes = {
-        name: as_dtype(values.dtype)
-        for name, values in zip(METADATA_NAMES, metadata, strict=True)
-        if getattr(values, "ndim", 0)
-    }
-    first = next(iter(dtypes.values()), INT64)
-    if first not in (INT32, INT64) or any(dtype != first for dtype in dtypes.values()):
-        found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+    arrays = [values for values in metadata if getattr(values, "ndim", 0)]
+    if not arrays:
+        return INT64
+    first, *others = (as_dtype(array.dtype) for array in arrays)
+    if first not in (INT32, INT64) or any(dtype != first for dtype in others):
+        named = zip(METADATA_NAMES, metadata, strict=True)
+        found = ", ".join(f"{name} is {values.dtype}" for name, values in named if getattr(values, "ndim", 0))
         raise ArgumentTypeError(f"metadata arrays must be all int32 or all int64, but {found}")
     return first
 

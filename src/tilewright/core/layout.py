@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.core.dtypes import DType, as_dtype
@@ -108,7 +108,7 @@ def as_integers(name: str, values: Any) -> tuple[int, ...]:
     if hasattr(values, "tolist"):
         values = values.tolist()
     try:
-        if isinstance(values, Iterable):
+        if hasattr(values, "__iter__"):  # several times quicker than asking `Iterable`
             return tuple(map(operator.index, values))
         return (operator.index(values),)
     except TypeError:

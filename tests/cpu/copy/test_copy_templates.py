@@ -39,8 +39,11 @@ SOURCES = {
         broadcast((1,), (40_001,), "u4"),
         broadcast((3, 1), (3, 150), "V16"),
         broadcast((90, 1), (90, 27), "u2"),
+        broadcast((5,), (4000, 5), "u4"),
+        broadcast((7, 1, 3), (2, 7, 400, 3), "u1"),
+        broadcast((40, 1, 3), (40, 7, 3), "u4"),
     ],
-    "repeat": [broadcast((5,), (4000, 5), "u4"), broadcast((7, 1, 3), (2, 7, 400, 3), "u1")],
+    "repeat": [broadcast((50,), (400, 50), "u4"), broadcast((7, 1, 11), (2, 7, 100, 11), "u1")],
     "interleave": [array((2, 3, 333), "u1").transpose(0, 2, 1), array((500, 3), "u2")[:, ::-1]],
     "deinterleave": [array((2, 320, 3), "u1").transpose(0, 2, 1), array((99, 4), "u4")[::-1, 2::-1].T],
     "transpose": [

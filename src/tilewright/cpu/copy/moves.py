@@ -4,6 +4,7 @@ A run that is no whole number of vectors ends in a vector that steps back over t
 no mask, so it is as quick on every instruction set. Source and destination never share memory here.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,16 +17,17 @@ MAX_SHORT_BYTES = 2 * CACHE_LINE_BYTES
 
 
 def load_bytes(src: Pointer, size_bytes: int) -> Value:
-    """A power-of-two number of bytes. LLVM spreads them over as many registers as they need."""
-    word_bytes = min(size_bytes, UINT64.itemsize)
+    """Exactly so many bytes, in the widest lanes that divide them. LLVM finds the registers."""
+    word_bytes = math.gcd(size_bytes, UINT64.itemsize)
     return src.load(unsigned(word_bytes), size_bytes // word_bytes)
 
 
-def load_repeated(src: Pointer, run_bytes: int, size_bytes: int) -> Value:
-    """A run, over and over. Both sizes are powers of two."""
-    run = load_bytes(src, run_bytes)
-    lanes = size_bytes // run.dtype.itemsize
-    return run.splat(lanes) if run.lanes == 1 else run.shuffle([lane % run.lanes for lane in range(lanes)])
+def repeated(run: Value, size_bytes: int, start_bytes: int = 0) -> Value:
+    """A window on endless copies of a run. It starts that far from the start of one, on a lane."""
+    first, lanes = (n // run.dtype.itemsize for n in (start_bytes, size_bytes))
+    if run.lanes == 1:
+        return run.splat(lanes)
+    return run.shuffle([(first + lane) % run.lanes for lane in range(lanes)])
 
 
 @dataclass(frozen=True)
@@ -43,15 +45,13 @@ class Move:
         return cls(piece_bytes, 1 if piece_bytes == size_bytes else 2)
 
     def copy(self, dst: Pointer, src: Pointer, size_bytes: Value) -> None:
+        last = size_bytes - self.piece_bytes
+        dst.store(load_bytes(src, self.piece_bytes))
         if self.pieces is None:
-            store_run(dst, size_bytes, lambda offset: load_bytes(src + offset, CACHE_LINE_BYTES))
-        else:
-            self.store(dst, size_bytes, lambda offset: load_bytes(src + offset, self.piece_bytes))
-
-    def store(self, dst: Pointer, size_bytes: Value, piece_at: Callable[[Int], Value]) -> None:
-        offsets: list[Int] = [0] if self.pieces == 1 else [0, size_bytes - self.piece_bytes]
-        for offset, piece in [(offset, piece_at(offset)) for offset in offsets]:
-            (dst + offset).store(piece)
+            with dst.builder.loop(CACHE_LINE_BYTES - past_line(dst), last, CACHE_LINE_BYTES) as offset:
+                (dst + offset).store(load_bytes(src + offset, CACHE_LINE_BYTES))
+        if self.pieces != 1:
+            (dst + last).store(load_bytes(src + last, self.piece_bytes))
 
 
 def move_bytes(dst: Pointer, src: Pointer, size_bytes: Value, below_bytes: int | None = None) -> None:
@@ -75,18 +75,6 @@ def past_line(place: Pointer) -> Value:
 def bytes_to_line(place: Pointer) -> Value:
     """The distance to the next cache line boundary, or 0 on one."""
     return -place.address & CACHE_LINE_BYTES - 1
-
-
-def store_run(
-    dst: Pointer, size_bytes: Value, line_at: Callable[[Int], Value], granule_bytes: int = 1
-) -> None:
-    """Store a cache line's worth or more, aligned but for the ends. Offsets are multiples of the granule."""
-    last = size_bytes - CACHE_LINE_BYTES
-    dst.store(line_at(0))
-    first = CACHE_LINE_BYTES - (dst.address & CACHE_LINE_BYTES - granule_bytes)
-    with dst.builder.loop(first, last, CACHE_LINE_BYTES) as offset:
-        (dst + offset).store(line_at(offset))
-    (dst + last).store(line_at(last))
 
 
 def stream_run(dst: Pointer, size_bytes: Value, take: Callable[[Int], Pointer]) -> None:

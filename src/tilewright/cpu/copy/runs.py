@@ -1,5 +1,6 @@
 """The templates that move whole runs: `fill`, `repeat`, `runs` and `strided`."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tilewright.core.backend import Ineligible
@@ -11,16 +12,16 @@ from tilewright.cpu.copy.moves import (
     Move,
     bytes_to_line,
     load_bytes,
-    load_repeated,
+    past_line,
     reader,
-    store_run,
+    repeated,
     stream_run,
 )
 from tilewright.cpu.copy.sweeps import SWEEP_BYTES, plan_sweeps, walk_sweeps
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 
-_FILL_RUN_BYTES = (1, 2, 4, 8, 16)
+_MAX_CYCLE_BYTES = 7 * CACHE_LINE_BYTES  # 14 of AVX2's 16 registers
 _MAX_PERIOD_BYTES = 512
 # A shorter stretch shares too many of its cache lines with its neighbours for streaming to pay.
 _MIN_STREAMED_BYTES = 1024
@@ -46,31 +47,37 @@ class Runs:
 
 @dataclass(frozen=True)
 class Fill:
-    """A sweep stores one run many times, from a register."""
+    """A sweep stores one run many times, from registers that hold a whole number of both runs and lines."""
 
     run_bytes: int
-    streaming: bool
+
+    @property
+    def cycle_bytes(self) -> int:
+        return math.lcm(self.run_bytes, CACHE_LINE_BYTES)
 
     def emit(self, frame: Frame) -> None:
-        b = frame.builder
+        starts = range(0, self.cycle_bytes, CACHE_LINE_BYTES)
         with walk_sweeps(frame) as (dst, src, trips):
-            line, size_bytes = load_repeated(src, self.run_bytes, CACHE_LINE_BYTES), trips * self.run_bytes
-            if self.streaming:
-                self._stream(dst, size_bytes, line)
-            else:
-                store_run(dst, size_bytes, lambda _: line, self.run_bytes)
-        if self.streaming:
-            b.fence()
+            run = load_bytes(src, self.run_bytes)
+            lines = {start: repeated(run, CACHE_LINE_BYTES, start) for start in starts}
 
-    def _stream(self, dst: Pointer, size_bytes: Value, line: Value) -> None:
-        b = dst.builder
-        pattern = b.stack(CACHE_LINE_BYTES)
-        pattern.store(line)
-        for in_phase in b.either((dst.address & self.run_bytes - 1).eq(0)):
-            if in_phase:
-                stream_run(dst, size_bytes, lambda _: pattern)
-            else:  # cache lines begin inside a run
-                store_run(dst, size_bytes, lambda _: line, self.run_bytes)
+            def store_cycle(offset: Int) -> None:
+                for start, line in lines.items():
+                    (dst + offset + start).store(line)
+
+            last = trips * self.run_bytes - self.cycle_bytes
+            store_cycle(0)
+            with frame.builder.loop(self._first_aligned(dst), last, self.cycle_bytes) as offset:
+                store_cycle(offset)
+            store_cycle(last)
+
+    def _first_aligned(self, dst: Pointer) -> Value:
+        """The offset of the first later run that starts a cache line, or comes as near as any does."""
+        common_bytes = math.gcd(self.run_bytes, CACHE_LINE_BYTES)
+        cycle_runs = CACHE_LINE_BYTES // common_bytes
+        inverse = pow(self.run_bytes // common_bytes, -1, cycle_runs)
+        runs_back = past_line(dst) // common_bytes * inverse & cycle_runs - 1
+        return self.cycle_bytes - runs_back * self.run_bytes
 
 
 @dataclass(frozen=True)
@@ -137,28 +144,33 @@ class Strided:
             if self.fill_bytes is None:
                 self.move.copy(target, source, run_bytes)
             else:
-                piece = load_repeated(source, self.fill_bytes, self.move.piece_bytes)
-                self.move.store(target, run_bytes, lambda _: piece)
+                run, piece_bytes = load_bytes(source, self.fill_bytes), self.move.piece_bytes
+                target.store(repeated(run, piece_bytes))
+                if self.move.pieces == 2:
+                    (target + run_bytes - piece_bytes).store(repeated(run, piece_bytes, -piece_bytes))
 
 
 def plan_fill(job: Job) -> Planned:
-    row = _repeated_axis(job)
-    if job.run_bytes not in _FILL_RUN_BYTES:
-        raise Ineligible(f"{job.run_bytes} B do not divide a register")
-    row_bytes = row.extent * job.run_bytes
-    note = f"{job.run_bytes} B of the source fill each row of {row_bytes} B, from a register"
+    row_bytes, fill = _repeated_row_bytes(job), Fill(job.run_bytes)
+    if job.run_bytes > CACHE_LINE_BYTES or fill.cycle_bytes > _MAX_CYCLE_BYTES:
+        raise Ineligible(f"a pattern of {job.run_bytes} B does not fit in registers")
+    note = f"{job.run_bytes} B of the source fill each row of {row_bytes} B, from registers"
     if row_bytes <= MAX_SHORT_BYTES:
         rows = replace(job, run_bytes=row_bytes, axes=job.axes[:-1])
         return _plan_strided(rows, Strided(Move.of(row_bytes), job.run_bytes), note)
-    return _plan_rows(job, Fill(job.run_bytes, _streams(job, row_bytes)), note)
+    if row_bytes < fill.cycle_bytes:
+        raise Ineligible(f"a row is shorter than the {fill.cycle_bytes} B after which its vectors repeat")
+    if _streams(job, row_bytes):
+        note = f"{job.run_bytes} B of the source fill each row of {row_bytes} B, around the caches"
+        return _plan_rows(job, Repeat(Move.of(job.run_bytes), streaming=True), note)
+    return _plan_rows(job, fill, note)
 
 
 def plan_repeat(job: Job) -> Planned:
-    row = _repeated_axis(job)
-    row_bytes = row.extent * job.run_bytes
+    row_bytes = _repeated_row_bytes(job)
     if job.run_bytes > _MAX_PERIOD_BYTES:
         raise Ineligible(f"a period of {job.run_bytes} B is long enough to be copied as a run")
-    if row.extent < _MIN_SWEEP_TRIPS or row_bytes <= MAX_SHORT_BYTES:
+    if job.axes[-1].extent < _MIN_SWEEP_TRIPS or row_bytes <= MAX_SHORT_BYTES:
         raise Ineligible("too few repeats to pay for laying out the pattern")
     note = f"{job.run_bytes} B of the source repeat along each row of {row_bytes} B, stored as whole vectors"
     return _plan_rows(job, Repeat(Move.of(job.run_bytes), _streams(job, row_bytes)), note)
@@ -177,12 +189,12 @@ def plan_strided(job: Job) -> Planned:
     return _plan_strided(job, Strided(Move.of(job.run_bytes)), note)
 
 
-def _repeated_axis(job: Job) -> CopyAxis:
+def _repeated_row_bytes(job: Job) -> int:
     if not job.axes or job.axes[-1].src_stride:
         raise Ineligible("the source is not broadcast along the destination's rows")
     if job.axes[-1].dst_stride != job.run_bytes:
         raise Ineligible("the destination's rows have gaps")
-    return job.axes[-1]
+    return job.axes[-1].extent * job.run_bytes
 
 
 def _streams(job: Job, row_bytes: int) -> bool:
@@ -192,11 +204,13 @@ def _streams(job: Job, row_bytes: int) -> bool:
 def _plan_rows(job: Job, routine: Runs | Fill | Repeat, note: str) -> Planned:
     """Sweeps along the last axis, which is contiguous in the destination."""
     *outer, row = job.axes
-    least = CACHE_LINE_BYTES // job.run_bytes + 1
-    cut = Cut.evenly(row.extent, SWEEP_BYTES // job.run_bytes, CACHE_LINE_BYTES, least)
+    # So many runs make a whole number of cache lines, and of `Fill`'s cycles.
+    cycle_runs = CACHE_LINE_BYTES // math.gcd(job.run_bytes, CACHE_LINE_BYTES)
+    cut = Cut.evenly(row.extent, SWEEP_BYTES // job.run_bytes, cycle_runs, least=cycle_runs)
     params, sweeps = plan_sweeps(outer, row, cut)
     stage = job.stage(routine, params | {"run_bytes": job.run_bytes}, sweeps)
-    tiling = {"sweeps": sweeps, "sweep_bytes": cut.size * job.run_bytes, "streaming": routine.streaming}
+    streaming = not isinstance(routine, Fill) and routine.streaming
+    tiling = {"sweeps": sweeps, "sweep_bytes": cut.size * job.run_bytes, "streaming": streaming}
     return Planned([stage], tiling, note)
 
 
