@@ -16,6 +16,7 @@ from tilewright.cpu.machine import CACHE_LINE_BYTES
 
 
 class _Block(NamedTuple):
+    first_top: Value  # where the grid of tiles starts: at row 0, or before it
     rows: Value
     columns: Value
     row_places: Pointer  # the address of each row, and then of the rows that are read next
@@ -43,16 +44,22 @@ class Transpose:
         rows_from, columns_from = cut_sizer(frame, "rows"), cut_sizer(frame, "columns")
         row_places, column_offsets = _area(frame, "row_places"), _area(frame, "column_offsets")
         item, tabled_column = b.var(frame.begin), b.var(-1)
+        # Tiles start `skew` rows early where that puts them on cache lines. The blocks' edges move along.
+        skew_bytes = past_line(dst) & frame.param("skew_mask")
+        staged = (frame.param("always_staged") | past_line(dst) - skew_bytes).ne(0)
+        skew = b.select(staged, 0, skew_bytes // frame.param("run_bytes"))
         if self.streaming:
-            staged = (frame.param("always_staged") | past_line(dst)).ne(0)
             with b.when(staged), b.loop(0, frame.param("max_columns")) as index:
                 _area(frame, "staged_offsets").word(index).store(index * frame.param("staging_pitch"))
 
         with frame.nest("blocks", 4).walk(frame.begin, frame.end) as (dst_offset, row, column, row_number):
-            corner = dst + dst_offset + row * frame.param("dst_step")
-            block = _Block(rows_from(row), columns_from(column), row_places, corner, column_offsets)
+            is_last = row.eq(frame.param("rows_last_start"))
+            early = b.minimum(row, skew)
+            rows = rows_from(row) + early - b.select(is_last, 0, skew)
+            corner = dst + dst_offset + (row - early) * frame.param("dst_step")
+            block = _Block(early - skew, rows, columns_from(column), row_places, corner, column_offsets)
             tabled_rows = block.rows + frame.param("rows_ahead")
-            _tabulate(frame, "source_rows", row_places, row_number, tabled_rows, src.address)
+            _tabulate(frame, "source_rows", row_places, row_number - early, tabled_rows, src.address)
             with b.when(column.ne(tabled_column.value)):
                 _tabulate(frame, "destination_columns", column_offsets, column, block.columns, 0)
                 tabled_column.value = column
@@ -60,7 +67,7 @@ class Transpose:
                 self._move(frame, _redirected(frame, block, staged), streams=~staged)
                 with b.when(staged):
                     continues = (row > 0) & (item.value > frame.begin)
-                    is_continued = (row < frame.param("rows_last_start")) & (item.value + 1 < frame.end)
+                    is_continued = ~is_last & (item.value + 1 < frame.end)
                     _write_out(frame, block, continues, is_continued)
                 item.value += 1
             else:
@@ -77,18 +84,18 @@ class Transpose:
         def source(row: Value, column: Value) -> Pointer:
             return block.row_places.word(row).load_pointer() + column * src_step
 
-        with b.loop(0, block.rows, strip_rows) as strip:
+        with b.loop(block.first_top, block.rows, strip_rows) as strip:
             strip_end = b.minimum(strip + strip_rows, block.rows)
             with b.loop(0, block.columns, tile.columns) as left, b.loop(strip, strip_end, tile.rows) as top:
-                # A tile that would stick out steps back over its neighbour.
-                row = b.minimum(top, block.rows - tile.rows)
+                # A tile that would stick out moves in over its neighbour, and so off the cache lines.
+                row = b.clamp(top, 0, block.rows - tile.rows)
                 column = b.minimum(left, block.columns - tile.columns)
                 site = Site(
                     lambda index: source(row + index, column),
                     lambda index: block.column(column + index) + row * dst_step,
                     run_bytes,
                     (lambda index: source(row + rows_ahead + index, column)) if self.streaming else None,
-                    streams,
+                    None if streams is None else streams & row.eq(top),
                 )
                 tile.move(site)
             if self.streaming:  # a row that starts inside a cache line ends in one more

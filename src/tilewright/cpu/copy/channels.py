@@ -10,7 +10,7 @@ from tilewright.core.backend import Ineligible
 from tilewright.core.dtypes import unsigned
 from tilewright.cpu.builder import Pointer, Value, concatenate
 from tilewright.cpu.copy.job import Cut, Job, Planned
-from tilewright.cpu.copy.moves import LANE_BYTES
+from tilewright.cpu.copy.moves import LANE_BYTES, runs_past_boundary
 from tilewright.cpu.copy.sweeps import SWEEP_BYTES, plan_sweeps, walk_sweeps
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
@@ -38,22 +38,14 @@ class Shuffle:
 
     def emit(self, frame: Frame) -> None:
         b, plane_stride = frame.builder, frame.param("plane_stride")
-        dst_pitch = 1 if self.dst_planar else self.channels
-        with walk_sweeps(frame) as (dst, src, pixels), b.loop(0, pixels, self.lanes) as start:
-            offset = b.minimum(start, pixels - self.lanes) * self.lane_bytes
-            loaded, places = self._load(src + offset * self.src_pitch, plane_stride)
-            if self.dst_planar:
-                order, spacing = [lane for channel in places for lane in channel], plane_stride
-            else:
-                order = [lane for pixel in zip(*places, strict=True) for lane in pixel]
-                spacing = b.const(self.lanes * self.lane_bytes)
-            vectors = [loaded.shuffle(order[n : n + self.lanes]) for n in range(0, len(order), self.lanes)]
-            first = dst + offset * dst_pitch
-            is_aligned = ((first.address | spacing) & self.lanes * self.lane_bytes - 1).eq(0)
-            for streamed in b.either(is_aligned) if self.streaming else [False]:
-                for index, vector in enumerate(vectors):
-                    place = first + index * spacing
-                    (place.stream if streamed else place.store)(vector)
+        dst_pitch_bytes = self.lane_bytes * (1 if self.dst_planar else self.channels)
+        with walk_sweeps(frame) as (dst, src, pixels):
+            # Steps are placed so that their stores are aligned. The first and last move inward to fit.
+            early = runs_past_boundary(dst, dst_pitch_bytes, self.lanes * self.lane_bytes)
+            with b.loop(-early, pixels, self.lanes) as start:
+                pixel = b.clamp(start, 0, pixels - self.lanes)
+                loaded, places = self._load(src + pixel * (self.src_pitch * self.lane_bytes), plane_stride)
+                self._store(dst + pixel * dst_pitch_bytes, plane_stride, loaded, places)
         if self.streaming:
             b.fence()
 
@@ -76,6 +68,22 @@ class Shuffle:
 
         vectors = [(src + start * self.lane_bytes).load(dtype, lanes) for start in starts]
         return _join(vectors), [list(map(place, channel)) for channel in wanted]
+
+    def _store(self, dst: Pointer, plane_stride: Value, loaded: Value, places: list[list[int]]) -> None:
+        b, vector_bytes = dst.builder, self.lanes * self.lane_bytes
+        if self.dst_planar:
+            order, spacing = [lane for channel in places for lane in channel], plane_stride
+        else:
+            order, spacing = (
+                [lane for pixel in zip(*places, strict=True) for lane in pixel],
+                b.const(vector_bytes),
+            )
+        vectors = [loaded.shuffle(order[n : n + self.lanes]) for n in range(0, len(order), self.lanes)]
+        is_aligned = ((dst.address | spacing) & vector_bytes - 1).eq(0)
+        for streamed in b.either(is_aligned) if self.streaming else [False]:
+            for index, vector in enumerate(vectors):
+                place = dst + index * spacing
+                (place.stream if streamed else place.store)(vector)
 
 
 def _join(vectors: Sequence[Value]) -> Value:

@@ -77,6 +77,14 @@ def bytes_to_line(place: Pointer) -> Value:
     return -place.address & CACHE_LINE_BYTES - 1
 
 
+def runs_past_boundary(dst: Pointer, run_bytes: int, boundary_bytes: int) -> Value:
+    """Among runs laid end to end, how many back from `dst` one starts on a boundary, or as near as any does."""
+    common_bytes = math.gcd(run_bytes, boundary_bytes)
+    cycle_runs = boundary_bytes // common_bytes
+    inverse = pow(run_bytes // common_bytes, -1, cycle_runs)
+    return past_line(dst) // common_bytes * inverse & cycle_runs - 1
+
+
 def stream_run(dst: Pointer, size_bytes: Value, take: Callable[[Int], Pointer]) -> None:
     """Store any number of bytes, the whole cache lines among them around the caches.
 
@@ -86,6 +94,8 @@ def stream_run(dst: Pointer, size_bytes: Value, take: Callable[[Int], Pointer]) 
     b = dst.builder
     head = b.minimum(bytes_to_line(dst), size_bytes)
     tail = (size_bytes - head) & CACHE_LINE_BYTES - 1
+    with b.when(tail > 0):
+        (dst + size_bytes - 1).prefetch(for_write=True)
     with b.when(head > 0):
         move_bytes(dst, take(head), head, CACHE_LINE_BYTES)
     with b.loop(head, size_bytes - tail, CACHE_LINE_BYTES) as offset:

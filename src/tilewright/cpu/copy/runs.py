@@ -12,9 +12,9 @@ from tilewright.cpu.copy.moves import (
     Move,
     bytes_to_line,
     load_bytes,
-    past_line,
     reader,
     repeated,
+    runs_past_boundary,
     stream_run,
 )
 from tilewright.cpu.copy.sweeps import SWEEP_BYTES, plan_sweeps, walk_sweeps
@@ -24,7 +24,7 @@ from tilewright.cpu.machine import CACHE_LINE_BYTES
 _MAX_CYCLE_BYTES = 7 * CACHE_LINE_BYTES  # 14 of AVX2's 16 registers
 _MAX_PERIOD_BYTES = 512
 # A shorter stretch shares too many of its cache lines with its neighbours for streaming to pay.
-_MIN_STREAMED_BYTES = 1024
+_MIN_STREAMED_BYTES = 4096
 # Fewer trips than this cost less than starting the sweep does.
 _MIN_SWEEP_TRIPS = 12
 
@@ -66,18 +66,11 @@ class Fill:
                     (dst + offset + start).store(line)
 
             last = trips * self.run_bytes - self.cycle_bytes
+            back_bytes = runs_past_boundary(dst, self.run_bytes, CACHE_LINE_BYTES) * self.run_bytes
             store_cycle(0)
-            with frame.builder.loop(self._first_aligned(dst), last, self.cycle_bytes) as offset:
+            with frame.builder.loop(self.cycle_bytes - back_bytes, last, self.cycle_bytes) as offset:
                 store_cycle(offset)
             store_cycle(last)
-
-    def _first_aligned(self, dst: Pointer) -> Value:
-        """The offset of the first later run that starts a cache line, or comes as near as any does."""
-        common_bytes = math.gcd(self.run_bytes, CACHE_LINE_BYTES)
-        cycle_runs = CACHE_LINE_BYTES // common_bytes
-        inverse = pow(self.run_bytes // common_bytes, -1, cycle_runs)
-        runs_back = past_line(dst) // common_bytes * inverse & cycle_runs - 1
-        return self.cycle_bytes - runs_back * self.run_bytes
 
 
 @dataclass(frozen=True)

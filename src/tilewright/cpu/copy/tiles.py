@@ -38,11 +38,15 @@ class RegisterTile:
     rows: int
     columns: int
 
+    @property
+    def is_banded(self) -> bool:
+        return self.rows > _MAX_REGISTER_ROWS
+
     def move(self, site: Site) -> None:
-        if self.rows <= _MAX_REGISTER_ROWS:
-            self._store(site, 0, dict(enumerate(self._transposed(site, 0, self.rows))))
-        else:
+        if self.is_banded:
             self._move_in_bands(site)
+        else:
+            self._store(site, 0, dict(enumerate(self._transposed(site, 0, self.rows))))
 
     def _move_in_bands(self, site: Site) -> None:
         """Narrow lanes need more rows for a line than there are registers, so bands meet on the stack."""

@@ -21,6 +21,8 @@ _MIN_MATRIX_RUNS = 64  # setting up a block costs about as much as moving so man
 # Prefetchers do not follow scattered stores, so streaming pays long before the last cache is full.
 _MAX_CACHED_BYTES = 8 << 20
 _PREFETCH_BYTES = 8 << 10
+# Skewed tiles are off the cache lines at both ends of a column, which a shorter one does not make up for.
+_MIN_SKEWED_TILES = 20
 
 
 class _Blocking(NamedTuple):
@@ -91,6 +93,7 @@ def plan_transpose(job: Job) -> Planned:
         "src_step": matrices.src_step,
         "strip_rows": strip_rows,
         "rows_ahead": rows_ahead,
+        "skew_mask": _skew_mask(matrices, tile),
         "always_staged": int(not _keeps_lines(matrices, tile)),
     }
     blocks = batch * row_cut.blocks * column_cut.blocks
@@ -180,6 +183,13 @@ def _keeps_lines(matrices: _Matrices, tile: RegisterTile | RunTile) -> bool:
     return math.gcd(*sizes, *strides) % CACHE_LINE_BYTES == 0
 
 
+def _skew_mask(matrices: _Matrices, tile: RegisterTile | RunTile) -> int:
+    """The bits of a destination's misalignment that are made up for by starting the tiles early."""
+    if isinstance(tile, RunTile) or tile.is_banded or matrices.rows < _MIN_SKEWED_TILES * tile.rows:
+        return 0
+    return CACHE_LINE_BYTES - tile.lane_bytes if tile.rows * tile.lane_bytes == CACHE_LINE_BYTES else 0
+
+
 def _lay_out_scratch(
     matrices: _Matrices, rows: Cut, columns: Cut, rows_ahead: int, streaming: bool
 ) -> tuple[dict[str, int], int]:
@@ -188,7 +198,7 @@ def _lay_out_scratch(
         # A line for the carry, and an odd number of them, so that columns fall in different cache sets.
         pitch_bytes = (ceil_div(pitch_bytes, CACHE_LINE_BYTES) + 1 | 1) * CACHE_LINE_BYTES
     sizes = {
-        "row_places": 8 * (rows.largest + rows_ahead),
+        "row_places": 8 * (rows.largest + CACHE_LINE_BYTES + rows_ahead),
         "column_offsets": 8 * (columns.largest + 1),
         "staged_offsets": 8 * columns.largest + CACHE_LINE_BYTES,  # and the first column's carry
         "staging": pitch_bytes * columns.largest if streaming else 0,
