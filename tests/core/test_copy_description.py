@@ -34,6 +34,7 @@ def test_only_the_last_trip_of_a_zero_destination_stride_is_kept():
     ("work", "addresses"),
     [
         (loops((1000, 16, 64), (64, 1, 1)), 999 * 16 + 64),
+        (loops((100, 3, 100), (100, 2, 1)), 494),
         (loops((1000, -1, 1000), (1000, 1, 1)), 1999),
         (loops((9, 5000, 1), (50, 52, 2), (3, 52, 3), (50, 1, 5), (3, 1, 7)), 9 * 52 * 52),
     ],
@@ -45,4 +46,4 @@ def test_sliding_windows_are_trimmed_to_one_write_per_address(work, addresses):
 
 
 def test_strides_that_interlock_are_not_trimmed():
-    assert surviving_parts(loops((100, 3, 100), (100, 2, 1))) is None
+    assert surviving_parts(loops((4, 11, 1), (4, 7, 4), (4, 4, 16))) is None

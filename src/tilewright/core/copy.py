@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -58,17 +58,22 @@ class Copy:
                 src_offset_bytes += (axis.extent - 1) * axis.src_stride
             else:
                 axes.append(axis)
-        overlapping = may_overlap_itself(cls(itemsize, tuple(axes)).dst)
-        if not overlapping:
-            for index, (extent, dst_stride, src_stride) in enumerate(axes):
-                if dst_stride < 0:
-                    dst_offset_bytes += (extent - 1) * dst_stride
-                    src_offset_bytes += (extent - 1) * src_stride
-                    axes[index] = CopyAxis(extent, -dst_stride, -src_stride)
-            axes.sort(key=lambda axis: axis.dst_stride, reverse=True)
-        merged = merge_axes(Axis(axis.extent, axis[1:]) for axis in axes)
-        kept = tuple(CopyAxis(axis.extent, *axis.strides) for axis in merged)
-        return cls(itemsize, kept, dst_offset_bytes, src_offset_bytes, overlapping)
+        ordered = cls(itemsize, tuple(axes), dst_offset_bytes, src_offset_bytes, overlapping=True)
+        return (
+            replace(ordered, axes=_merged(axes)) if may_overlap_itself(ordered.dst) else ordered.unordered()
+        )
+
+    def unordered(self) -> "Copy":
+        """This copy in the normal form of one whose destination is known not to overlap itself."""
+        axes, dst_offset_bytes, src_offset_bytes = [], self.dst_offset_bytes, self.src_offset_bytes
+        for axis in self.axes:
+            if axis.dst_stride < 0:
+                dst_offset_bytes += (axis.extent - 1) * axis.dst_stride
+                src_offset_bytes += (axis.extent - 1) * axis.src_stride
+                axis = CopyAxis(axis.extent, -axis.dst_stride, -axis.src_stride)
+            axes.append(axis)
+        axes.sort(key=lambda axis: axis.dst_stride, reverse=True)
+        return Copy(self.itemsize, _merged(axes), dst_offset_bytes, src_offset_bytes)
 
     def sliced(self, ranges: dict[int, range]) -> "Copy":
         """The part that takes only these trips, consecutive and not none, of the axes so numbered."""
@@ -101,6 +106,11 @@ class Copy:
     def __str__(self) -> str:
         extents, dst_strides, src_strides = ([axis[field] for axis in self.axes] for field in range(3))
         return f"copy {extents} x {self.itemsize} B, byte strides {src_strides} -> {dst_strides}"
+
+
+def _merged(axes: Iterable[CopyAxis]) -> tuple[CopyAxis, ...]:
+    merged = merge_axes(Axis(axis.extent, axis[1:]) for axis in axes)
+    return tuple(CopyAxis(axis.extent, *axis.strides) for axis in merged)
 
 
 @dataclass(frozen=True)

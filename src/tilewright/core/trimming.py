@@ -5,9 +5,9 @@ What is left is a few copies that do not overlap, and as many writes as there ar
 """
 
 import math
-from dataclasses import replace
 
 from tilewright.core.copy import Copy
+from tilewright.core.overlap import may_meet
 
 MAX_PARTS = 16
 
@@ -17,18 +17,18 @@ def surviving_parts(work: Copy) -> list[Copy] | None:
     parts, pending = [], [work]
     while pending:
         part = pending.pop()
-        if not part.overlapping:
-            parts.append(part)
-        elif (halves := _split(part)) and len(parts) + len(pending) + 2 <= MAX_PARTS:
+        outer = next((index for index in range(len(part.axes)) if _trips_meet(part, index)), None)
+        if outer is None:
+            parts.append(part.unordered())
+        elif (halves := _split(part, outer)) and len(parts) + len(pending) + 2 <= MAX_PARTS:
             pending += reversed(halves)
         else:
             return None
     return parts
 
 
-def _split(work: Copy) -> tuple[Copy, Copy] | None:
+def _split(work: Copy, outer: int) -> tuple[Copy, Copy] | None:
     """The early trips of the slowest loop whose trips meet, trimmed, and then its last trips, whole."""
-    outer = next(index for index in range(len(work.axes)) if _trips_meet(work, index))
     slow = work.axes[outer]
     for inner, fast in enumerate(work.axes[outer + 1 :], outer + 1):
         # So many trips of the slow loop move as far as so many of the fast one.
@@ -43,5 +43,7 @@ def _split(work: Copy) -> tuple[Copy, Copy] | None:
 
 
 def _trips_meet(work: Copy, index: int) -> bool:
-    start, stop = replace(work, axes=work.axes[index + 1 :]).dst.byte_range
-    return abs(work.axes[index].dst_stride) < stop - start
+    """Whether two trips of a loop may write one byte. If any two do, the first and a later one do."""
+    axis, faster = work.axes[index], work.axes[index + 1 :]
+    first, later = faster, (axis._replace(extent=axis.extent - 1), *faster)
+    return may_meet(Copy(work.itemsize, first).dst, Copy(work.itemsize, later).dst, axis.dst_stride)

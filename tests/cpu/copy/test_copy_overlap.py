@@ -99,8 +99,9 @@ def test_every_method_equals_a_serial_loop(data):
     [
         ((200_000, 64), (16, 1), "overlap_trim"),
         ((100, 3, 100, 3), (102, 102, 1, 1), "overlap_trim"),
-        ((900, 900, 900), (7, 5, 3), "overlap_reverse"),
-        ((30, 20), (1_000_003, 999_983), "overlap_forward"),
+        ((60,) * 5, (13, 11, 7, 5, 3), "overlap_reverse"),
+        ((30, 20), (1_000_003, 999_983), "overlap_trim"),
+        ((30, 20, 10), (1_000_003, 999_983, 999_963), "overlap_forward"),
     ],
 )
 def test_the_method_follows_the_cost(size, dst_stride, template):

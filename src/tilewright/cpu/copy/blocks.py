@@ -88,8 +88,8 @@ class Transpose:
             strip_end = b.minimum(strip + strip_rows, block.rows)
             with b.loop(0, block.columns, tile.columns) as left, b.loop(strip, strip_end, tile.rows) as top:
                 # A tile that would stick out moves in over its neighbour, and so off the cache lines.
-                row = b.clamp(top, 0, block.rows - tile.rows)
-                column = b.minimum(left, block.columns - tile.columns)
+                row = b.clamp(top, 0, block.rows - tile.rows) if tile.rows > 1 else top
+                column = b.minimum(left, block.columns - tile.columns) if tile.columns > 1 else left
                 site = Site(
                     lambda index: source(row + index, column),
                     lambda index: block.column(column + index) + row * dst_step,

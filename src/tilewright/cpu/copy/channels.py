@@ -15,8 +15,8 @@ from tilewright.cpu.copy.sweeps import SWEEP_BYTES, plan_sweeps, walk_sweeps
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 
-# Shuffles grow with the square of the channels. From 8 on, a register transposition is cheaper.
-_MAX_CHANNELS = 7
+# Shuffles grow with the square of the channels. Past this many, a register transposition is cheaper.
+_MAX_CHANNELS = 8
 _MAX_EXPANSION = 15
 
 

@@ -53,13 +53,14 @@ class Job:
         return self.runs * self.run_bytes
 
     @property
+    def read_bytes(self) -> int:
+        return self.run_bytes * math.prod(axis.extent for axis in self.axes if axis.src_stride)
+
+    @property
     def exceeds_cache(self) -> bool:
         """Whether the result would leave the caches anyway, so that stores may as well go around them."""
-        read_bytes = self.run_bytes * math.prod(axis.extent for axis in self.axes if axis.src_stride)
-        caches = self.machine.caches
-        return self.written_bytes + read_bytes > max(
-            caches.l3_bytes * 3 // 2, self.machine.threads * caches.l2_bytes
-        )
+        caches, threads = self.machine.caches, self.machine.threads
+        return self.written_bytes + self.read_bytes > max(caches.l3_bytes * 3 // 2, threads * caches.l2_bytes)
 
     def flipped(self, index: int) -> "Job":
         """The same pairs of places, with one axis walked from its other end."""

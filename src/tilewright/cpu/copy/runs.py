@@ -194,13 +194,20 @@ def _streams(job: Job, row_bytes: int) -> bool:
     return job.exceeds_cache and row_bytes >= _MIN_STREAMED_BYTES
 
 
+def _rereads_memory(job: Job, index: int) -> bool:
+    faster = replace(job, axes=job.axes[index + 1 :])
+    return job.axes[index].src_stride == 0 and faster.read_bytes > job.machine.caches.l2_bytes // 2
+
+
 def _plan_rows(job: Job, routine: Runs | Fill | Repeat, note: str) -> Planned:
     """Sweeps along the last axis, which is contiguous in the destination."""
     *outer, row = job.axes
     # So many runs make a whole number of cache lines, and of `Fill`'s cycles.
     cycle_runs = CACHE_LINE_BYTES // math.gcd(job.run_bytes, CACHE_LINE_BYTES)
     cut = Cut.evenly(row.extent, SWEEP_BYTES // job.run_bytes, cycle_runs, least=cycle_runs)
-    params, sweeps = plan_sweeps(outer, row, cut)
+    # A broadcast axis that would read the source again from far away turns inside each block instead.
+    far = [axis for index, axis in enumerate(outer) if cut.blocks > 1 and _rereads_memory(job, index)]
+    params, sweeps = plan_sweeps([axis for axis in outer if axis not in far], row, cut, far)
     stage = job.stage(routine, params | {"run_bytes": job.run_bytes}, sweeps)
     streaming = not isinstance(routine, Fill) and routine.streaming
     tiling = {"sweeps": sweeps, "sweep_bytes": cut.size * job.run_bytes, "streaming": streaming}

@@ -136,16 +136,14 @@ def _as_matrices(job: Job) -> _Matrices:
 
 
 def _streams(matrices: _Matrices) -> bool:
-    job, machine = matrices.job, matrices.job.machine
-    cached_bytes = max(
-        min(machine.caches.l3_bytes // 4, _MAX_CACHED_BYTES), machine.threads * machine.caches.l2_bytes
-    )
+    job, threads, caches = matrices.job, matrices.job.machine.threads, matrices.job.machine.caches
+    cached_bytes = max(min(caches.l3_bytes // 4, _MAX_CACHED_BYTES), threads * caches.l2_bytes)
     column_bytes = matrices.rows * job.run_bytes
-    stretch_bytes = column_bytes * (matrices.across[-1].extent if matrices.columns_adjoin else 1)
     return (
-        job.written_bytes >= cached_bytes
+        job.runs * max(job.run_bytes, min(matrices.src_step, CACHE_LINE_BYTES)) >= cached_bytes
         and matrices.dst_step == job.run_bytes
-        and stretch_bytes >= 2 * CACHE_LINE_BYTES
+        # With less than this, too few lines are whole, or a block is too small to pay for its prefetching.
+        and column_bytes >= CACHE_LINE_BYTES * (1 if matrices.columns_adjoin else 2)
         and column_bytes * matrices.columns >= PAGE_BYTES
     )
 
@@ -167,12 +165,12 @@ def _choose_blocks(
     aim = _CACHED if not streaming else _STREAMED if run_bytes < CACHE_LINE_BYTES else _STREAMED_LONG_RUNS
     strip_rows = round_up(ceil_div(aim.strip_bytes, run_bytes), tile.rows)
     block_rows = round_up(ceil_div(aim.column_bytes, run_bytes), strip_rows)
-    room_columns = matrices.job.machine.caches.l2_bytes // 4 // (block_rows * run_bytes)
-    block_columns = max(
-        min(ceil_div(aim.row_bytes, run_bytes), _MAX_BLOCK_COLUMNS, room_columns), tile.columns
-    )
+    # A block that the matrix cuts short on one side grows on the other.
+    wanted_columns = ceil_div(aim.row_bytes, run_bytes) * max(block_rows // matrices.rows, 1)
+    room_columns = matrices.job.machine.caches.l2_bytes // 4 // (min(block_rows, matrices.rows) * run_bytes)
+    block_columns = max(min(wanted_columns, room_columns, _MAX_BLOCK_COLUMNS), tile.columns)
     columns = Cut.evenly(matrices.columns, block_columns, tile.columns, least=tile.columns)
-    block_rows *= max(block_columns // columns.size, 1)  # a narrow block keeps its area
+    block_rows *= max(min(block_columns, ceil_div(aim.row_bytes, run_bytes)) // columns.size, 1)
     return Cut.evenly(matrices.rows, block_rows, strip_rows, least=tile.rows), columns, strip_rows
 
 
