@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Hashable
+from operator import itemgetter
 from typing import NamedTuple
 
 from tilewright.ascend.chips import Pipe
 from tilewright.ascend.instruction import SignalKind
 from tilewright.ascend.timing.recorder import Repeat, Step, Steps
 
+_REMEMBERED_GAPS = 64
 _SETTLING_ROUNDS = 3
 """How often a repeat is laid out before its pace is taken as steady."""
 
@@ -29,29 +32,35 @@ class Bus:
     def __init__(self, cycles: list[float], idle_credit: float) -> None:
         self._cycles = cycles
         self._idle_credit = idle_credit
-        self.times = [0.0, 0.0, 0.0]  # the start and end of its last idle gap, and when it is free for good
+        self._gaps: list[list[float]] = []  # the start and end of each recent idle stretch, in order
+        self.free = 0.0  # when it is free for good
 
     def serve(self, item: int, start: float, quiet_since: float) -> float:
         """When a transfer has had its turn. The core has used no bandwidth of any kind after `quiet_since`.
 
-        Steps come in program order, not in time order: a load may start before an earlier store that is
-        still waiting for its data. So a transfer first fills the gap that such a store has left.
+        Steps come in program order, not in time order: a load may start before earlier stores that are
+        still waiting for their data. So a transfer first fills the gaps that such stores have left.
         """
         cycles = self._cycles[item]
         if not cycles:
             return start
-        gap_start, gap_end, free = self.times
-        begin = max(start, gap_start)
-        if begin + cycles <= gap_end:
-            self.times[0] = begin + cycles
-            return begin + cycles
-        if start > free:
+        if start > self.free:
             # Other cores ran ahead while this one was idle, and leave it more than its share in return.
             begin = start - self._idle_credit * max(0, start - quiet_since)
-            self.times[:] = free, begin, begin + cycles
-        else:
-            self.times[:] = gap_end, gap_end, free + cycles - max(0, gap_end - begin)
-        return self.times[2]
+            self._gaps = [*self._gaps[-_REMEMBERED_GAPS:], [self.free, begin]]
+            self.free = begin
+        for gap in self._gaps[bisect.bisect_right(self._gaps, start, key=itemgetter(1)) :]:
+            begin = max(start, gap[0])
+            gap[0] = min(begin + cycles, gap[1])
+            if begin + cycles <= gap[1]:
+                return gap[0]
+            cycles -= gap[1] - begin
+        self.free += cycles
+        return self.free
+
+    def skip(self, cycles: float) -> None:
+        self._gaps = [[start + cycles, end + cycles] for start, end in self._gaps]
+        self.free += cycles
 
 
 class Timeline:
@@ -88,7 +97,7 @@ class Timeline:
                 continue
             end = start + step.cost.cycles
             if step.gm is not None:
-                quiet_since = max(bus.times[-1] for bus in self._buses)
+                quiet_since = max(bus.free for bus in self._buses)
                 end = max(end, *[bus.serve(index, start, quiet_since) for bus in self._buses])
             usable = end + step.cost.latency_cycles
             self.busy[pipe] += max(0, usable - max(start, finished[pipe]))
@@ -112,15 +121,18 @@ class Timeline:
         return now
 
     def _repeat(self, repeat: Repeat) -> None:
-        tables = (self.busy, self._free, self._finished, *(bus.times for bus in self._buses))
+        tables = (self.busy, self._free, self._finished)
         for _ in range(min(repeat.times, _SETTLING_ROUNDS)):
             before, released = [list(table) for table in tables], dict(self._released)
+            buses_free = [bus.free for bus in self._buses]
             self.run(repeat.body)
         if (left := repeat.times - _SETTLING_ROUNDS) <= 0:
             return
         starts = list(self._free)
         for table, old in zip(tables, before, strict=True):
             table[:] = [now + left * (now - then) for now, then in zip(table, old, strict=True)]
+        for bus, then in zip(self._buses, buses_free, strict=True):
+            bus.skip(left * (bus.free - then))
         for key, now in self._released.items():
             self._released[key] = now + left * (now - released[key])
         if self.spans is not None:
