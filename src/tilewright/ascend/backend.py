@@ -9,10 +9,13 @@ from tilewright.ascend.copy.planner import plan_copy
 from tilewright.ascend.export import project
 from tilewright.ascend.export.schedule import job_of_schedule
 from tilewright.ascend.kernel import AscendKernel
+from tilewright.ascend.matmul.planner import plan_matmul
+from tilewright.ascend.matmul.schedule import plan_staged
 from tilewright.ascend.timing.profile import Profile
-from tilewright.core.backend import Options, Schedule, plan_steps
+from tilewright.core.backend import Options, Schedule
 from tilewright.core.copy import Copy, MetadataCopy
 from tilewright.core.errors import ArgumentError, UnsupportedError
+from tilewright.core.matmul import Matmul
 from tilewright.core.program import Program, Work
 
 
@@ -25,11 +28,13 @@ class AscendBackend:
         return self.chip.name
 
     def plan(self, program: Program, options: Options) -> Schedule:
-        return plan_steps(program, options, self._plan_work)
+        return plan_staged(program, self.chip, options, self._plan_work)
 
     def _plan_work(self, work: Work, options: Options) -> AscendKernel:
         if isinstance(work, Copy | MetadataCopy):
             return plan_copy(work, self.chip, options)
+        if isinstance(work, Matmul):
+            return plan_matmul(work, self.chip, options.template)
         raise UnsupportedError(f"{self.chip} has no kernel for {work}")
 
     def profile(self, schedule: Schedule, **options: Any) -> Profile:

@@ -36,7 +36,7 @@ ACCUMULATOR_ROW_BYTES = FRACTAL_ROWS * FLOAT32.itemsize
 ACCUMULATOR_FRACTAL_BYTES = FRACTAL_ROWS * ACCUMULATOR_ROW_BYTES
 
 
-def _matrices_cost(chip: Chip, access: Access, path: str) -> Cost:
+def matrices_cost(chip: Chip, access: Access, path: str) -> Cost:
     """The port handles each row apart, but rows that lie end to end in GM share their sectors."""
     rows = math.prod(count for count, _ in access.dims)
     run_bytes, dims = access.run_bytes, [dim for dim in access.dims if dim[0] != 1]
@@ -135,7 +135,7 @@ class Nd2Nz(Instruction):
             blocks[:, :, whole, rest:] = 0
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return _matrices_cost(chip, self.accesses(a)[0], "gm_to_l1")
+        return matrices_cost(chip, self.accesses(a)[0], "gm_to_l1")
 
     def spell(self, c: Speller) -> str:
         source = (self.matrices, self.rows, self.columns, self.src_matrix_pitch, self.src_row_pitch)
@@ -218,7 +218,7 @@ class Fixpipe(Instruction):
             result[..., split:] = machine.values(rest)
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return _matrices_cost(chip, self.accesses(a)[-1], "l0c_to_gm")
+        return matrices_cost(chip, self.accesses(a)[-1], "l0c_to_gm")
 
     def spell(self, c: Speller) -> str:
         fields = [
