@@ -27,9 +27,14 @@ _NOT_THE_USERS = (Path(__file__).parent.parent, Path(np.__file__).parent)
 
 
 def lower_formula(formula: Formula, request: Request) -> Program:
+    return lower_trace(lambda trace: formula(trace.inputs, request.statics, trace.tape.symbols), request)
+
+
+def lower_trace(build: Callable[[Trace], Any], request: Request) -> Program:
+    """`build` returns results that it has made in a trace of the request's inputs."""
     trace = Trace(request.inputs, request.scalars)
     try:
-        returned = formula(trace.inputs, request.statics, trace.tape.symbols)
+        returned = build(trace)
     except Error as error:
         _point_at_users_line(error)
         raise

@@ -76,7 +76,7 @@ class Runner:
     def _load(self) -> list[tuple[Callable[..., object], Callable[[list[Any]], Any]]]:
         program, kernels = self.schedule
         self._launches = [
-            (kernel.load(), _picker([*step.buffers, *(len(program.buffers) + i for i in step.scalars)]))
+            (kernel.load(), picker([*step.buffers, *(len(program.buffers) + i for i in step.scalars)]))
             for step, kernel in zip(program.steps, kernels, strict=True)
         ]
         return self._launches
@@ -113,6 +113,6 @@ class Runner:
         return variant
 
 
-def _picker(indices: list[int]) -> Callable[[list[Any]], Any]:
+def picker(indices: list[int]) -> Callable[[list[Any]], Any]:
     """A function that picks these items of a list, as a sequence even if there is only one."""
     return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))
