@@ -94,9 +94,7 @@ def test_any_tiling_that_the_search_considers_is_right(problem, seed):
     work = Matmul.between(*(tw.spec(x.shape, x.dtype, x.strides) for x in (out, *arrays)))
     forms = products(work) + folded_products(work)
     tiling = random.Random(seed).choice([t for p in forms for t in all_tilings(p, chip) if t.fits])
-    product = tiling.product
-    windows = tuple(x.window for x in (product.out, product.a, product.b, product.bias) if x)
-    AscendKernel("any", {}, launch("any", tiling), windows).load()(out, *arrays)
+    AscendKernel("any", {}, launch("any", tiling), tiling.product.windows).load()(out, *arrays)
     assert_close(out, expected)
 
 

@@ -28,10 +28,11 @@ def estimate_us(tiling: Tiling) -> float:
     l1, l0 = tiling.l1, tiling.l0
     items = ceil_div(tiling.items, tiling.blocks)
     rounds = items * ceil_div(product.k, l1.k)
-    tiles = items * ceil_div(l1.batches, l0.batches) * ceil_div(l1.m, l0.m) * ceil_div(l1.n, l0.n)
+    steps = ceil_div(product.k, l0.k)
+    tiles = items * tiling.l0_steps // steps
 
     # Two slots let two turns overlap, latencies and all; one slot lets none.
-    step, steps = _step_cycles(tiling), ceil_div(product.k, l0.k)
+    step = _step_cycles(tiling)
     tile = step * steps
     stored = _transfer(tiling, product.out, l0.batches, min(l0.m, product.m), min(l0.n, product.n))
     store = max(stored.cycles, _bus_cycles(tiling, stored, from_hbm=0))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernel import AscendKernel
@@ -20,6 +19,7 @@ from tilewright.core.matmul import Matmul
 
 TEMPLATES = ("broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_batch")
 """Of two that are equally fast, the earlier is chosen."""
+_Templates: TypeAlias = dict[str, Callable[[], list[Tiling]]]
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,40 +33,40 @@ def plan_matmul(work: Matmul, chip: Chip, template: str | None) -> AscendKernel:
         lambda: shared_batch([product, *folded_products(work)], chip),
     ]
     templates = dict(zip(TEMPLATES, shortlists, strict=True))
-    if template is not None:
+    if template is None:
+        template, tiling, declined = _race(templates, work, chip)
+    else:
         _, tilings, declined = choose_template(templates, template)
-        return dataclasses.replace(_fastest(template, tilings, work)[1], declined=declined)
-
-    timed, declined = {}, {}
-    for name, shortlist in templates.items():
-        try:
-            timed[name] = _fastest(name, shortlist(), work)
-        except Ineligible as reason:
-            declined[name] = str(reason)
-    if not timed:
-        raise UnsupportedError(f"{chip} cannot run {work}: {declined['broadcast_batch']}")
-    best_us, kernel = timed.pop(min(timed, key=lambda name: timed[name][0]))
-    declined |= {name: f"modelled at {us:.2f} us, against {best_us:.2f}" for name, (us, _) in timed.items()}
-    return dataclasses.replace(
-        kernel, declined={name: declined[name] for name in TEMPLATES if name in declined}
-    )
-
-
-def _fastest(template: str, tilings: list[Tiling], work: Matmul) -> tuple[float, AscendKernel]:
-    kernels = [_kernel(template, tiling, work) for tiling in tilings]
-    return min(((kernel.profile().time_us, kernel) for kernel in kernels), key=lambda timed: timed[0])
-
-
-def _kernel(template: str, tiling: Tiling, work: Matmul) -> AscendKernel:
-    product = tiling.product
-    operands = filter(None, (product.out, product.a, product.b, product.bias))
+        tiling = tilings[0] if len(tilings) == 1 else min(tilings, key=_time_us)
     return AscendKernel(
         template=template,
         tiling=_report(template, tiling),
         launch=launch(template, tiling),
-        arguments=tuple(operand.window for operand in operands),
+        arguments=tiling.product.windows,
         notes=list(_notes(tiling, work)),
+        declined=declined,
     )
+
+
+def _race(templates: _Templates, work: Matmul, chip: Chip) -> tuple[str, Tiling, dict[str, str]]:
+    """The fastest template, its tiling, and what is wrong with each of the others."""
+    entries, declined = {}, {}
+    for name, shortlist in templates.items():
+        try:
+            entries[name] = min(shortlist(), key=_time_us)
+        except Ineligible as reason:
+            declined[name] = str(reason)
+    if not entries:
+        raise UnsupportedError(f"{chip} cannot run {work}: {declined['broadcast_batch']}")
+    winner = min(entries, key=lambda name: _time_us(entries[name]))
+    for name, tiling in entries.items():
+        declined[name] = f"modelled at {_time_us(tiling):.2f} us, against {_time_us(entries[winner]):.2f}"
+    return winner, entries[winner], {name: declined[name] for name in templates if name != winner}
+
+
+@functools.lru_cache(maxsize=64)
+def _time_us(tiling: Tiling) -> float:
+    return launch("candidate", tiling).profile().time_us
 
 
 def _report(template: str, tiling: Tiling) -> dict[str, Any]:

@@ -74,6 +74,11 @@ class Product:
         return self.a, self.b
 
     @property
+    def windows(self) -> tuple[Window, ...]:
+        """Where the kernel's GM tensors come from."""
+        return tuple(operand.window for operand in (self.out, self.a, self.b, self.bias) if operand)
+
+    @property
     def batch_count(self) -> int:
         return math.prod(self.batch)
 

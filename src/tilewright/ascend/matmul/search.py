@@ -21,6 +21,8 @@ _EXTENTS = (16, 32, 64, 128, 256, 512, 1024)
 _CHUNK_STEPS = (1, 2, 4, 8)
 """How many `l0` tiles along k one load into L1 may hold."""
 _SHORTLIST_LENGTH = 3
+_MOST_STEPS_TO_COMPARE = 1000
+"""The estimate errs at a pipeline's ends. In a longer launch they matter little, and a profile costs more."""
 
 
 def broadcast_batch(product: Product, chip: Chip) -> list[Tiling]:
@@ -42,7 +44,8 @@ def _shortlist(tilings: Iterable[Tiling]) -> list[Tiling]:
     distinct = {(id(t.product), t.l1, t.l0, t.group_axis, t.runs): t for t in tilings if t.fits}
     if not distinct:
         raise Ineligible("not even a tile of 16 x 16 x 16 fits the chip's buffers")
-    return heapq.nsmallest(_SHORTLIST_LENGTH, distinct.values(), key=estimate_us)
+    best = heapq.nsmallest(_SHORTLIST_LENGTH, distinct.values(), key=estimate_us)
+    return best if best[0].items * best[0].l0_steps <= _MOST_STEPS_TO_COMPARE else best[:1]
 
 
 def _l0_tiles(product: Product, chip: Chip) -> Iterator[Tile]:

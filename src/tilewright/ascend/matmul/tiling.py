@@ -79,6 +79,12 @@ class Tiling:
         return cores if self.upstream else ceil_div(self.items, ceil_div(self.items, cores))
 
     @property
+    def l0_steps(self) -> int:
+        """The `l0` tiles in a whole item, over all of k."""
+        item = self.l1._replace(k=self.product.k)
+        return math.prod(map(ceil_div, item, self.l0))
+
+    @property
     def is_chunked(self) -> bool:
         return self.l1.k < self.product.k
 
