@@ -37,18 +37,19 @@ def read_matrix(
     passes: int = 1,
     shared: bool = False,
     rotated: bool = False,
+    core: asc.Core = asc.Core.VECTOR,
 ) -> asc.Launch:
     """Load a float16 matrix into one buffer, tile by tile, with no wait between the loads.
 
     The cores split the rows, and read each of `slabs` column slabs `passes` times. If the matrix is `shared`,
     every core reads all of it past L2, starting at a band of its own if `rotated`.
     """
-    (rows, columns), (tile_rows, tile_columns), cores = shape, tile, chip.vector_cores
+    (rows, columns), (tile_rows, tile_columns), cores = shape, tile, chip.cores(core)
     bands = rows // tile_rows // (1 if shared else cores)
     slab_columns = ceil_div(columns, slabs)
-    with asc.Builder("read_matrix", chip) as k:
+    with asc.Builder("read_matrix", chip, core=core) as k:
         x = k.input("x", np.float16, rows * columns, bypass_l2=shared)
-        buffer = k.buffer("buffer", np.float16, tile_rows * tile_columns)
+        buffer = k.buffer("buffer", np.float16, tile_rows * tile_columns, memory=core.memories[0])
         with (
             k.loop("slab", 0, columns, slab_columns) as slab,
             k.loop("sweep", passes),
@@ -60,9 +61,15 @@ def read_matrix(
                 band = (band + k.block_index) % bands
             row = x[k.let("row_start", band * (tile_rows * columns))]
             with k.loop("column", slab, slab + slab_columns, tile_columns) as column:
-                row_bytes = k.let("row_bytes", asc.minimum(tile_columns, columns - column) * HALF_BYTES)
-                gap_bytes = columns * HALF_BYTES - row_bytes
-                asc.data_copy_pad(buffer, row[column], row_bytes, block_count=tile_rows, src_stride=gap_bytes)
+                width = asc.minimum(tile_columns, columns - column)
+                if core is asc.Core.CUBE:
+                    asc.nd2nz(
+                        buffer, row[column], tile_rows, width, src_row_pitch=columns, dst_rows=tile_rows
+                    )
+                else:
+                    row_bytes = k.let("row_bytes", width * HALF_BYTES)
+                    gap = columns * HALF_BYTES - row_bytes
+                    asc.data_copy_pad(buffer, row[column], row_bytes, block_count=tile_rows, src_stride=gap)
     return asc.Launch(k.build(sync=False), cores)
 
 
@@ -109,7 +116,7 @@ def empty(chip: asc.Chip, blocks: int) -> asc.Launch:
     return asc.Launch(asc.Builder("empty", chip).build(), blocks)
 
 
-def _read(
+def read_run(
     name: str, chip: asc.Chip, tile: tuple[int, int], time_us: float, mte2_us: float = 0, **options: Any
 ) -> Run:
     pipes = {"MTE2": mte2_us} if mte2_us else {}
@@ -143,17 +150,17 @@ def _describe(head: str, options: Mapping[str, Any]) -> str:
 
 
 FITTED = (
-    _read("ub-a2-s1", ASCEND910B, (1, 64), 564.84, 548.161),
-    _read("ub-a2-s3", ASCEND910B, (64, 1024), 215.82, 202.657),
-    _read("ub-a2-s4", ASCEND910B, (64, 1024), 275.3, 259.047, shape=(12288, 12287)),
-    _read("ub-a2-s5", ASCEND910B, (64, 1024), 828.06, passes=4),
-    _read("ub-a2-s7", ASCEND910B, (128, 64), 539.42, 474.717, shape=(6144, 512), shared=True),
-    _read("ub-950-s1", ASCEND950, (1, 64), 884.06, 881.13),
-    _read("ub-950-s2", ASCEND950, (64, 64), 208.64, 205.99),
-    _read("ub-950-s3", ASCEND950, (64, 1024), 188.52, 185.66),
-    _read("ub-950-s6", ASCEND950, (64, 1024), 354.95, slabs=4, passes=4),
-    _read("ub-950-s7", ASCEND950, (128, 64), 342.29, 339.38, shape=(8192, 512), shared=True),
-    _read("ub-950-s8", ASCEND950, (128, 64), 335.64, 333.08, shape=(8192, 512), shared=True, rotated=True),
+    read_run("ub-a2-s1", ASCEND910B, (1, 64), 564.84, 548.161),
+    read_run("ub-a2-s3", ASCEND910B, (64, 1024), 215.82, 202.657),
+    read_run("ub-a2-s4", ASCEND910B, (64, 1024), 275.3, 259.047, shape=(12288, 12287)),
+    read_run("ub-a2-s5", ASCEND910B, (64, 1024), 828.06, passes=4),
+    read_run("ub-a2-s7", ASCEND910B, (128, 64), 539.42, 474.717, shape=(6144, 512), shared=True),
+    read_run("ub-950-s1", ASCEND950, (1, 64), 884.06, 881.13),
+    read_run("ub-950-s2", ASCEND950, (64, 64), 208.64, 205.99),
+    read_run("ub-950-s3", ASCEND950, (64, 1024), 188.52, 185.66),
+    read_run("ub-950-s6", ASCEND950, (64, 1024), 354.95, slabs=4, passes=4),
+    read_run("ub-950-s7", ASCEND950, (128, 64), 342.29, 339.38, shape=(8192, 512), shared=True),
+    read_run("ub-950-s8", ASCEND950, (128, 64), 335.64, 333.08, shape=(8192, 512), shared=True, rotated=True),
     _add("add-a2-c0", ASCEND910B, 4096, 1239689.1, {"S": 1233742.494}, cores=1, scalar=True),
     _add("add-a2-c1", ASCEND910B, 4096, 6909.6, {"V": 761.65, "MTE2": 6208.762, "MTE3": 2613.205}, cores=1),
     _add("add-a2-c3", ASCEND910B, 16384, 268.5, {"V": 12.845, "MTE2": 184.369, "MTE3": 57.354}),
@@ -186,11 +193,11 @@ LAUNCH_BOUNDS = tuple(
 )
 """These kernels also call an empty SIMT function, so they bound a plain launch from above."""
 HELD_OUT = (
-    _read("ub-a2-s2", ASCEND910B, (64, 64), 233.54),
-    _read("ub-a2-s6", ASCEND910B, (64, 1024), 365.74, slabs=4, passes=4),
-    _read("ub-a2-s8", ASCEND910B, (128, 64), 328.88, shape=(6144, 512), shared=True, rotated=True),
-    _read("ub-950-s4", ASCEND950, (64, 1024), 192.07, shape=(12288, 12287)),
-    _read("ub-950-s5", ASCEND950, (64, 1024), 741.58, passes=4),
+    read_run("ub-a2-s2", ASCEND910B, (64, 64), 233.54),
+    read_run("ub-a2-s6", ASCEND910B, (64, 1024), 365.74, slabs=4, passes=4),
+    read_run("ub-a2-s8", ASCEND910B, (128, 64), 328.88, shape=(6144, 512), shared=True, rotated=True),
+    read_run("ub-950-s4", ASCEND950, (64, 1024), 192.07, shape=(12288, 12287)),
+    read_run("ub-950-s5", ASCEND950, (64, 1024), 741.58, passes=4),
     _add("add-a2-c2", ASCEND910B, 4096, 306.58, {}),
     _add("add-a2-c5", ASCEND910B, 16384, 187.68, {}, slots=2, bypass_l2=True),
     _add("add-950-c0", ASCEND950, 4096, 1228475.435, {}, cores=1, scalar=True),
