@@ -24,7 +24,7 @@ class Blocking:
     """A work item is `rows` x `columns` of each of `group` results, which it sums `depth` terms at a time.
 
     `work` has its batch axes in the order in which they are run. The items that share a block of the factor
-    named `kept` come one after another. An input in `held` has room to be packed for the whole of k, so a
+    named `kept` come one after another. A factor in `held` has room to be packed for the whole of k, so a
     thread packs it once for all of those items.
     """
 
@@ -51,7 +51,7 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
     if group == 1:
         rows, columns = _share_among_threads(recipe, slabs, rows, columns, machine.threads)
 
-    held = {"bias"}
+    held = set()
     factors = (("a", work.a, rows, columns < work.n), ("b", work.b, columns, rows < work.m))
     for name, x, extent, spans_blocks in factors:
         is_reused = spans_blocks or 0 in x.batch_strides

@@ -96,6 +96,7 @@ class _Input:
         b = frame.builder
         self._frame, self._name, self._matrices = frame, name, matrices
         operand = frame.param(f"{name}_operand")
+        # Operand 0 is the result, so here it stands for none, and makes a null view.
         base = b.select(operand > 0, (frame.operand(operand) + item[name]).address, 0)
         self.array = _view(b.pointer_at(base), frame.table(f"{name}_strides"))
         held = frame.scratch.word(INPUTS.index(name))

@@ -10,8 +10,8 @@ from tilewright.cpu.frame import Frame
 from tilewright.cpu.matmul.tiles import panel_columns
 from tilewright.cpu.matmul.views import Region, View
 
-# How the elements of a row lie: side by side, all in one place, or apart. They may be apart because those
-# of each column are side by side.
+# Which neighbours in a matrix are side by side in memory: those in "rows", those in "columns", or, if it is
+# "strided", neither. In a "repeated" matrix, each row is one element over and over.
 Order: TypeAlias = Literal["rows", "repeated", "columns", "strided"]
 
 _PREFETCH_ROWS = 8
@@ -105,9 +105,8 @@ class Unpack:
             dst, src = (view.at(matrix=matrix, row=row, column=column) for view in (region.dst, region.src))
             rows, columns = region.rows - row, region.columns - column
             if self.order != "columns":
-                dst.base.scatter(
-                    convert(src.base.load(self.sums, lanes), self.array), dst.column_stride, columns
-                )
+                result = convert(src.base.load(self.sums, lanes), self.array)
+                dst.base.scatter(result, dst.column_stride, columns)
             else:
                 vectors = [x.load(self.sums, lanes) for x in _lines(src.base, src.row_stride, lanes, rows)]
                 results = [convert(vector, self.array) for vector in transpose(vectors)]

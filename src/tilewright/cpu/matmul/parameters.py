@@ -60,7 +60,7 @@ def blocks_stage(
     for name, x in zip(INPUTS, (work.a, work.b, work.bias or work.out), strict=True):
         buffer = _packed_buffer(name, recipe, blocking, machine) if name in movers else _Buffer()
         matrix_stride = buffer.size_bytes if view_strides(x)[0] else 0
-        block_stride = buffer.size_bytes if name in blocking.held and name != "bias" else 0
+        block_stride = buffer.size_bytes if name in blocking.held else 0
         params |= {
             f"pack_{name}": movers.get(name, 0),
             f"{name}_strides": view_strides(x),
@@ -139,8 +139,10 @@ def _item_axes(blocking: Blocking, slabs: Slabs) -> list[Axis]:
     loops.sort(key=lambda loop: not changes(blocking.kept, loop[1]))
     axes, inner_items = [], 1
     for extent, steps in reversed(loops):
-        for name in INPUTS:  # an input that is not held counts as another block in every item
-            steps[f"{name}_block"] = inner_items if changes(name, steps) or name not in blocking.held else 0
+        for name in INPUTS:
+            # Unless it is held, a factor's later blocks of k overwrite its first, so every item packs anew.
+            survives = name == "bias" or name in blocking.held
+            steps[f"{name}_block"] = 0 if survives and not changes(name, steps) else inner_items
         axes.append(Axis(extent, tuple(steps.get(column, 0) for column in NEST_COLUMNS)))
         inner_items *= extent
     return axes[::-1]

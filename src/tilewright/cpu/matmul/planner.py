@@ -37,10 +37,8 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
         "items": stage.items,
     }
     notes = []
-    if simple.batch_count < work.batch_count:
-        notes.append(
-            f"{work.batch_count // simple.batch_count} products that share an operand are folded into one"
-        )
+    if (folded := work.batch_count // simple.batch_count) > 1:
+        notes.append(f"{folded} products that share an operand are folded into one")
     if swapped:
         notes.append("computed as b.T @ a.T, which moves or pads less")
     return CpuKernel(

@@ -34,10 +34,10 @@ def stage_operands(
     staged: dict[str, tuple[Matrices, int, int]] = {}
     if work.k and (a or work.a.dtype != sums):
         staged["a"] = work.a, work.m, work.k
-    if b:
-        staged["b"] = (
-            (transposed_matrices(work.b), work.n, work.k) if b_by_columns else (work.b, work.k, work.n)
-        )
+    if b and b_by_columns:
+        staged["b"] = transposed_matrices(work.b), work.n, work.k
+    elif b:
+        staged["b"] = work.b, work.k, work.n
     if bias is not None and (bias.dtype != sums or bias.column_stride != sums.itemsize):
         staged["bias"] = bias, work.m if bias.row_stride else 1, work.n
     if work.out.column_stride != work.out.dtype.itemsize:

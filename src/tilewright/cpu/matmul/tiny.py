@@ -87,14 +87,14 @@ class Tiny:
             with b.when(whole.has_addend):
                 for vector, total in enumerate(sums):
                     place = whole.addend.at(matrix=matrix, row=step_rows * vector).base
-                    total.value += look_up(
-                        load(place, self.addend, windows["addend"][vector]), indices["addend"]
-                    )
+                    addend = load(place, self.addend, windows["addend"][vector])
+                    total.value += look_up(addend, indices["addend"])
             for vector, total in enumerate(sums):
                 place = whole.c.at(matrix=matrix, row=step_rows * vector).base
                 place.store(convert(total.value, self.result), windows["c"][vector])
 
     def _terms(self, depth: Value) -> Iterator[object]:
+        """Build a loop's body once inside a loop, or once for each term."""
         if self.unrolled_depth is None:
             with depth.builder.loop(0, depth) as term:
                 yield term
