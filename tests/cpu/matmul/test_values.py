@@ -1,5 +1,7 @@
 """`tw.matmul` against NumPy in float64."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -162,8 +164,8 @@ def test_gaps_in_out_are_left_alone(layout, m, n, k):
 @pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     [
-        ((5, 1, 130, 700), (1, 3, 700, 290)),  # both are shared, and b is held for all of k
-        ((450, 1300), (1300, 140)),  # b is too deep to hold
+        ((5, 1, 130, 700), (1, 3, 700, 290)),  # both are shared
+        ((450, 1300), (1300, 140)),
         ((3, 9, 1100), (1100, 700)),
         ((3, 20, 9000), (3, 9000, 30)),  # slabs
     ],
@@ -171,10 +173,18 @@ def test_gaps_in_out_are_left_alone(layout, m, n, k):
 @pytest.mark.parametrize("dtype", [DTYPES[0], BFLOAT16], ids=str)
 def test_products_of_many_blocks(a_shape, b_shape, dtype, plan_for, set_threads):
     set_threads(3)
-    plan_for(caches=Caches(8 << 10, 512 << 10, 1 << 20), threads=3)
     a, b = whole_numbers(a_shape, dtype), whole_numbers(b_shape, dtype, 1)
     out = np.empty_like(tw.matmul(a, b))
-    check_every_template(out, a, b, whole_numbers(out.shape[-2:], dtype, 2))
+    for caches, threads in ((Caches(), 3), (SMALL_CACHES, 1)):  # room to hold packed blocks, and none
+        plan_for(caches=caches, threads=threads)
+        check_every_template(out, a, b, whole_numbers(out.shape[-2:], dtype, 2))
+
+
+def test_a_broadcast_operand_is_not_repeated_in_memory():
+    a, b = whole_numbers((512, 64, 1, 128), np.float32), whole_numbers((64, 128, 128), np.float32, 1)
+    plan = tw.plan(tw.matmul, a, b)
+    assert plan.workspace_bytes <= tw.get_num_threads() * 2 * b[0].nbytes
+    assert_exact(plan(a, b)[::37], reference(a[::37], b))
 
 
 def test_a_packed_operand_is_not_kept_from_one_call_to_the_next():
@@ -201,7 +211,7 @@ def test_16_bit_sums_are_rounded_once_with_their_bias(dtype, large):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 2**25), (2, 200, 2**21), (130, 130, 2**17)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 2**25), (2, 20, 2**21)])
 def test_accuracy_does_not_decay_with_k(m, n, k, dtype):
     """Equal terms are the worst case: their rounding errors all point one way."""
     a = np.broadcast_to(np.array(0.1, dtype), (m, k))
@@ -209,6 +219,16 @@ def test_accuracy_does_not_decay_with_k(m, n, k, dtype):
     expected = np.full((m, n), float(a[0, 0]) * float(b[0, 0]) * k)
     for plan in eligible_plans(a, b):
         np.testing.assert_allclose(plan(a, b), expected, rtol=TOLERANCES[dtype.name] / 2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_many_small_terms_are_not_lost_beside_a_large_one(dtype):
+    """Even 512 of them together are under half of the total's last place."""
+    eps, k = float(np.finfo(dtype).eps), 2**17
+    terms = np.full(k, 0.45 * eps / 512, dtype)
+    terms[0] = 1
+    a, b = np.broadcast_to(terms, (130, k)), np.broadcast_to(np.ones(130, dtype), (k, 130))
+    np.testing.assert_allclose(tw.matmul(a, b), math.fsum(terms), rtol=20 * eps)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(3, 3, 3), (7, 37, 19), (5, 3400, 600), (3, 5, 9000)])
