@@ -1,7 +1,5 @@
 // A fractal is 16 rows of 32 B. In the names of layouts, the first letter is the order of the fractals (Z: along
 // rows; N: down columns) and the second that of the elements in each.
-#include <vector>
-
 #include "internal.h"
 
 namespace AscendC {

@@ -2,6 +2,7 @@
 #pragma once
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "kernel_operator.h"
 
@@ -15,6 +16,7 @@ using AscendC::TPosition;
 
 bool Is950();
 void ResetMemory();
+bool IsInUb(const void* address, int64_t size);
 bool HasDirtyScalars();
 
 inline int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
@@ -29,8 +31,9 @@ inline void Move(const Place& dst, int64_t dst_index, const Place& src, int64_t 
     std::memmove(dst.Element(dst_index), src.Element(src_index), dst.type.bytes);
 }
 
-// Rounded, and saturated to the type.
-double ToInteger(double value, AscendC::RoundMode mode, Type type);
+double Round(double value, AscendC::RoundMode mode);
+float Identity(AscendC::ReduceType type);
+float ReduceTree(std::vector<float> lanes, AscendC::ReduceType type);  // adjacent pairs first
 
 // Unlike C's, these give NaN if either operand is.
 inline double Max(double a, double b) { return std::isnan(a) || a > b ? a : b; }

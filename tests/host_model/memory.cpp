@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t KIB = 1024;
 
-// By TPosition. A 950's UB has 8 KiB more, which a kernel may read but not use.
+// By TPosition.
 constexpr int64_t CAPACITY_A2[] = {192 * KIB, 512 * KIB, 64 * KIB, 64 * KIB, 128 * KIB, 1 * KIB};
 constexpr int64_t CAPACITY_950[] = {248 * KIB, 512 * KIB, 64 * KIB, 64 * KIB, 256 * KIB, 4 * KIB};
 
@@ -121,6 +121,8 @@ void FlushScalarCache()
     }
     dirty_bytes.clear();
 }
+
+bool IsInUb(const void* address, int64_t size) { return address >= memories[0] && address <= memories[0] + 248 * KIB - size; }
 
 bool HasDirtyScalars() { return !dirty_bytes.empty(); }
 

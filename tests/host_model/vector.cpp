@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <optional>
 
 #include "internal.h"
 
 using AscendC::DataCopyExtParams;
 using AscendC::PaddingMode;
+using AscendC::ReduceType;
 
 namespace model {
 namespace {
@@ -27,6 +29,32 @@ void Map(const Local& dst, int64_t count, Function function, const Sources&... s
             function(i);
         }
     });
+}
+
+// A tensor, whose repeats are eight blocks of 32 B each, or a scalar.
+struct Operand {
+    int64_t Index(int64_t repeat, int64_t lane) const
+    {
+        const int64_t per_block = 32 / tensor.type.bytes;
+        return (repeat * repeat_stride + lane / per_block * block_stride) * per_block + lane % per_block;
+    }
+    double Get(int64_t repeat, int64_t lane) const { return scalar ? *scalar : tensor.Get(Index(repeat, lane)); }
+
+    Local tensor;
+    int64_t block_stride = 1, repeat_stride = 8;
+    std::optional<double> scalar;
+};
+
+// Without `repeats`, `lanes` is a plain count.
+void Apply(double (*meaning)(double, double), const Operand& dst, const Operand& a, const Operand& b, int64_t lanes,
+           std::optional<int64_t> repeats = {})
+{
+    REQUIRE(!repeats || lanes * dst.tensor.type.bytes <= 256);
+    const auto compute = [=](int64_t i) {
+        const int64_t repeat = i / lanes, lane = i % lanes;
+        dst.tensor.Set(dst.Index(repeat, lane), meaning(a.Get(repeat, lane), b.Get(repeat, lane)));
+    };
+    Map(dst.tensor, repeats.value_or(1) * lanes, compute, a.tensor, b.tensor);
 }
 
 bool CanMove(const Place& place) { return Is950() || place.type.bytes == 2 || place.type.bytes == 4; }
@@ -75,6 +103,39 @@ void Fill(const Local& dst, Value value, int32_t count)
     Map(dst, count, [=](int64_t i) { std::memcpy(dst.Element(i), value.bytes, dst.type.bytes); });
 }
 
+double Round(double value, AscendC::RoundMode mode)
+{
+    REQUIRE(mode == AscendC::RoundMode::CAST_FLOOR || mode == AscendC::RoundMode::CAST_RINT);
+    return mode == AscendC::RoundMode::CAST_FLOOR ? std::floor(value) : std::nearbyint(value);
+}
+
+float Identity(ReduceType type) { return type == ReduceType::SUM ? 0 : type == ReduceType::MAX ? -INFINITY : INFINITY; }
+
+float ReduceTree(std::vector<float> lanes, ReduceType type)
+{
+    for (size_t count = lanes.size() / 2; count > 0; count /= 2) {
+        for (size_t i = 0; i < count; ++i) {
+            const float a = lanes[2 * i], b = lanes[2 * i + 1];
+            lanes[i] = type == ReduceType::SUM ? a + b : type == ReduceType::MAX ? Max(a, b) : Min(a, b);
+        }
+    }
+    return lanes[0];
+}
+
+void Reduce(ReduceType type, const Local& dst, const Local& src, int32_t mask, int32_t repeats,
+            int32_t dst_repeat_stride, int32_t block_stride, int32_t repeat_stride)
+{
+    REQUIRE(IsAt(dst, TPosition::VECCALC, 4) && src.type.bytes == 4 && 1 <= mask && mask <= 64 && repeats <= 255);
+    const auto reduce = [=, rows = Operand{src, block_stride, repeat_stride}](int64_t repeat) {
+        std::vector<float> lanes(64, Identity(type));
+        for (int lane = 0; lane < mask; ++lane) {
+            lanes[lane] = rows.Get(repeat, lane);
+        }
+        dst.Set(repeat * dst_repeat_stride, ReduceTree(lanes, type));
+    };
+    Map(src, repeats, reduce);
+}
+
 }  // namespace model
 
 namespace AscendC {
@@ -121,46 +182,45 @@ void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& off
     Map(dst, count, pick, src, offsets);
 }
 
+// Between floats, the mode rounds to the destination's precision; within one float type, to whole numbers.
 void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count)
 {
-    const bool to_integer = dst.type.fraction_bits == 0;
-    REQUIRE(to_integer || mode == (dst.type.bytes > src.type.bytes ? RoundMode::CAST_NONE : RoundMode::CAST_RINT));
-    const auto convert = [=](int64_t i) { dst.Set(i, to_integer ? ToInteger(src.Get(i), mode, dst.type) : src.Get(i)); };
+    const bool to_integer = dst.type.fraction_bits == 0, to_whole = dst.type.fraction_bits == src.type.fraction_bits;
+    const RoundMode nearest = dst.type.bytes > src.type.bytes ? RoundMode::CAST_NONE : RoundMode::CAST_RINT;
+    REQUIRE(to_integer || to_whole || mode == nearest);
+    const double span = std::ldexp(1, 8 * dst.type.bytes), least = dst.type.is_signed ? -span / 2 : 0;
+    const auto convert = [=](int64_t i) {
+        const double value = to_integer || to_whole ? Round(src.Get(i), mode) : src.Get(i);
+        dst.Set(i, !to_integer ? value : std::isnan(value) ? 0 : std::clamp(value, least, least + span - 1));
+    };
     Map(dst, count, convert, src);
 }
 
-#define DEFINE(name, meaning) \
-    void name(const Local& dst, const Local& src, int32_t count) \
+#define MEANING(meaning) [](double a, double b) -> double { return meaning; }
+#define UNARY(name, meaning) \
+    void name(const Local& dst, const Local& src, int32_t count) { Apply(MEANING(meaning), {dst}, {src}, {src}, count); } \
+    void name(const Local& dst, const Local& src, uint64_t mask, uint8_t repeats, const UnaryRepeatParams& p) \
     { \
-        Map(dst, count, [=](int64_t i) { const double a = src.Get(i); dst.Set(i, meaning); }, src); \
+        const Operand a{src, p.srcBlkStride, p.srcRepStride}; \
+        Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, a, a, mask, repeats); \
     }
-MODEL_UNARY(DEFINE)
-#undef DEFINE
-#define DEFINE(name, meaning) \
-    void name(const Local& dst, const Local& src0, const Local& src1, int32_t count) \
+#define BINARY(name, meaning) \
+    void name(const Local& dst, const Local& a, const Local& b, int32_t count) { Apply(MEANING(meaning), {dst}, {a}, {b}, count); } \
+    void name(const Local& dst, const Local& a, const Local& b, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& p) \
     { \
-        Map(dst, count, [=](int64_t i) { const double a = src0.Get(i), b = src1.Get(i); dst.Set(i, meaning); }, \
-            src0, src1); \
+        Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, {a, p.src0BlkStride, p.src0RepStride}, \
+              {b, p.src1BlkStride, p.src1RepStride}, mask, repeats); \
     }
-MODEL_BINARY(DEFINE)
-#undef DEFINE
-#define DEFINE(name, meaning) \
-    void name(const Local& dst, const Local& src, double b, int32_t count) \
+#define WITH_SCALAR(name, meaning) \
+    void name(const Local& dst, const Local& src, double scalar, int32_t count) \
     { \
-        Map(dst, count, [=](int64_t i) { const double a = src.Get(i); dst.Set(i, meaning); }, src); \
+        Apply(MEANING(meaning), {dst}, {src}, {src, 1, 8, scalar}, count); \
+    } \
+    void name(const Local& dst, const Local& src, double scalar, uint64_t mask, uint8_t repeats, const UnaryRepeatParams& p) \
+    { \
+        Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, {src, p.srcBlkStride, p.srcRepStride}, \
+              {src, 1, 8, scalar}, mask, repeats); \
     }
-MODEL_WITH_SCALAR(DEFINE)
+MODEL_UNARY(UNARY) MODEL_BINARY(BINARY) MODEL_WITH_SCALAR(WITH_SCALAR)
 
 }  // namespace AscendC
-
-double model::ToInteger(double value, AscendC::RoundMode mode, Type type)
-{
-    using AscendC::RoundMode;
-    const double span = std::ldexp(1, 8 * type.bytes), least = type.is_signed ? -span / 2 : 0;
-    const double rounded = mode == RoundMode::CAST_FLOOR ? std::floor(value)
-        : mode == RoundMode::CAST_CEIL                   ? std::ceil(value)
-        : mode == RoundMode::CAST_ROUND                  ? std::round(value)
-        : mode == RoundMode::CAST_TRUNC                  ? std::trunc(value)
-                                                         : std::nearbyint(value);
-    return std::isnan(value) ? 0 : std::clamp(rounded, least, least + span - 1);
-}

@@ -6,6 +6,7 @@
 #pragma once
 #include "model/cube.h"
 #include "model/pipes.h"
+#include "model/registers.h"
 #include "model/tensors.h"
 #include "model/vector.h"
 

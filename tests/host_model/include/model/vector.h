@@ -8,7 +8,23 @@ using model::Global;
 using model::Local;
 
 enum class PaddingMode { Normal, Compact };
-enum class RoundMode { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC, UNKNOWN };
+enum class RoundMode { CAST_NONE, CAST_RINT, CAST_FLOOR, UNKNOWN };
+enum class ReduceType { SUM, MAX, MIN };
+enum class ReduceOrder { ORDER_ONLY_VALUE };
+enum class DivAlgo { PRECISION_0ULP_FTZ_TRUE };
+
+struct DivConfig {
+    DivAlgo algo;
+};
+
+struct UnaryRepeatParams {
+    uint16_t dstBlkStride, srcBlkStride;
+    uint8_t dstRepStride, srcRepStride;
+};
+
+struct BinaryRepeatParams {
+    uint8_t dstBlkStride, src0BlkStride, src1BlkStride, dstRepStride, src0RepStride, src1RepStride;
+};
 
 struct DataCopyExtParams {
     uint16_t blockCount;
@@ -43,6 +59,8 @@ void Load(const Local& dst, const Global& src, AscendC::DataCopyExtParams, Ascen
           AscendC::PaddingMode);
 void Store(const Global& dst, const Local& src, AscendC::DataCopyExtParams, AscendC::PaddingMode);
 void Fill(const Local& dst, Value value, int32_t count);
+void Reduce(AscendC::ReduceType, const Local& dst, const Local& src, int32_t mask, int32_t repeats,
+            int32_t dst_repeat_stride, int32_t block_stride, int32_t repeat_stride);
 
 }  // namespace model
 
@@ -74,17 +92,38 @@ void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count);
 // Each operation, as its name and its meaning for doubles a and b.
 #define MODEL_UNARY(X) X(Abs, std::fabs(a)) X(Exp, std::exp(a)) X(Ln, std::log(a)) X(Sqrt, std::sqrt(a))
 #define MODEL_BINARY(X) \
-    X(Add, a + b) X(Sub, a - b) X(Mul, a * b) X(Div, a / b) X(Max, model::Max(a, b)) X(Min, model::Min(a, b))
+    X(Add, a + b) X(Sub, a - b) X(Mul, a * b) X(Div, a / b) X(Max, model::Max(a, b)) X(Min, model::Min(a, b)) \
+    X(And, int64_t(a) & int64_t(b)) X(Or, int64_t(a) | int64_t(b))
 #define MODEL_WITH_SCALAR(X) X(Adds, a + b) X(Muls, a * b) X(Maxs, model::Max(a, b)) X(Mins, model::Min(a, b))
 
-#define DECLARE(name, meaning) void name(const Local& dst, const Local& src, int32_t count);
-MODEL_UNARY(DECLARE)
+// Each takes either a count, or a mask of so many elements, a number of repeats and their strides.
+#define DECLARE(name, Strides, ...) \
+    void name(const Local& dst, __VA_ARGS__, int32_t count); \
+    void name(const Local& dst, __VA_ARGS__, uint64_t mask, uint8_t repeats, const Strides& strides);
+#define UNARY(name, meaning) DECLARE(name, UnaryRepeatParams, const Local& src)
+#define BINARY(name, meaning) DECLARE(name, BinaryRepeatParams, const Local& src0, const Local& src1)
+#define WITH_SCALAR(name, meaning) DECLARE(name, UnaryRepeatParams, const Local& src, double scalar)
+MODEL_UNARY(UNARY) MODEL_BINARY(BINARY) MODEL_WITH_SCALAR(WITH_SCALAR)
+#undef UNARY
+#undef BINARY
+#undef WITH_SCALAR
 #undef DECLARE
-#define DECLARE(name, meaning) void name(const Local& dst, const Local& src0, const Local& src1, int32_t count);
-MODEL_BINARY(DECLARE)
-#undef DECLARE
-#define DECLARE(name, meaning) void name(const Local& dst, const Local& src, double scalar, int32_t count);
-MODEL_WITH_SCALAR(DECLARE)
-#undef DECLARE
+
+// Every division here is correctly rounded, so the high-precision mode is the plain one.
+template <typename T, const DivConfig&>
+void Div(const Local& dst, const Local& src0, const Local& src1, int32_t count) { Div(dst, src0, src1, count); }
+template <typename T, bool, const DivConfig&>
+void Div(const Local& dst, const Local& src0, const Local& src1, uint64_t mask, uint8_t repeats,
+         const BinaryRepeatParams& strides)
+{
+    Div(dst, src0, src1, mask, repeats, strides);
+}
+
+template <ReduceType type>
+void ReduceRepeat(const Local& dst, const Local& src, int32_t mask, int32_t repeats, int32_t dstRepStride,
+                  int32_t srcBlkStride, int32_t srcRepStride, ReduceOrder)
+{
+    model::Reduce(type, dst, src, mask, repeats, dstRepStride, srcBlkStride, srcRepStride);
+}
 
 }  // namespace AscendC

@@ -1,0 +1,168 @@
+#include <cfloat>
+
+#include "internal.h"
+
+namespace model::reg {
+namespace {
+
+constexpr int LANES = 64;
+
+Place View(const Register& value, Type type)
+{
+    return {TPosition::VECCALC, type, const_cast<uint8_t*>(value.bytes), 0, 0, 256};
+}
+
+double Lane(const Register& value, int lane) { return View(value, type_of<float>).Get(lane); }
+
+// Div and Sqrt take a subnormal for zero.
+double Flushed(double value) { return std::fabs(value) < FLT_MIN ? std::copysign(0.0, value) : value; }
+
+// An element follows the mask bit of its lowest byte.
+template <typename T, typename Function>
+void Map(RegTensor<T>& dst, const MaskReg& mask, Function function, MaskMergeMode mode = MaskMergeMode::ZEROING)
+{
+    RegTensor<T> result = dst;
+    for (int i = 0; i < LANES; ++i) {
+        if (mask.bits[4 * i] || mode == MaskMergeMode::ZEROING) {
+            View(result, type_of<T>).Set(i, mask.bits[4 * i] ? function(i) : 0);
+        }
+    }
+    dst = result;
+}
+
+uint32_t Word(const Register& value, int lane) { return uint32_t(View(value, type_of<uint32_t>).Get(lane)); }
+
+}  // namespace
+
+MaskReg FirstBytes(int64_t count)
+{
+    MaskReg mask;
+    std::memset(mask.bits, true, count);
+    return mask;
+}
+
+void Load(Register& dst, const void* src, LoadDist dist)
+{
+    const int size = dist == LoadDist::DIST_NORM ? 256 : dist == LoadDist::DIST_UNPACK_B16 ? 128 : 4;
+    REQUIRE(IsInUb(src, size) && uintptr_t(src) % (size == 4 ? 4 : 32) == 0);
+    for (int i = 0; i < 256; ++i) {
+        const uint8_t* bytes = static_cast<const uint8_t*>(src);
+        dst.bytes[i] = size != 128 ? bytes[i % size] : i % 4 < 2 ? bytes[i / 4 * 2 + i % 4] : 0;
+    }
+}
+
+void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, int element_bytes)
+{
+    REQUIRE(uintptr_t(dst) % (dist == StoreDist::DIST_FIRST_ELEMENT_B32 ? 4 : 32) == 0);
+    for (int i = 0; i < 256; ++i) {
+        const bool is_packed = dist == StoreDist::DIST_PACK_B32;
+        const bool is_stored = dist == StoreDist::DIST_FIRST_ELEMENT_B32 ? i < 4
+            : is_packed                                                  ? i % 4 < 2 && mask.bits[i / 4 * 4]
+                                                                         : mask.bits[i - i % element_bytes];
+        if (is_stored) {
+            uint8_t* to = static_cast<uint8_t*>(dst) + (is_packed ? i / 4 * 2 + i % 4 : i);
+            REQUIRE(IsInUb(to, 1));
+            *to = src.bytes[i];
+        }
+    }
+}
+
+void Cast(Register& dst, Type to, const Register& src, Type from, const MaskReg& mask, const CastTrait& trait)
+{
+    REQUIRE(to.bytes + from.bytes == 6 && trait.mrgMode == MaskMergeMode::ZEROING);
+    REQUIRE(to.bytes == 4 || (trait.satMode == SatMode::NO_SAT && trait.roundMode == RoundMode::CAST_RINT));
+    const int half = trait.layoutMode == RegLayout::ONE;
+    std::memset(dst.bytes, 0, 256);
+    for (int i = 0; i < LANES; ++i) {
+        const int source = from.bytes == 2 ? 2 * i + half : i;
+        if (mask.bits[source * from.bytes]) {
+            View(dst, to).Set(to.bytes == 2 ? 2 * i + half : i, View(src, from).Get(source));
+        }
+    }
+}
+
+void Truncate(Floats& dst, const Floats& src, const MaskReg& mask, RoundMode mode)
+{
+    Map(dst, mask, [&](int i) { return Round(Lane(src, i), mode); });
+}
+
+// The lane after a maximum or a minimum holds its index, which stands as NaN here: nothing may depend on it.
+void Reduce(Floats& dst, const Floats& src, const MaskReg& mask, ReduceType type)
+{
+    std::vector<float> lanes;
+    for (int i = 0; i < LANES; ++i) {
+        lanes.push_back(mask.bits[4 * i] ? Lane(src, i) : Identity(type));
+    }
+    const double second = type == ReduceType::SUM ? 0 : NAN;
+    Map(dst, FirstBytes(8), [&](int i) { return i ? second : ReduceTree(lanes, type); });
+}
+
+void Compare(MaskReg& dst, const Floats& a, const Floats& b, const MaskReg& mask, CMPMODE mode)
+{
+    MaskReg result;
+    for (int i = 0; i < LANES; ++i) {
+        const double x = Lane(a, i), y = Lane(b, i);
+        const bool holds[] = {x < y, x > y, x == y, x <= y, x >= y, x != y};
+        result.bits[4 * i] = mask.bits[4 * i] && holds[int(mode)];
+    }
+    dst = result;
+}
+
+void Div(Floats& dst, const Floats& a, const Floats& b, const MaskReg& mask)
+{
+    Map(dst, mask, [&](int i) { return Flushed(Flushed(Lane(a, i)) / Flushed(Lane(b, i))); });
+}
+
+#define DEFINE(name, meaning) \
+    void name(Floats& dst, const Floats& src0, const Floats& src1, const MaskReg& mask, MaskMergeMode mode) \
+    { \
+        Map(dst, mask, [&](int i) { const double a = Lane(src0, i), b = Lane(src1, i), d = Lane(dst, i); \
+                                    return meaning; }, mode); \
+    }
+MODEL_REG_BINARY(DEFINE)
+#undef DEFINE
+
+}  // namespace model::reg
+
+namespace AscendC::Reg {
+
+using model::reg::Flushed, model::reg::Lane, model::reg::Map, model::reg::Word;
+
+void Duplicate(Floats& dst, Floats& src, MaskReg& mask)
+{
+    Map(dst, mask, [&](int) { return Lane(src, 0); });
+}
+
+void Select(Floats& dst, Floats& if_set, Floats& if_clear, MaskReg& condition)
+{
+    for (int i = 0; i < 256; ++i) {
+        dst.bytes[i] = (condition.bits[i / 4 * 4] ? if_set : if_clear).bytes[i];
+    }
+}
+
+void And(Words& dst, Words& a, Words& b, MaskReg& mask)
+{
+    Map(dst, mask, [&](int i) { return Word(a, i) & Word(b, i); });
+}
+
+void Or(Words& dst, Words& a, Words& b, MaskReg& mask)
+{
+    Map(dst, mask, [&](int i) { return Word(a, i) | Word(b, i); });
+}
+
+#define DEFINE(name, meaning) \
+    void name(Floats& dst, Floats& src, MaskReg& mask) \
+    { \
+        Map(dst, mask, [&](int i) { const double a = Lane(src, i); return meaning; }); \
+    }
+MODEL_REG_UNARY(DEFINE)
+#undef DEFINE
+#define DEFINE(name, meaning) \
+    void name(Floats& dst, Floats& src, float b, MaskReg& mask) \
+    { \
+        Map(dst, mask, [&](int i) { const double a = Lane(src, i); return meaning; }); \
+    }
+MODEL_WITH_SCALAR(DEFINE)
+#undef DEFINE
+
+}  // namespace AscendC::Reg
