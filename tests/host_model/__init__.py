@@ -70,7 +70,7 @@ def build(project):
     objects = [
         kernels_object(project),
         _compile((project / "harness.cpp").read_text(), f"-I{project}"),
-        _compile(_including(sorted(HERE.glob("*.cpp"))), "-O1"),
+        _compile(_including(sorted(HERE.glob("*.cpp"))), "-Og"),
     ]
     host = _including([*project.glob("*_launch.cpp"), project / "main.cpp"])
     compiler(*FLAGS, *objects, "-o", project / "check", "-x", "c++", text=host)

@@ -135,6 +135,7 @@ void Compare(MaskReg& dst, Floats& a, Floats& b, MaskReg& mask) { model::reg::Co
 template <typename T = float, const DivSpecificMode* = nullptr>
 void Div(Floats& dst, Floats& a, Floats& b, MaskReg& mask) { model::reg::Div(dst, a, b, mask); }
 
+inline void Move(Floats& dst, Floats& src) { dst = src; }
 void Duplicate(Floats& dst, Floats& src, MaskReg& mask);
 void Select(Floats& dst, Floats& if_set, Floats& if_clear, MaskReg& condition);
 void And(Words& dst, Words& a, Words& b, MaskReg& mask);

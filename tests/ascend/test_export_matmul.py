@@ -1,0 +1,82 @@
+"""Exported matrix products, compiled and run on the host model, against NumPy in float64."""
+
+import host_model
+import numpy as np
+import pytest
+from support import BFLOAT16, EXHAUSTIVE, random_floats
+
+import tilewright as tw
+import tilewright.ascend as asc
+from tilewright.ascend.chips import KIB
+
+# Here matrices of some dozen rows already need every kind of tiling.
+SIZES = {"l1_bytes": 96 * KIB, "l0a_bytes": 8 * KIB, "l0b_bytes": 8 * KIB, "l0c_bytes": 16 * KIB}
+CHIPS = [asc.chip(name).derive(cube_cores=2, vector_cores=2, **SIZES) for name in ("ascend950", "ascend910b")]
+both_chips = pytest.mark.parametrize("chip", CHIPS, ids=str)
+TEMPLATES = ["broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_batch"]
+BATCHES_IN_L0, TILES_IN_L0 = (9, 13, 19), (70, 50, 27)
+# The dtype, and whether a and b are transposed. Each pair has loads of its own.
+FORMS = [(dtype, a, b) for a in (0, 1) for b in (0, 1) for dtype in ("float16", "float32")]
+FORMS[2] = (BFLOAT16, 0, 1)
+CASES = [(template, sizes) for template in TEMPLATES for sizes in (BATCHES_IN_L0, TILES_IN_L0)]
+
+
+def operand(shape, dtype, seed, transposed=False):
+    array = random_floats(shape, dtype, seed)
+    return array.swapaxes(-1, -2).copy().swapaxes(-1, -2) if transposed else array
+
+
+def check(chip, folder, a, b, *bias, **options):
+    plan = tw.plan(tw.matmul, a, b, *bias, target=chip, **options)
+    expected = a.astype(np.float64) @ b.astype(np.float64) + sum(x.astype(np.float64) for x in bias)
+    host_model.check_arithmetic(plan, folder, (a, b, *bias), expected)
+    return plan
+
+
+@both_chips
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [(case, form) for case in CASES for form in FORMS] if EXHAUSTIVE else [*zip(CASES, FORMS, strict=True)],
+    ids=str,
+)
+def test_every_template_in_both_l0_modes(chip, case, form, tmp_path):
+    (template, (m, n, k)), (dtype, a_transposed, b_transposed) = case, form
+    a = operand((2, 4, m, k), dtype, 1, a_transposed)
+    b = operand((2, 4 if template == "iter_batch" else 1, k, n), dtype, 2, b_transposed)
+    bias = [] if dtype == BFLOAT16 else [random_floats(n, dtype, 3)]
+    plan = check(chip, tmp_path, a, b, *bias, template=template)
+    assert [kernel.template for kernel in plan.kernels] == [template]
+    if template.startswith("iter"):
+        assert (plan.tiling["iter_batch_l0"] > 1) == ((m, n, k) == BATCHES_IN_L0)
+
+
+@both_chips
+def test_one_compiled_kernel_serves_several_tilings(chip, tmp_path):
+    tilings = set()
+    for number, (batch, m, n, k) in enumerate([(6, 70, 50, 40), (4, 75, 90, 50), (2, 80, 60, 35)]):
+        a, b = operand((batch, m, k), "float16", 1), operand((batch, k, n), "float16", 2)
+        tilings.add(str(check(chip, tmp_path / str(number), a, b, template="broadcast_batch").tiling))
+    assert (len(set(map(host_model.kernels_object, tmp_path.iterdir()))), len(tilings)) == (1, 3)
+
+
+@both_chips
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape", "note"),
+    [
+        ((1, 3, 60, 64), (5, 3, 64, 60), "stays in"),
+        ((40, 2000), (2000, 40), "chunks"),
+        ((3, 1, 50), (3, 50, 33), ""),
+    ],
+    ids=["shared operand", "long k", "one row"],
+)
+def test_other_schedules(chip, a_shape, b_shape, note, tmp_path):
+    plan = check(chip, tmp_path, operand(a_shape, "float16", 1), operand(b_shape, "float16", 2))
+    assert note in str(plan)
+
+
+@both_chips
+def test_a_vector_kernel_and_a_cube_kernel_share_a_temporary(chip, tmp_path):
+    plan = check(chip, tmp_path, operand((2, 40, 60), "float32", 1)[:, ::2, ::-2], operand((30, 20), "f4", 2))
+    assert len(plan.kernels) == 2
+    assert "__vector__" in plan.source()
+    assert "__cube__" in plan.source()
