@@ -199,6 +199,7 @@ def store(t, **fields):
         ("ascend950", "float32", lambda t: t.multiply(align_k=True), "kDirectionAlign"),
         ("ascend950", "float16", lambda t: t.multiply(bias=t.table, accumulate=True), "not both"),
         ("ascend950", "float16", lambda t: asc.mmad(t.sums[128], t.a0, t.b0, 2, 2, 2), "multiple of 1024"),
+        ("ascend950", "float16", lambda t: asc.set_flag(asc.Pipe.S, asc.Pipe.M), "no flag S_M"),
     ],
 )
 def test_a_broken_rule_is_named(target, dtype, emit, message):

@@ -146,7 +146,8 @@ class Speller:
                 yield from ("// " + line.rstrip("\\ \t") for line in text.splitlines())
             case Call(instruction=instruction, result=result):
                 target = "" if result is None else f"const {self.scalar_type(result)} {self(result)} = "
-                yield from f"{target}{instruction.spell(self)};".splitlines()
+                call = instruction.spell(self)
+                yield from (call if call.startswith("{") else f"{target}{call};").splitlines()
             case Declare(var=var, value=value, mutable=mutable):
                 head = f"{'' if mutable else 'const '}{self.scalar_type(var)} {self.name(var.name)}"
                 if var.length is None:

@@ -9,7 +9,7 @@ from tilewright.ascend.export.job import Job
 from tilewright.ascend.export.names import Namespace, camel_case, project_name
 from tilewright.ascend.export.text import block, c_header, comment, function, render
 from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Const, Expr, Op, Var, apply
-from tilewright.ascend.program import Program, walk
+from tilewright.ascend.program import Declare, Program, Statement, walk
 from tilewright.ascend.spelling import Speller
 from tilewright.ascend.tensors import Buffer, Storage
 
@@ -37,6 +37,8 @@ class KernelPrinter(Speller):
         declared = [statement.assigned for statement in walk(program.body) if statement.assigned is not None]
         named: list[Var | Storage] = [*program.params, *program.tensors, *program.buffers, *declared]
         self._names = Namespace([*_BLOCK_CALLS, *(each.name for each in named)], taken=["tiling"])
+        expressions = (expr for statement in walk(program.body) for expr in statement.expressions())
+        self._used = {name for expr in expressions for name in expr.variables()}
         self._pointers = {tensor: self._names.fresh(f"{tensor.name}_gm") for tensor in program.tensors}
         # The dot keeps these two kinds of variable apart from any of the program's.
         self._pitches = {
@@ -58,6 +60,10 @@ class KernelPrinter(Speller):
 
     def pitch(self, buffer: Buffer) -> Expr:
         return self._pitches.get(buffer, buffer.pitch)
+
+    def statement(self, statement: Statement) -> Iterator[str]:
+        if not isinstance(statement, Declare) or statement.var.name in self._used:
+            yield from super().statement(statement)
 
     def tiling_struct(self) -> list[str]:
         if not self.program.params:
@@ -108,9 +114,9 @@ class KernelPrinter(Speller):
         )
 
     def _block_position(self) -> list[str]:
-        expressions = (expr for statement in walk(self.program.body) for expr in statement.expressions())
-        used = {name for expr in expressions for name in expr.variables()}
-        return [f"const int64_t {name} = {call};" for name, call in _BLOCK_CALLS.items() if name in used]
+        return [
+            f"const int64_t {name} = {call};" for name, call in _BLOCK_CALLS.items() if name in self._used
+        ]
 
     def _global_tensors(self) -> Iterator[str]:
         yield ""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from tilewright.ascend.chips import BLOCK_BYTES, Chip, Memory, Pipe
 from tilewright.ascend.errors import ParameterError
-from tilewright.ascend.expr import Scalar
+from tilewright.ascend.expr import Scalar, constant
 from tilewright.ascend.instruction import (
     Access,
     Cost,
@@ -188,12 +188,13 @@ class DataCopyPad(Transfer):
             states[:, start:stop] = State.DEFINED
         values[:, start:stop] = data
 
+    def definitions(self, c: Speller) -> Iterator[str]:
+        if None in (constant(self.src_stride), constant(self.dst_stride)):
+            yield "using DmaStride = decltype(DataCopyExtParams::srcStride);  // it differs between chips"
+
     def spell(self, c: Speller) -> str:
         dtype = self.dst.dtype
-        # The strides are int64_t on a chip with flexible DMA and uint32_t elsewhere.
-        strides = [
-            c.cast("decltype(DataCopyExtParams::srcStride)", s) for s in (self.src_stride, self.dst_stride)
-        ]
+        strides = [c.cast("DmaStride", stride) for stride in (self.src_stride, self.dst_stride)]
         fields = [c.cast("uint16_t", self.block_count), c.cast("uint32_t", self.block_len), *strides, "0"]
         arguments = [c(self.dst), c(self.src), f"DataCopyExtParams{{{', '.join(fields)}}}"]
         if self.is_load:

@@ -11,6 +11,9 @@ from tilewright.ascend.instruction import Cost, Instruction, Operands, Signal, S
 from tilewright.ascend.spelling import Speller
 from tilewright.ascend.tracing import current, emit, emitter
 
+_MISSING_EVENTS = ("S_M", "S_MTE1", "MTE1_S", "S_FIX", "M_MTE3", "MTE3_M", "MTE3_FIX")
+"""The pairs of one core's pipes that `HardEvent` lacks."""
+
 
 @dataclass(frozen=True, eq=False)
 class Synchronisation(Instruction):
@@ -32,18 +35,23 @@ class Flag(Synchronisation):
     destination: Pipe
     id: Scalar = 0
 
+    @property
+    def event(self) -> str:
+        return f"{self.source.name}_{self.destination.name}"
+
     def validate(self, chip: Chip) -> None:
         self.require_pipes(self.source, self.destination)
         self.require_integers("id")
         if self.source is self.destination:
             raise ParameterError(f"{self.name} joins two pipes; within one, use pipe_barrier")
+        if self.event in _MISSING_EVENTS:
+            raise UnsupportedInstructionError(f"Ascend C has no flag {self.event}: go by way of a third pipe")
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_range("id", a.id, 0, chip.flag_ids - 1)
 
     def spell(self, c: Speller) -> str:
-        event = f"HardEvent::{self.source.name}_{self.destination.name}"
-        return f"{self.name}<{event}>({c.cast('int32_t', self.id)})"
+        return f"{self.name}<HardEvent::{self.event}>({c(self.id)})"
 
 
 class SetFlag(Flag):
@@ -86,7 +94,7 @@ class Mutex(Synchronisation):
         self.require_range("id", a.id, 0, chip.mutex_ids - 1)
 
     def spell(self, c: Speller) -> str:
-        return f"Mutex::{self.name}<PIPE_{self.holder.name}>({c.cast('uint8_t', self.id)})"
+        return f"Mutex::{self.name}<PIPE_{self.holder.name}>({c(self.id)})"
 
 
 class Lock(Mutex):
