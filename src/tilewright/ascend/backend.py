@@ -8,13 +8,14 @@ from tilewright.ascend.chips import CHIPS, Chip, chip
 from tilewright.ascend.copy.planner import plan_copy
 from tilewright.ascend.export import project
 from tilewright.ascend.export.schedule import job_of_schedule
+from tilewright.ascend.fused.planner import plan_map_reduce
 from tilewright.ascend.kernel import AscendKernel
 from tilewright.ascend.matmul.planner import plan_matmul
-from tilewright.ascend.matmul.schedule import plan_staged
+from tilewright.ascend.schedule import plan_staged
 from tilewright.ascend.timing.profile import Profile
 from tilewright.core.backend import Options, Schedule
 from tilewright.core.copy import Copy, MetadataCopy
-from tilewright.core.errors import ArgumentError, UnsupportedError
+from tilewright.core.errors import ArgumentError
 from tilewright.core.matmul import Matmul
 from tilewright.core.program import Program, Work
 
@@ -35,7 +36,7 @@ class AscendBackend:
             return plan_copy(work, self.chip, options)
         if isinstance(work, Matmul):
             return plan_matmul(work, self.chip, options.template)
-        raise UnsupportedError(f"{self.chip} has no kernel for {work}")
+        return plan_map_reduce(work, self.chip, options)
 
     def profile(self, schedule: Schedule, **options: Any) -> Profile:
         kernels = cast(tuple[AscendKernel, ...], schedule.kernels)

@@ -58,6 +58,8 @@ class AscendKernel:
     workspace_bytes: int = 0
     sample_data: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """What a profile assumes of the GM tensors, by name, on whose contents the control flow depends."""
+    dumps: Sequence[tuple[str, Callable[[], str]]] = ()
+    """For `Plan.dump`: each pass's name, and a function that lists what it left."""
 
     def load(self) -> Callable[..., object]:
         return self._simulate

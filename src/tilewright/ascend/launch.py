@@ -19,7 +19,7 @@ from tilewright.ascend.program import Program
 from tilewright.ascend.simulator.core import simulate
 from tilewright.ascend.tensors import Global, Storage
 from tilewright.ascend.timing.profile import Profile, model
-from tilewright.ascend.timing.recorder import record
+from tilewright.ascend.timing.recorder import record, record_first
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 
 _ESTIMATE_STEPS = 400_000
@@ -110,6 +110,10 @@ class Launch:
             names = ", ".join(tensor.name for tensor in tensors)
             raise ArgumentError(f"{taker} takes {len(tensors)} arrays ({names}), not {len(arrays)}")
         return {tensor: self._flatten(tensor, array) for tensor, array in zip(tensors, arrays, strict=True)}
+
+    def estimate_us(self) -> float:
+        """The modelled time if every block were like the first. That is quick, for a planner's search."""
+        return model(self.binding, record_first(self.binding, Budget())).time_us
 
     def _flatten(self, tensor: Global, array: NDArray[Any]) -> NDArray[Any]:
         if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype:

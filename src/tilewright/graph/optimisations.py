@@ -22,9 +22,12 @@ class Optimised:
     chains: tuple[tuple[int, ...], ...] = ()  # ROW values that are computed together, in registers
     notes: tuple[str, ...] = ()
     dumps: tuple[tuple[str, Callable[[], str]], ...] = ()
+    in_chunks: bool = False  # whether the target takes each row in several chunks
+    cached_per_row: tuple[int, ...] = ()  # broadcasts of a row's inputs, made for its first chunk only
 
     def listing(self) -> str:
-        groups = [("cached", self.cached)] * bool(self.cached) + [("chain", chain) for chain in self.chains]
+        caches = [("cached", self.cached), ("cached per row", self.cached_per_row)]
+        groups = [group for group in caches if group[1]] + [("chain", chain) for chain in self.chains]
         return "\n".join([self.work.listing(), *(f"  {kind} {_names(values)}" for kind, values in groups)])
 
 
@@ -67,8 +70,32 @@ def broadcast_cse(kernel: Optimised, limits: Limits) -> tuple[Optimised, str]:
 
 
 def input_cache(kernel: Optimised, limits: Limits) -> tuple[Optimised, str]:
-    """Cache the ends of the chains that stay the same from each row to the next, such as a norm's weight."""
-    work = kernel.work
+    """Cache the ends of the chains that stay the same from each row to the next, such as a norm's weight.
+
+    If rows are taken in chunks, the chains that stay the same from chunk to chunk are cached as well.
+    """
+    work, outcomes = kernel.work, []
+    per_row = _broadcast_inputs(work) if kernel.in_chunks else ()
+    try:
+        kernel = replace(kernel, cached=_shared_by_rows(work, limits))
+        outcomes.append(f"{_names(kernel.cached)} reused from row to row")
+    except Ineligible:
+        if not per_row:
+            raise
+    if per_row:
+        limits.check_cache(work, per_row)
+        outcomes.append(f"{_names(per_row)} reused from chunk to chunk")
+    return replace(kernel, cached_per_row=per_row), "; ".join(outcomes)
+
+
+def _broadcast_inputs(work: MapReduce) -> tuple[int, ...]:
+    """The broadcasts of ROW values that need no reduction."""
+    body, depths = work.body, sweeps_before(work.body)
+    broadcasts = (value for value, x in enumerate(body) if x.op is Op.BROADCAST and not depths[value])
+    return tuple(value for value in broadcasts if body[body[value].args[0]].level is Level.ROW)
+
+
+def _shared_by_rows(work: MapReduce, limits: Limits) -> tuple[int, ...]:
     if not work.kept:
         raise Ineligible("there is only one row")
     invariant = invariant_values(work)
@@ -77,7 +104,7 @@ def input_cache(kernel: Optimised, limits: Limits) -> tuple[Optimised, str]:
     if not cached:
         raise Ineligible("every input changes from row to row")
     limits.check_cache(work, cached)
-    return replace(kernel, cached=cached), f"{_names(cached)} reused from row to row"
+    return cached
 
 
 def invariant_values(work: MapReduce) -> set[int]:
@@ -130,9 +157,11 @@ KERNEL_PASSES = (
 )
 
 
-def optimise(work: MapReduce, limits: Limits, disable: frozenset[str]) -> Optimised:
+def optimise(
+    work: MapReduce, limits: Limits, disable: frozenset[str], *, in_chunks: bool = False
+) -> Optimised:
     """Run the passes that are not disabled, with a note on what became of each."""
-    kernel = Optimised(work, dumps=(("partition", work.listing),))
+    kernel = Optimised(work, dumps=(("partition", work.listing),), in_chunks=in_chunks)
     for run in KERNEL_PASSES:
         name = run.__name__
         try:

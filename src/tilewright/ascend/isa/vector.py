@@ -30,7 +30,9 @@ from tilewright.ascend.tracing import emit
 MAX_REPEATS = 255
 MAX_REPEAT_STRIDE = 255
 PRECISE_DIV_INSTRUCTIONS = 30
-"""Correct rounding is a software sequence around the 1 ulp Div: so many, besides its constants."""
+PRECISE_DIV_CHAIN = 12
+PRECISE_DIV_LATENCY_CYCLES = 95
+"""Correct rounding is a software sequence around the 1 ulp Div: its length, depth and latency."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,7 +124,7 @@ class Arithmetic(VectorCall):
         scalar = [] if a.scalar is None else [as_element(a.scalar, self.dst.dtype)]
         return self.operation.function(*operands, *scalar)
 
-    def repeat_cycles(self, a: Operands, chip: Chip) -> float:
+    def cost_of(self, times: int, a: Operands, chip: Chip) -> Cost:
         timing, cycles = chip.timing, 1.0
         if len(a.sources) == 2:
             apart, period = a.sources[0].address - a.sources[1].address, timing.bank_period_bytes
@@ -130,7 +132,9 @@ class Arithmetic(VectorCall):
             cycles += timing.second_source_cycles + (1 if shares_banks else 0)
         if self.operation.is_transcendental:
             cycles = max(cycles, REPEAT_BYTES / self.dst.dtype.itemsize / timing.transcendental_lanes)
-        return timing.precise_div_cycles if self.operation.is_precise else cycles
+        if self.operation.is_precise:
+            return vector_cost(chip, times * timing.precise_div_cycles + PRECISE_DIV_LATENCY_CYCLES)
+        return vector_cost(chip, times * cycles)
 
     def definitions(self, c: Speller) -> Iterator[str]:
         if self.operation.is_precise:
@@ -166,7 +170,7 @@ class Elementwise(Arithmetic):
         carry_filler(machine, destination, sources)
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return vector_cost(chip, repeats(a.count * self.dst.dtype.itemsize) * self.repeat_cycles(a, chip))
+        return self.cost_of(repeats(a.count * self.dst.dtype.itemsize), a, chip)
 
     def spell(self, c: Speller) -> str:
         return self.spell_call(c, "<float, PRECISE_DIV>", c.cast("int32_t", self.count))
@@ -248,7 +252,7 @@ class Repeated(Arithmetic):
         machine.states(destination)[...] = states
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return vector_cost(chip, a.times * self.repeat_cycles(a, chip))
+        return self.cost_of(a.times, a, chip)
 
     def spell(self, c: Speller) -> str:
         strides = ", ".join(c.cast("uint8_t", s) for s in (*self.block_strides, *self.repeat_strides))

@@ -122,6 +122,13 @@ def record(
     return Recording(list(recorder.indices), sequences, in_unison, recorder.is_exact, recorder.guessed)
 
 
+def record_first(binding: Binding, budget: Budget) -> Recording:
+    """A recording in which the first block stands for all."""
+    recorder = _Recorder(binding, {}, budget, exact=False)
+    sequences = [recorder.record_block(0)] * binding.blocks
+    return Recording(list(recorder.indices), sequences, frozenset(), False, recorder.guessed)
+
+
 class _Costed(NamedTuple):
     step: Step
     indices: tuple[int, ...]

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from tilewright.ascend.errors import KernelError, ParameterError, UnsupportedInstructionError
 from tilewright.ascend.expr import Const, Expr, Op, Scalar, Var, apply, as_int, to_float
 from tilewright.ascend.isa.reduce import Kind, reducer
-from tilewright.ascend.isa.vector import PRECISE_DIV_INSTRUCTIONS
+from tilewright.ascend.isa.vector import PRECISE_DIV_INSTRUCTIONS, PRECISE_DIV_LATENCY_CYCLES
 from tilewright.ascend.isa.vf import statements as vf
 from tilewright.ascend.isa.vf.call import Function, VectorFunctionCall
 from tilewright.ascend.isa.vf.statements import ADD, MULTIPLY, Demand, Mask, Operation, Register, Unit
@@ -30,7 +30,7 @@ FLOAT32: DType = np.dtype(np.float32)
 _NARROW_FLOATS = (np.dtype(np.float16), BFLOAT16)
 _EXP = Demand(Unit.TRANSCENDENTAL, 16)
 _DIV = Demand(Unit.TRANSCENDENTAL, 17)
-_PRECISE_DIV = Demand(Unit.ARITHMETIC, 95, PRECISE_DIV_INSTRUCTIONS)  # Div, then 11 dependent steps
+_PRECISE_DIV = Demand(Unit.ARITHMETIC, PRECISE_DIV_LATENCY_CYCLES, PRECISE_DIV_INSTRUCTIONS)
 _BITS = "reinterpret_cast<Reg::RegTensor<uint32_t>&>"
 _COMPARISONS = {
     "<": ("LT", np.less),
@@ -38,6 +38,10 @@ _COMPARISONS = {
     "==": ("EQ", np.equal),
     "!=": ("NE", np.not_equal),
 }
+
+
+class RegisterError(ParameterError):
+    """A VF needs more registers than there are."""
 
 
 def _plain(name: str, function: Any, demand: Demand = ADD, definition: str | None = None) -> Operation:
@@ -265,7 +269,7 @@ class VectorFunction:
         registers, masks = _peak_demand(body)
         if registers > MAX_REGISTERS or masks > MAX_MASKS:
             raise _located(
-                ParameterError(
+                RegisterError(
                     f"the VF {name} keeps {registers} registers and {masks} masks alive at once, "
                     f"and there are {MAX_REGISTERS} and {MAX_MASKS}: split it"
                 )

@@ -1,0 +1,1 @@
+"""Fused kernels: a `MapReduce` as a tile program."""

@@ -1,0 +1,51 @@
+"""Planning a program, with the extra kernels that its products and fused kernels need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilewright.ascend.chips import Chip
+from tilewright.ascend.fused.planner import TEMPLATES as FUSED_TEMPLATES
+from tilewright.ascend.fused.staging import REPACKING, stage_operands
+from tilewright.ascend.kernel import AscendKernel
+from tilewright.ascend.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
+from tilewright.ascend.matmul.staging import stage_products
+from tilewright.core.backend import Options, Schedule
+from tilewright.core.mapreduce import MapReduce
+from tilewright.core.matmul import Matmul
+from tilewright.core.program import Program, Work
+
+
+def plan_staged(
+    program: Program, chip: Chip, options: Options, plan_work: Callable[[Work, Options], AscendKernel]
+) -> Schedule:
+    """Plan each step alone, with the kernels that bring its operands into a form that it can take.
+
+    A forced template applies to the last product or the last fused kernel, if it is one of theirs, and
+    otherwise to the last step.
+    """
+    program, reasons = stage_products(program, chip)
+    program = replace(program, buffers=list(program.buffers))
+    staged = []
+    for index, step in enumerate(program.steps):
+        for each in stage_operands(step, program, chip) if isinstance(step.work, MapReduce) else [step]:
+            is_added = type(each.work) is not type(step.work)
+            staged.append((each, REPACKING if is_added else reasons.get(index)))
+    program.steps = [step for step, _ in staged]
+    family = (
+        Matmul
+        if options.template in MATMUL_TEMPLATES
+        else MapReduce
+        if options.template in FUSED_TEMPLATES
+        else object
+    )
+    own = [index for index, step in enumerate(program.steps) if isinstance(step.work, family)]
+    forced = own[-1] if own else len(staged) - 1
+    kernels = []
+    for index, (step, reason) in enumerate(staged):
+        kernel = plan_work(step.work, options if index == forced else replace(options, template=None))
+        kernels.append(
+            replace(kernel, notes=[f"added because {reason}", *kernel.notes]) if reason else kernel
+        )
+    return Schedule(program, tuple(kernels))
