@@ -21,8 +21,11 @@ class Track(NamedTuple):
     """The timeline of a set of like blocks. Its spans are laid out only if a trace is asked for."""
 
     label: str
+    blocks: tuple[int, ...]
     start_us: float
     cycle_us: float
+    cycles: float
+    """How long each of the blocks takes."""
     spans: Callable[[], list[Span]]
 
 
@@ -32,6 +35,10 @@ class Profile:
 
     time_us: float
     """From the launch until the last block ends."""
+    launch_us: float
+    """The part of that before the first instruction."""
+    bandwidths: Mapping[str, float]
+    """Microseconds for which the traffic would fill each bandwidth that the cores share: "HBM" and "L2"."""
     pipes: Mapping[str, float]
     """Microseconds for which each pipe has work in flight, on the core where that is longest."""
     instructions: Mapping[str, int]
@@ -53,6 +60,8 @@ class Profile:
             time_us += part.time_us
         return Profile(
             time_us=time_us,
+            launch_us=sum(part.launch_us for part in parts),
+            bandwidths=_add(part.bandwidths for part in parts),
             pipes=_add(part.pipes for part in parts),
             instructions=_add(part.instructions for part in parts),
             pipe_instructions=_add(part.pipe_instructions for part in parts),
@@ -135,7 +144,8 @@ def model(binding: Binding, recording: Recording) -> Profile:
         return [each * competitors for each in cycles]
 
     memory = MemorySystem(binding, recording)
-    shares = [core_cycles(memory.hbm_cycles), core_cycles(memory.l2_cycles)]
+    bandwidths = {"HBM": memory.hbm_cycles, "L2": memory.l2_cycles}
+    shares = [core_cycles(chip_cycles) for chip_cycles in bandwidths.values()]
 
     def lay_out(steps: Steps, *, traced: bool = False) -> Timeline:
         buses = [Bus(cycles, timing.idle_credit) for cycles in shares]
@@ -151,6 +161,11 @@ def model(binding: Binding, recording: Recording) -> Profile:
     calls = [(step, step.site, count) for step, count in recording.totals if step.site is not None]
     return Profile(
         time_us=start_us + cycle_us * max(by_core({steps: line.end for steps, line in timelines.items()})),
+        launch_us=start_us,
+        bandwidths={
+            name: cycle_us * sum(count * chip_cycles(step) for step, count in recording.totals)
+            for name, chip_cycles in bandwidths.items()
+        },
         pipes={
             pipe.name: cycle_us * max(by_core({steps: line.busy[pipe] for steps, line in timelines.items()}))
             for pipe in program.core.pipes
@@ -162,7 +177,14 @@ def model(binding: Binding, recording: Recording) -> Profile:
         ),
         is_exact=recording.is_exact,
         tracks=tuple(
-            Track(_label(program.name, blocks), start_us, cycle_us, functools.partial(spans, steps))
+            Track(
+                _label(program.name, blocks),
+                tuple(blocks),
+                start_us,
+                cycle_us,
+                timelines[steps].end,
+                functools.partial(spans, steps),
+            )
             for steps, blocks in like_blocks.items()
         ),
     )
