@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, overload
 
 import numpy as np
@@ -97,9 +97,25 @@ class Fused:
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name if it is a decorated definition, which hides the function itself. Plans do not travel."""
         name = getattr(self, "__qualname__", "")
-        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        if is_named and self.__module__ != "__main__":
             return name
-        return Fused, (self._function, self.target, self.disable)
+        return Fused, (self._findable if is_named else self._function, self.target, self.disable)
+
+    @functools.cached_property
+    def _findable(self) -> Callable[..., Any]:
+        """The function under a name that leads to it, which is this property's.
+
+        A script's functions go by name under pickle, as multiprocessing needs, and by value under
+        cloudpickle, whose workers have never seen the script.
+        """
+        fn = self._function
+        if not isinstance(fn, FunctionType):
+            return fn
+        twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+        twin.__kwdefaults__ = fn.__kwdefaults__
+        twin.__qualname__ = f"{fn.__qualname__}._findable"
+        return twin
 
     def __repr__(self) -> str:
         return f"<fused {self._operator.name} for {self.target}>"

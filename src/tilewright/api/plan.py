@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from tilewright.api.request import Request
 from tilewright.api.runner import Runner
 from tilewright.api.samples import take_sample
 from tilewright.api.targets import Target, backend_for
-from tilewright.core.arrays import is_tensor, take_in
+from tilewright.api.trees import flatten, unflatten
+from tilewright.core.arrays import is_tensor, layout_of, take_in
 from tilewright.core.backend import OPTIMISATIONS, Kernel, Options
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.core.layout import Layout
@@ -36,7 +38,7 @@ def plan(
     call = capture(op, args, op_kwargs)
     disabled = as_optimisations(disable) | getattr(op, "disable", frozenset())
     target = getattr(op, "target", "cpu") if target is None else target
-    return Plan(op, op_kwargs, call, target, Options(template, disabled))
+    return Plan(op, args, op_kwargs, call, target, Options(template, disabled))
 
 
 def as_optimisations(names: str | Iterable[str]) -> frozenset[str]:
@@ -50,9 +52,17 @@ class Plan:
     """The kernels chosen for one operator, layouts and target. Made by `tw.plan`."""
 
     def __init__(
-        self, op: Callable[..., Any], op_kwargs: dict[str, Any], call: Call, target: Target, options: Options
+        self,
+        op: Callable[..., Any],
+        args: tuple[Any, ...],
+        op_kwargs: dict[str, Any],
+        call: Call,
+        target: Target,
+        options: Options,
     ) -> None:
         self._op = op
+        self._specs = _as_specs(call, (args, {"out": op_kwargs["out"]} if "out" in op_kwargs else {}))
+        self._target = target
         self._op_kwargs = {name: value for name, value in op_kwargs.items() if name != "out"}
         self._operator = call.operator
         self._request = call.request()
@@ -77,6 +87,16 @@ class Plan:
                 self._runners.clear()
             self._runners[key] = runner
         return runner(arrays, handles, call.scalars)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A plan travels as its request, and is made again for the machine that it arrives on."""
+        args, out = self._specs
+        options = {
+            "target": self._target,
+            "template": self._options.template,
+            "disable": self._options.disable,
+        }
+        return partial(plan, self._op, *args, **options, **self._op_kwargs, **out), ()
 
     def _as_planned(self, request: Request) -> Request:
         """The planned request with the outs of `request`, which must differ in nothing else but scalars."""
@@ -221,6 +241,14 @@ class Plan:
 
     def _heading(self) -> str:
         return f"{self._operator.name}({', '.join(map(str, self._request.inputs))}) on {self.target}"
+
+
+def _as_specs(call: Call, arguments: Any) -> Any:
+    """`arguments` with a spec in place of each of the call's arrays, so that they are not kept alive."""
+    identities = {id(array) for array in call.inputs + call.outs}
+    arrays: list[Any] = []
+    tree = flatten(arguments, lambda value: id(value) in identities, arrays)
+    return unflatten(tree, map(layout_of, arrays))
 
 
 def _layout_to_dict(layout: Layout) -> dict[str, Any]:
