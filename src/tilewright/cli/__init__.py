@@ -6,6 +6,9 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.demo import demo
+from tilewright.cli.machine import cache, targets
+from tilewright.cli.planning import export, plan, run
+from tilewright.cli.profiling import profile
 from tilewright.cli.terminal import reporting_mistakes
 
 __all__ = ["app"]
@@ -33,5 +36,13 @@ def _main(
     """Plan, profile, run and export tensor kernels, for this CPU and for Ascend chips."""
 
 
-for _command in (demo,):
-    app.command()(reporting_mistakes(_command))
+# A negative number must pass as an argument. `calls.parse` refuses the options that this lets through.
+_TAKES_A_CALL = {"ignore_unknown_options": True}
+
+app.command()(reporting_mistakes(demo))
+app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(plan))
+app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(profile))
+app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(run))
+app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(export))
+app.command()(reporting_mistakes(targets))
+app.command()(reporting_mistakes(cache))

@@ -1,6 +1,7 @@
 """What every command says, and where: results on standard output, progress and mistakes on standard error."""
 
 import functools
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -64,3 +65,7 @@ def show(results: Table) -> None:
     if not console.is_terminal:
         console.width = 200  # a pipe has no edge at which to wrap
     console.print(results)
+
+
+def show_json(data: object) -> None:
+    print(json.dumps(data, indent=2))

@@ -17,3 +17,7 @@ def size(count_bytes: float) -> str:
 
 def _three_digits(amount: float) -> str:
     return f"{amount:.3g}" if amount < 999 else f"{amount:.0f}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -6,6 +6,7 @@ import stat
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
@@ -54,15 +55,26 @@ def write(key: str, payload: bytes) -> None:
             trim(MAX_BYTES)
 
 
-def trim(max_bytes: int) -> None:
-    """Delete the oldest entries until the rest fit."""
-    entries = []
+class Entry(NamedTuple):
+    written_ns: int
+    size_bytes: int
+    path: Path
+
+
+def entries() -> list[Entry]:
+    """What the folder holds of ours, newest first."""
+    found = []
     for path in folder().glob("*" + _SUFFIX):
         with suppress(OSError):
             status = path.stat()
-            entries.append((status.st_mtime_ns, status.st_size, path))
+            found.append(Entry(status.st_mtime_ns, status.st_size, path))
+    return sorted(found, reverse=True)
+
+
+def trim(max_bytes: int) -> None:
+    """Delete the oldest entries until the rest fit."""
     kept_bytes = 0
-    for _, size_bytes, path in sorted(entries, reverse=True):
+    for _, size_bytes, path in entries():
         kept_bytes += size_bytes
         if kept_bytes > max_bytes:
             path.unlink(missing_ok=True)

@@ -1,0 +1,161 @@
+"""From the words of a command line to a call of an operator or of a function in the user's file."""
+
+import difflib
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tilewright as tw
+from tilewright.cli import files, spelling
+from tilewright.core.dtypes import DType
+
+OPERATORS = (
+    *("broadcast_to", "tile", "contiguous", "copy", "view_copy", "matmul"),
+    *("layer_norm", "rms_norm", "softmax", "log_softmax", "rsqrt", "erf", "sigmoid"),
+)
+
+_ARRAY_PARAMETERS = {"x", "weight", "bias", "a", "b", "dst", "src", "out"}  # of those operators
+_KEYWORD = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
+_PLANS_OWN = ("target", "template", "disable")
+
+
+@dataclass(frozen=True)
+class Call:
+    """Its arrays are NumPy's where they were read from files, and specs where only a shape was given."""
+
+    operator: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    file: Path | None = None  # that the function came from
+
+    @property
+    def own_target(self) -> Any:
+        return getattr(self.operator, "target", "cpu")
+
+    def plan(self, target: Any, template: str | None, disable: Iterable[str]) -> tw.Plan:
+        names = [name.strip() for names in disable for name in names.split(",")]
+        with _blaming(self.file):
+            return tw.plan(
+                self.operator, *self.args, target=target, template=template, disable=names, **self.kwargs
+            )
+
+    def run(self, plan: tw.Plan) -> Any:
+        with _blaming(self.file):
+            return plan(*self.args, **self.kwargs)
+
+
+def parse(name: str, words: Sequence[str], dtype: str) -> Call:
+    """`dtype` is that of the shapes that name none."""
+    operator, file = _load(name) if ".py" in name.lower() else (_operator(name), None)
+    signature = inspect.signature(operator)
+    positions = iter(signature.parameters)
+    default_dtype = spelling.dtype(dtype)
+    args, kwargs = [], {}
+    for word in spelling.rejoined(words):
+        if re.match(r"--|-[A-Za-z]$", word):
+            raise tw.ArgumentError(f"there is no option {word}; an operator's arguments are NAME=VALUE")
+        match = _KEYWORD.fullmatch(word)
+        keyword, text = (match[1], match[2]) if match else (None, word)
+        if keyword in _PLANS_OWN or keyword in kwargs:
+            fix = "is given twice" if keyword in kwargs else f"is an option: write --{keyword} {text}"
+            raise tw.ArgumentError(f"{keyword} {fix}")
+        if file is None:
+            is_array = (keyword or next(positions, "")) in _ARRAY_PARAMETERS and text.lower() != "none"
+        else:
+            is_array = _looks_like_array(text, is_named=keyword is not None)
+        argument = _argument(text, is_array, default_dtype)
+        if file is None and isinstance(argument, str):
+            raise tw.ArgumentError(f"{word!r}: expected a number, a list of integers, true, false or none")
+        if keyword is None:
+            args.append(argument)
+        else:
+            kwargs[keyword] = argument
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        takes = ", ".join(parameter for parameter in signature.parameters if parameter not in _PLANS_OWN)
+        raise tw.ArgumentError(f"{name}: {error}; it takes {takes or 'nothing'}") from None
+    return Call(operator, tuple(args), kwargs, file)
+
+
+def _looks_like_array(text: str, is_named: bool) -> bool:
+    """A user's function does not say which arguments are arrays, and `768` could be either."""
+    if is_named:
+        return re.match(r"[\w.]*\[|[-\d^]+[xX*\N{MULTIPLICATION SIGN}]|[(\d].*(:|\.T$)", text) is not None
+    value = spelling.value(text)
+    return isinstance(value, str | tuple) or (type(value) is int and value >= 0)
+
+
+def _argument(text: str, is_array: bool, default_dtype: DType) -> Any:
+    if files.is_reference(text):
+        return files.read(text)
+    if not is_array:
+        return spelling.value(text)
+    layout = spelling.layout(text, default_dtype)
+    if layout is None:
+        raise tw.ArgumentError(
+            f"{text!r} is neither a shape, such as 8x768 or 8x768:fp16, nor a file that ends in "
+            + ", ".join(files.SUFFIXES)
+        )
+    return layout
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    """`layer_norm`, `layer-norm` and `LayerNorm` are one."""
+    by_letters = {known.replace("_", ""): known for known in OPERATORS}
+    letters = re.sub("[-_]", "", name.lower().removeprefix("tw."))
+    if letters not in by_letters:
+        close = difflib.get_close_matches(letters, by_letters, n=1)
+        hint = f" Did you mean {by_letters[close[0]]}?" if close else ""
+        raise tw.ArgumentError(
+            f"there is no operator {name!r}.{hint} Name one of {', '.join(OPERATORS)}, or FILE.py:FUNCTION."
+        )
+    operator: Callable[..., Any] = getattr(tw, by_letters[letters])
+    return operator
+
+
+def _load(reference: str) -> tuple[tw.Fused, Path]:
+    """Import `FILE.py:FUNCTION` as a script is run, with its folder on the path, but not as `__main__`."""
+    match = re.fullmatch(r"(.*\.py)::?(\w+)", reference)
+    if match is None:
+        raise tw.ArgumentError(f"{reference!r} does not name a function: write FILE.py:FUNCTION")
+    file, name = Path(match[1]).expanduser().absolute(), match[2]
+    if not file.is_file():
+        raise tw.ArgumentError(f"there is no file {match[1]}")
+    spec = importlib.util.spec_from_file_location(f"_tilewright_file_{file.stem}", file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(file.parent))
+    with _blaming(file):
+        spec.loader.exec_module(module)
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == spec.name]
+        raise tw.ArgumentError(f"{match[1]} has no function {name!r}; it has {', '.join(own) or 'none'}")
+    return function if isinstance(function, tw.Fused) else tw.fuse(function), file
+
+
+@contextmanager
+def _blaming(file: Path | None) -> Iterator[None]:
+    """Report an exception of the user's own code by its line. What that code prints stays out of results."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except tw.Error:
+        raise
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        if frames:
+            line, problem = frames[-1].lineno, str(error)
+        elif isinstance(error, SyntaxError):
+            line, problem = error.lineno, error.msg
+        else:
+            raise
+        raise tw.ArgumentError(f"{file}:{line or 1}: {type(error).__name__}: {problem}") from None

@@ -1,0 +1,45 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+from tilewright.ascend.chips import ASCEND950, CHIPS
+from tilewright.cli.calls import OPERATORS, Call
+from tilewright.core.backend import OPTIMISATIONS
+from tilewright.core.errors import ArgumentError
+
+Operator = Annotated[
+    str, typer.Argument(metavar="OPERATOR", help=f"{', '.join(OPERATORS)}; or FILE.py:FUNCTION.")
+]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="ARGUMENT",
+        show_default=False,
+        help="Its arguments, in order or as NAME=VALUE. An array is a shape (8x768, 8,768, '[8, 768]') or a "
+        "file (x.npy, model.safetensors:NAME), and may be followed by :DTYPE, :T or :permute=0,2,1.",
+    ),
+]
+Dtype = Annotated[str, typer.Option("--dtype", "-d", help="Of the shapes that name none: fp16, bf16, ...")]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", "-t", help=f"cpu, {', '.join(CHIPS)}.", show_default="cpu"),
+]
+Chip = Annotated[
+    str | None, typer.Option("--target", "-t", help=f"{' or '.join(CHIPS)}.", show_default=ASCEND950.name)
+]
+Template = Annotated[str | None, typer.Option(help="Force this template. `plan` lists them.")]
+Disable = Annotated[
+    list[str] | None, typer.Option(help=f"Turn off an optimisation: {', '.join(OPTIMISATIONS)}.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def chip_for(call: Call, target: str | None) -> object:
+    """The target of a command that only makes sense for Ascend."""
+    if target is None:
+        return ASCEND950 if str(call.own_target).lower() == "cpu" else call.own_target
+    if target.lower() not in CHIPS:
+        raise ArgumentError(f"--target must be an Ascend chip here: {' or '.join(CHIPS)}, not {target!r}")
+    return target

@@ -1,0 +1,142 @@
+"""`tilewright plan`, `run` and `export`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import tilewright as tw
+from tilewright.cli import calls, files, options, units
+from tilewright.cli.terminal import show_json, working
+from tilewright.core.integers import ceil_div
+from tilewright.core.layout import Layout
+
+
+def plan(
+    operator: options.Operator,
+    arguments: options.Arguments = None,
+    dtype: options.Dtype = "float32",
+    target: options.Target = None,
+    template: options.Template = None,
+    disable: options.Disable = None,
+    source: Annotated[bool, typer.Option("--source", help="Print the LLVM IR or the Ascend C.")] = False,
+    dump: Annotated[bool, typer.Option("--dump", help="Print the graph after each pass.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show the kernels that a call would launch, and why each template was or was not chosen.
+
+    Example: tilewright plan layer_norm 8x768 768 768 eps=1e-6 --dtype fp16
+    """
+    if source + dump + as_json > 1:
+        raise tw.ArgumentError("give only one of --source, --dump and --json")
+    call = calls.parse(operator, arguments or (), dtype)
+    with working("Planning"):
+        planned = call.plan(target, template, disable or ())
+        text = planned.source() if source else planned.dump() if dump else str(planned)
+    if as_json:
+        show_json(planned.to_dict())
+    else:
+        print(text)
+
+
+def run(
+    operator: options.Operator,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .npy, .npz or .safetensors file.")],
+    arguments: options.Arguments = None,
+    target: options.Target = None,
+    template: options.Template = None,
+    disable: options.Disable = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run an operator on arrays in files, and write its results to a file.
+
+    Example: tilewright run rms_norm x.npy model.safetensors:norm.weight -o y.npy
+    """
+    files.check_writable(output, files.SUFFIXES)
+    with working("Reading"):
+        call = calls.parse(operator, arguments or (), "float32")
+    if shapes := _shapes(call):
+        raise tw.ArgumentError(f"{list(shapes[0].shape)} is a shape, and run needs data: name a file")
+    with working("Running"):
+        planned = call.plan(target, template, disable or ())
+        results = call.run(planned)
+    if call.operator is tw.layer_norm and isinstance(results, tuple):
+        results = dict(zip(("y", "mean", "var", "rstd"), results, strict=True))
+    arrays = dict(_named(results, "" if isinstance(results, dict) else "result"))
+    with working(f"Writing {output}"):
+        files.write(output, arrays)
+    if as_json:
+        described = {name: {"shape": x.shape, "dtype": str(x.dtype)} for name, x in arrays.items()}
+        show_json({"version": 1, "file": str(output), "target": planned.target, "arrays": described})
+    else:
+        print(f"{output}: " + ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in arrays.items()))
+
+
+def export(
+    operator: options.Operator,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The project's folder.")],
+    arguments: options.Arguments = None,
+    dtype: options.Dtype = "float32",
+    target: options.Chip = None,
+    template: options.Template = None,
+    disable: options.Disable = None,
+    name: Annotated[str | None, typer.Option(help="The prefix of its files and symbols.")] = None,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Make up data for arrays given as shapes.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
+) -> None:
+    """Write an Ascend C project. Given data, it comes with the results that its host program must find.
+
+    Example: tilewright export softmax 64x1000:fp16 --sample -o softmax
+    """
+    call = calls.parse(operator, arguments or (), dtype)
+    with working("Exporting"):
+        planned = call.plan(options.chip_for(call, target), template, disable or ())
+        if sample:
+            call = _with_random_data(call)
+        data = (None, None) if _shapes(call) else (call.args, call.kwargs)
+        try:
+            planned.export(output, *data, name=name, overwrite=overwrite)
+        except FileExistsError as error:
+            raise tw.ArgumentError(str(error).replace("overwrite=True", "--overwrite")) from None
+    has_data = (
+        "without data to check it on; --sample adds some" if _shapes(call) else "with data to check it on"
+    )
+    print(f"{output}: {units.count(len(planned.kernels), 'kernel')} for {planned.target}, {has_data}")
+
+
+def _with_random_data(call: calls.Call) -> calls.Call:
+    generator = np.random.default_rng(0)
+
+    def fill(value: Any) -> Any:
+        if not isinstance(value, Layout):
+            return value
+        start, stop = value.byte_range
+        count = ceil_div(stop - start, value.dtype.itemsize)
+        is_integer = value.dtype.kind in "biu"
+        data = (
+            generator.integers(0, 100, count) if is_integer else generator.standard_normal(count, np.float32)
+        )
+        return np.ndarray(value.shape, value.dtype, data.astype(value.dtype), -start, value.strides)
+
+    kwargs = {name: fill(value) for name, value in call.kwargs.items()}
+    return replace(call, args=tuple(map(fill, call.args)), kwargs=kwargs)
+
+
+def _named(results: Any, name: str) -> Iterator[tuple[str, files.Array]]:
+    """The arrays in nested results, each under its keys, fields or positions joined by dots."""
+    if hasattr(results, "_asdict"):
+        results = results._asdict()
+    if isinstance(results, dict | tuple | list):
+        for key, item in results.items() if isinstance(results, dict) else enumerate(results):
+            yield from _named(item, f"{name}.{key}" if name else str(key))
+    elif results is not None:
+        yield name, np.asarray(results)
+
+
+def _shapes(call: calls.Call) -> list[Layout]:
+    return [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Layout)]

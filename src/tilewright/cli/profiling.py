@@ -1,0 +1,92 @@
+"""`tilewright profile`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tilewright.ascend.chips import CHIPS
+from tilewright.cli import calls, files, options, units
+from tilewright.cli.analysis import Analysis, path_name
+from tilewright.cli.terminal import show, show_json, table, working
+from tilewright.core.backend import OPTIMISATIONS
+
+
+def profile(
+    operator: options.Operator,
+    arguments: options.Arguments = None,
+    dtype: options.Dtype = "float32",
+    target: options.Chip = None,
+    template: options.Template = None,
+    disable: options.Disable = None,
+    compare: Annotated[
+        str | None,
+        typer.Option(
+            help="Show a second plan beside it: name a template, a chip, or an optimisation to drop."
+        ),
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a self-contained page with the timeline.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write the first plan's timeline for Perfetto.")] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Extrapolate nothing, however long it takes.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Model a call's time on an Ascend chip, and say what limits it. It needs no data.
+
+    Example: tilewright profile contiguous 4096x4096:fp16:T --compare linear --html report.html
+    """
+    for path in filter(None, (html, trace)):
+        files.check_writable(path)
+    call = calls.parse(operator, arguments or (), dtype)
+    chip, disabled = options.chip_for(call, target), disable or []
+    variants = [(chip, template, disabled)]
+    if compare in OPTIMISATIONS:
+        variants.append((chip, template, [*disabled, compare]))
+    elif compare is not None:
+        variants.append(
+            (compare, template, disabled) if compare.lower() in CHIPS else (chip, compare, disabled)
+        )
+    with working("Modelling"):
+        analyses = [Analysis.of(call.plan(*variant), variant[2], exact=exact) for variant in variants]
+        if trace:
+            with files.replacing(trace) as draft:
+                analyses[0].profile.save_trace(draft)
+        if html:
+            from tilewright.cli.report import render  # only this needs Jinja, which is slow to import
+
+            with files.replacing(html) as draft:
+                draft.write_text(render(analyses), encoding="utf-8")
+    if as_json:
+        show_json({"version": 1, "modelled": True, "profiles": [each.to_dict() for each in analyses]})
+        return
+    _summarise(analyses)
+    for path in filter(None, (html, trace)):
+        print(f"Wrote {path}")
+
+
+def _summarise(analyses: Sequence[Analysis]) -> None:
+    print(analyses[0].call)
+    results = table("Modelled, not measured", "", *(f">{analysis.label}" for analysis in analyses))
+
+    def add(
+        name: Callable[[str], str], columns: list[Mapping[str, Any]], spell: Callable[[Any], str]
+    ) -> None:
+        for key in dict.fromkeys(key for column in columns for key in column):
+            results.add_row(name(key), *(spell(column[key]) if key in column else "" for column in columns))
+        results.add_section()
+
+    profiles = [analysis.profile for analysis in analyses]
+    add(str, [{"Time": profile.time_us} for profile in profiles], units.duration)
+    add(
+        lambda unit: unit if unit == "Launch" else f"{unit} busy",
+        [a.busy_us for a in analyses],
+        units.duration,
+    )
+    add(path_name, [profile.traffic for profile in profiles], units.size)
+    add(str, [profile.instructions for profile in profiles], "{:,}".format)
+    show(results)
+    for analysis in analyses:
+        sampled = "" if analysis.profile.is_exact else " (Extrapolated from a sample.)"
+        print(f"{analysis.label}: {analysis.bottleneck.explanation}{sampled}")

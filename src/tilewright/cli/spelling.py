@@ -1,0 +1,122 @@
+"""Shapes, dtypes, views and plain values, as people type them."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from tilewright.core.dtypes import DType, as_dtype
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.core.layout import Layout, spec
+
+_SEPARATOR = re.compile(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+")
+_INTEGER = re.compile(r"(-?\d{1,30})(?:\^(\d{1,2}))?")
+_DTYPE_FIRST = re.compile(r"([A-Za-z][\w.]*)\s*(\[.*?\])(.*)")
+_WORDS = {"true": True, "false": False, "none": None}
+
+# NumPy counts the width in "f16" and "i8" in bytes, and everybody else in bits.
+_DTYPE_NAMES = {
+    "float": "float32",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{sign[0]}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
+
+
+def rejoined(words: Iterable[str]) -> Iterator[str]:
+    """Undo the shell's splitting of an unquoted `[8, 768]` or `8, 768`."""
+    pending = ""
+    for word in words:
+        pending += word
+        if pending.endswith(",") or sum(map(pending.count, "[(")) > sum(map(pending.count, "])")):
+            pending += " "
+        else:
+            yield pending
+            pending = ""
+    if pending:
+        yield pending.rstrip()
+
+
+def integers(text: str) -> tuple[int, ...] | None:
+    """`8x768`, `8,768`, `[8, 768]`, `(768,)` or `2^20x4`; None if the text is anything else."""
+    inner = text.strip()
+    if inner[:1] + inner[-1:] in ("[]", "()"):
+        inner = inner[1:-1].strip()
+        if not inner:
+            return ()
+    numbers = []
+    for part in _SEPARATOR.split(inner.removesuffix(",")):
+        if not (match := _INTEGER.fullmatch(part)):
+            return None
+        numbers.append(int(match[1]) ** int(match[2] or 1))
+    return tuple(numbers)
+
+
+def dtype(text: str) -> DType:
+    name = re.sub(r"^(torch|numpy|np)\.", "", text.strip().lower())
+    name = _DTYPE_NAMES.get(name, name)
+    if re.fullmatch(r"[a-z]\w{2,}", name):  # not NumPy's one-letter codes, which a slip would hit
+        with suppress(ArgumentTypeError):
+            if (found := as_dtype(name)).itemsize and not found.hasobject:
+                return found
+    raise ArgumentError(f"{text!r} is not a dtype such as fp32, fp16, bf16, float64, int8 or bool")
+
+
+def value(text: str) -> Any:
+    """A number, a truth value, None, a tuple of integers or any Python literal; failing those, the text."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if (numbers := integers(text)) is not None:
+        return numbers[0] if _INTEGER.fullmatch(text.strip()) else numbers
+    for read in (float, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    return text
+
+
+def layout(text: str, default_dtype: DType) -> Layout | None:
+    """`SHAPE[:DTYPE][:VIEW]` or `DTYPE[SHAPE][:VIEW]`; None if the text does not start with a shape."""
+    if match := _DTYPE_FIRST.fullmatch(text):
+        text = f"{match[2]}:{match[1]}{match[3]}"
+    first, *fields = re.sub(r"\.T$", ":T", text).split(":")
+    if (shape := integers(first)) is None:
+        return None
+    named, views = dtype_and_views(fields)
+    result = spec(shape, named or default_dtype)
+    for view in views:
+        if view.startswith("strides="):
+            result = spec(result.shape, result.dtype, _integers_of(view))
+        else:
+            order = permutation(view, result.ndim)
+            result = Layout(
+                tuple(result.shape[i] for i in order), tuple(result.strides[i] for i in order), result.dtype
+            )
+    return result
+
+
+def dtype_and_views(fields: Sequence[str]) -> tuple[DType | None, list[str]]:
+    """Sort what follows a shape or a file."""
+    views = [field for field in fields if field == "T" or "=" in field]
+    dtypes = [dtype(field) for field in fields if field not in views]
+    if len(dtypes) > 1:
+        raise ArgumentError(f"an array has one dtype, not {' and '.join(map(str, dtypes))}")
+    return next(iter(dtypes), None), views
+
+
+def permutation(view: str, rank: int) -> tuple[int, ...]:
+    """The order of axes that `T` or `permute=0,2,1` stands for."""
+    if view == "T":
+        return tuple(reversed(range(rank)))
+    if not view.startswith("permute="):
+        raise ArgumentError(f"{view!r} is not a view: write T, permute=0,2,1 or, after a shape, strides=4,32")
+    order = tuple(axis + rank * (axis < 0) for axis in _integers_of(view))
+    if sorted(order) != list(range(rank)):
+        raise ArgumentError(f"{view} must name each of the array's {rank} axes once, counting from 0")
+    return order
+
+
+def _integers_of(view: str) -> tuple[int, ...]:
+    numbers = integers(view.partition("=")[2])
+    if numbers is None:
+        raise ArgumentError(f"{view!r} must end in integers, such as 0,2,1")
+    return numbers

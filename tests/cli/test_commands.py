@@ -1,0 +1,103 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+TRANSPOSED = tw.spec((512, 512), "float16", (2, 1024))
+
+
+def test_the_demo_runs_without_torch():
+    script = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('tilewright')"
+    done = subprocess.run([sys.executable, "-c", script, "demo"], capture_output=True, text=True, check=True)
+    for expected in ("Broadcast", "View copy", "Matmul", "Fused norm", "ascend950", "ascend910b", "modelled"):
+        assert expected in done.stdout
+
+
+def test_the_demo_notices_a_wrong_result(cli, monkeypatch):
+    monkeypatch.setattr(tw, "matmul", lambda a, b: a @ b * 1.001)
+    with pytest.raises(tw.InternalError, match="differs from NumPy"):
+        cli("demo")
+
+
+def test_plan_prints_what_the_library_does(cli):
+    plan = tw.plan(tw.softmax, tw.spec((8, 768), "bf16"), axis=0, disable="input_cache")
+    line = "plan softmax 8x768:bf16 axis=0 --disable input_cache"
+    assert cli(line).stdout == f"{plan}\n"
+    assert cli(f"{line} --source").stdout == f"{plan.source()}\n"
+    assert cli(f"{line} --dump").stdout == f"{plan.dump()}\n"
+
+
+@pytest.mark.parametrize(
+    ("other", "options"),
+    [("linear", {"target": "ascend950", "template": "linear"}), ("Ascend910B", {"target": "ascend910b"})],
+)
+def test_profile_compares_two_plans(cli, other, options):
+    printed = json.loads(
+        cli(f"profile contiguous 512x512:fp16:T --compare {other} --json --trace t.json").stdout
+    )
+    plans = [tw.plan(tw.contiguous, TRANSPOSED, **each) for each in ({"target": "ascend950"}, options)]
+    assert [each["time_us"] for each in printed["profiles"]] == [plan.profile().time_us for plan in plans]
+    assert [each["traffic"]["ub_to_gm"] for each in printed["profiles"]] == [512 * 512 * 2] * 2
+    assert json.loads(Path("t.json").read_text())["traceEvents"]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("contiguous 8x8", "Bound by the launch"),
+        ("contiguous 2^26", "Bound by HBM"),
+        ("contiguous 2048x2048:T --template linear", "Short or misaligned rows"),
+        ("contiguous 8192x8192:uint8:T -t ascend910b", "Bound by V"),
+        ("view_copy 4000 2000,2000 1,1 0 2^22 2000,2000 2000,1 0", "Bound by S"),
+        ("matmul 4096x4096 4096x4096 -d fp16", "Bound by M "),
+        ("contiguous 0x8", "nothing to launch"),
+    ],
+)
+def test_profile_names_the_bottleneck(cli, line, words):
+    assert words in cli(f"profile {line}").stdout
+
+
+def test_targets(cli):
+    found = json.loads(cli("targets --json").stdout)
+    assert found["cpu"]["threads"] == tw.get_num_threads()
+    assert found["ascend910b"]["ub_bytes"] == 192 * 1024
+    assert "192 KiB" in cli("targets").stdout
+
+
+def test_clearing_the_cache_removes_only_kernels(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    assert "0 kernels" in cli("cache").stdout
+    Path("cache").mkdir()
+    Path("cache/a.kernel").write_bytes(bytes(100))
+    Path("cache/notes.txt").touch()
+    assert json.loads(cli("cache show --json").stdout)["bytes"] == 100
+    assert "removed 1 kernel, 100 B" in cli("cache clear").stdout
+    assert [path.name for path in Path("cache").iterdir()] == ["notes.txt"]
+
+
+def test_version(cli):
+    assert cli("--version").stdout == f"tilewright {tw.__version__}\n"
+
+
+def test_export(cli, refusal):
+    assert "--sample adds" in cli("export contiguous 512x512:fp16:T -o bare --name flip").stdout
+    tw.plan(tw.contiguous, TRANSPOSED, target="ascend950").export("direct", name="flip")
+    assert {p.name: p.read_bytes() for p in Path("bare").iterdir()} == {
+        p.name: p.read_bytes() for p in Path("direct").iterdir()
+    }
+    assert "--overwrite" in refusal("export contiguous 8x8 -o bare")
+    cli("export contiguous 8x8 -o bare --overwrite")
+
+
+@pytest.mark.parametrize("array", ["x.npy:T", "5x3:int16:strides=2,10 --sample"])
+def test_export_with_data(cli, array):
+    np.save("x.npy", np.arange(15, dtype=np.int16).reshape(3, 5))
+    cli(f"export contiguous {array} -t ascend910b -o project")
+    given, expected = (np.fromfile(path, np.int16) for path in sorted(Path("project/data").iterdir()))
+    assert len(set(given)) > 5
+    np.testing.assert_array_equal(expected, given.reshape(3, 5).T.ravel())
