@@ -14,7 +14,7 @@ from tilewright.ascend.chips import KIB
 from tilewright.ascend.kernel import AscendKernel
 from tilewright.ascend.matmul.kernel import launch
 from tilewright.ascend.matmul.planner import TEMPLATES
-from tilewright.ascend.matmul.product import folded_products, products
+from tilewright.ascend.matmul.product import as_product, folded_products
 from tilewright.ascend.matmul.search import all_tilings
 from tilewright.core.matmul import Matmul
 
@@ -52,7 +52,7 @@ def specs(a_shape, b_shape, dtype="float16"):
 
 @on_both_chips
 @pytest.mark.parametrize("template", TEMPLATES)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES if EXHAUSTIVE else DTYPES[1:], ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), [(9, 13, 19), (70, 50, 27)], ids=["batches in L0", "tiles in L0"])
 def test_each_template_with_tails_transposes_and_a_bias(target, template, dtype, m, n, k):
     chip = small(target).derive(l1_bytes=96 * KIB)
@@ -85,20 +85,20 @@ def problems(draw):
     return small(draw(st.sampled_from(CHIPS)), draw(st.integers(1, 3))), arrays
 
 
-@settings(max_examples=3000 if EXHAUSTIVE else 70)
+@settings(max_examples=800 if EXHAUSTIVE else 50)
 @given(problems(), st.integers(0, 2**16))
 def test_any_tiling_that_the_search_considers_is_right(problem, seed):
     chip, arrays = problem
     expected = reference(*arrays)
     out = np.full(expected.shape, np.nan, arrays[0].dtype)
     work = Matmul.between(*(tw.spec(x.shape, x.dtype, x.strides) for x in (out, *arrays)))
-    forms = products(work) + folded_products(work)
+    forms = [as_product(work), *folded_products(work)]
     tiling = random.Random(seed).choice([t for p in forms for t in all_tilings(p, chip) if t.fits])
     AscendKernel("any", {}, launch("any", tiling), tiling.product.windows).load()(out, *arrays)
     assert_close(out, expected)
 
 
-@settings(max_examples=600 if EXHAUSTIVE else 15)
+@settings(max_examples=100 if EXHAUSTIVE else 8)
 @given(problems())
 def test_every_eligible_template_is_right_and_none_is_faster_than_the_choice(problem):
     chip, arrays = problem

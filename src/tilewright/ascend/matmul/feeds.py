@@ -41,6 +41,7 @@ def spans(k: Builder, axis: str, total: Expr, step: Expr, *, several: bool) -> I
 
 @contextlib.contextmanager
 def each(k: Builder, name: str, count: Scalar, *, several: bool) -> Iterator[Expr]:
+    """Repeat the block `count` times. Unless there may be `several`, no loop is written."""
     with k.loop(name, count) if several else contextlib.nullcontext(Const(0)) as index:
         yield index
 
@@ -126,6 +127,7 @@ class Feed:
         self._l1 = Ring(k, f"{name}_l1", dtype, l1_count * self._l1_matrix, Memory.L1, form.l1_slots)
         self._l0 = Ring(k, f"{name}_l0", dtype, l0_count * self._l0_matrix, memory, form.l0_slots)
         self._keeper = Keeper(k, name) if form.is_kept else None
+        self._l1_rows: Expr = Const(0)  # of the matrices that `fetch` brought last
 
     def _matrices(self, batches: Expr) -> Expr:
         return batches if self._form.is_grouped else Const(1)
@@ -143,7 +145,10 @@ class Feed:
         with keeper.refresh(ring, item) if keeper else contextlib.nullcontext(ring.advance()) as dst:
             if form.is_grouped and not form.copies_each_matrix:
                 nd2nz(
-                    *(dst, src, rows, columns),
+                    dst,
+                    src,
+                    rows,
+                    columns,
                     src_row_pitch=self._pitch,
                     dst_rows=self._l1_rows,
                     matrices=batches,
@@ -180,16 +185,15 @@ class Feed:
 
     def _load(self, dst: Tensor, src: Tensor, first_row: Expr, rows: Expr, columns: Expr) -> None:
         k, transpose, width = self._k, self._form.transposed, self._width
-        down = ceil_div(rows, FRACTAL_ROWS)
         # Only squares of 16 x 16 can be turned, which in float32 are two fractals.
-        across = (
-            ceil_div(columns, FRACTAL_ROWS) * (FRACTAL_ROWS // width)
-            if transpose
-            else ceil_div(columns, width)
-        )
+        unit = FRACTAL_ROWS if transpose else width
+        down, across = ceil_div(rows, FRACTAL_ROWS), ceil_div(columns, unit) * (unit // width)
         if k.chip.has_matrix_loads:
             load_data_2d_v2(
-                *(dst, src, down, across),
+                dst,
+                src,
+                down,
+                across,
                 src_pitch=self._l1_rows // FRACTAL_ROWS,
                 dst_pitch=ceil_div(columns, FRACTAL_ROWS) if transpose else down,
                 m_start=first_row // FRACTAL_ROWS,

@@ -69,7 +69,7 @@ def iter_batch_broadcast(product: Product, chip: Chip) -> Tiling:
     most, extent = min(room, _batches_per_core(product, chip)), product.batch[-1]
     group = max(divisor for divisor in range(1, most + 1) if extent % divisor == 0)
     if group < 2:
-        raise Ineligible(f"no group of 2 to {most} batches divides the last batch axis, of {extent}")
+        raise Ineligible(f"no group size above 1 and up to {most} divides the last batch axis, of {extent}")
     fits_once = size.a <= chip.l0a_bytes and size.b <= chip.l0b_bytes and size.sums <= chip.l0c_bytes // 4
     return _tiling(product, chip, group, _batches_in_half_l0(size, chip) > 0 or fits_once)
 

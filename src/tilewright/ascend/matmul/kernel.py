@@ -54,11 +54,17 @@ class Form(NamedTuple):
 
 
 def launch(name: str, tiling: Tiling) -> Launch:
+    # An axis of one item needs no coordinate.
+    axes = [axis for axis in tiling.order if tiling.counts[axis] > 1] or [tiling.group_axis]
+    program, values = _build(_form(name, tiling, axes)), _parameters(tiling, axes)
+    return Launch(program, tiling.blocks, **{param.name: values[param.name] for param in program.params})
+
+
+def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
     product, l1, l0, group_axis = tiling.product, tiling.l1, tiling.l0, tiling.group_axis
-    axes = [axis for axis in tiling.order if tiling.counts[axis] > 1] or [group_axis]
     roles = {len(product.batch): "m", len(product.batch) + 1: "n"}
     roles |= {group_axis: "group"} if l1.batches > 1 else {}
-    form = Form(
+    return Form(
         name,
         tiling.chip,
         dtype=product.a.dtype,
@@ -75,6 +81,11 @@ def launch(name: str, tiling: Tiling) -> Launch:
         l0_has_batches=l0.batches > 1,
         stores_each_matrix=not 0 < product.out.batch_strides[group_axis] <= MAX_PITCH,
     )
+
+
+def _parameters(tiling: Tiling, axes: list[int]) -> dict[str, Any]:
+    """Every parameter that the kernel may have, in any form."""
+    product, l1, l0, group_axis = tiling.product, tiling.l1, tiling.l0, tiling.group_axis
     values: dict[str, Any] = {"m": product.m, "n": product.n, "k": product.k, "items": tiling.items}
     values |= {"a_run": tiling.runs[0], "b_run": tiling.runs[1], "bias_run": tiling.bias_run}
     for level, tile in (("l1", l1), ("l0", l0)):
@@ -90,8 +101,7 @@ def launch(name: str, tiling: Tiling) -> Launch:
                 f"{role}_pitch": operand.pitch,
                 f"{role}_batch_stride": operand.batch_strides[group_axis],
             }
-    program = _build(form)
-    return Launch(program, tiling.blocks, **{param.name: values[param.name] for param in program.params})
+    return values
 
 
 def _factor_form(tiling: Tiling, side: int) -> FactorForm:
@@ -141,8 +151,8 @@ class _Kernel:
         ]
 
         def feed(name: str, factor: FactorForm, axis: str, memory: Memory) -> Feed:
-            tiles = (Extents(tile["group"], tile[axis], tile["k"]) for tile in (l1, l0))
-            return Feed(k, name, form.dtype, factor, next(tiles), next(tiles), memory)
+            in_l1, in_l0 = (Extents(tile["group"], tile[axis], tile["k"]) for tile in (l1, l0))
+            return Feed(k, name, form.dtype, factor, in_l1, in_l0, memory)
 
         self._out = declare(k, "out", form.out_dtype, is_output=True)
         self._out_pitch, self._out_batch_stride = k.param("out_pitch"), k.param("out_batch_stride")
@@ -158,8 +168,8 @@ class _Kernel:
     def write(self) -> None:
         k, form, l0 = self._k, self._form, self._l0
         items = k.param("items")
-        bounds = (*deal(k, items), 1) if form.consecutive else (k.block_index, items, k.block_count)
-        with k.loop("item", bounds[0], bounds[1], bounds[2]) as index:
+        first, stop = deal(k, items) if form.consecutive else (k.block_index, items)
+        with k.loop("item", first, stop, 1 if form.consecutive else k.block_count) as index:
             item = self._locate(index)
             if not form.is_chunked:
                 self._fetch(item, Span(Const(0), self._total["k"]))

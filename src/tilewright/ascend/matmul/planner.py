@@ -10,11 +10,11 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernel import AscendKernel
 from tilewright.ascend.matmul.iter_batch import broadcast_axes, iter_batch, iter_batch_broadcast
 from tilewright.ascend.matmul.kernel import launch
-from tilewright.ascend.matmul.product import A, folded_products, products
+from tilewright.ascend.matmul.product import A, as_product, folded_products
 from tilewright.ascend.matmul.search import broadcast_batch, shared_batch
 from tilewright.ascend.matmul.tiling import Tiling
 from tilewright.core.backend import Ineligible, choose_template
-from tilewright.core.errors import UnsupportedError
+from tilewright.core.errors import InternalError, UnsupportedError
 from tilewright.core.matmul import Matmul
 
 TEMPLATES = ("broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_batch")
@@ -25,7 +25,9 @@ _Templates: TypeAlias = dict[str, Callable[[], list[Tiling]]]
 @functools.lru_cache(maxsize=256)
 def plan_matmul(work: Matmul, chip: Chip, template: str | None) -> AscendKernel:
     """The kernel for a product that `stage_products` has left to the cube."""
-    (product,) = products(work)
+    product = as_product(work)
+    if product is None:
+        raise InternalError(f"stage_products has left strides that the cube cannot take, in {work!r}")
     shortlists: list[Callable[[], list[Tiling]]] = [
         lambda: broadcast_batch(product, chip),
         lambda: [iter_batch(product, chip)],

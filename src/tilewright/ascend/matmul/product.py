@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Product:
 
     @classmethod
     def of(cls, work: Matmul, *, swapped: bool = False) -> Product | None:
-        """None if the strides are not the cube's. `swapped` says that `work` is `transpose` of the step's."""
+        """None if the strides are not the cube's. `swapped` says that the step has a and b the other way."""
         batch, m, n, k = work.batch, work.m, work.n, work.k
         out = _operand(work.out, OUT, batch, m, n, may_transpose=False)
         a = _operand(work.a, B if swapped else A, batch, m, k)
@@ -55,7 +56,7 @@ class Product:
         bias = None if work.bias is None else _operand(_turn(work.bias), BIAS, batch, n, 1)
         if out is None or a is None or b is None or out.pitch > MAX_OUT_PITCH:
             return None
-        return cls(batch or (1,), k, out, a, b, bias)
+        return None if work.bias and not bias else cls(batch or (1,), k, out, a, b, bias)
 
     @property
     def m(self) -> int:
@@ -97,21 +98,23 @@ def fits_bias_table(work: Matmul, bias: Matrices, chip: Chip) -> bool:
     return is_one_row(work, bias) and is_dense and bias.dtype.name in chip.bias_dtypes
 
 
-def products(work: Matmul) -> list[Product]:
-    """The ways in which the kernel can take the work as it is; (a @ b).T = b.T @ a.T gives a second one."""
-    ways = [Product.of(work), None if work.bias else Product.of(transpose(work), swapped=True)]
-    return [way for way in ways if way is not None][:1]
+def as_product(work: Matmul) -> Product | None:
+    """The work as the kernel can take it, if it can: directly, or as (a @ b).T = b.T @ a.T."""
+    ways = (Product.of(way, swapped=swapped) for way, swapped in _orientations(work))
+    return next(filter(None, ways), None)
 
 
 def folded_products(work: Matmul) -> list[Product]:
     """The same work with batch axes joined to the rows of one factor, where they share the other."""
-    ways = [(work, False)] if work.bias else [(work, False), (transpose(work), True)]
-    folded = [Product.of(fold, swapped=swapped) for way, swapped in ways if (fold := _fold(way)) is not way]
-    return [product for product in folded if product is not None]
+    folds = [(fold, swapped) for way, swapped in _orientations(work) if (fold := _fold(way)) is not way]
+    return [product for fold, swapped in folds if (product := Product.of(fold, swapped=swapped))]
 
 
-def transpose(work: Matmul) -> Matmul:
-    return Matmul(work.batch, work.n, work.m, work.k, _turn(work.out), _turn(work.b), _turn(work.a))
+def _orientations(work: Matmul) -> Iterator[tuple[Matmul, bool]]:
+    """The work and its transpose, each with whether a and b are swapped. A bias must stay a row."""
+    yield work, False
+    if work.bias is None:
+        yield Matmul(work.batch, work.n, work.m, work.k, _turn(work.out), _turn(work.b), _turn(work.a)), True
 
 
 def _turn(matrices: Matrices) -> Matrices:
@@ -119,6 +122,14 @@ def _turn(matrices: Matrices) -> Matrices:
 
 
 def _fold(work: Matmul) -> Matmul:
+    for axis in reversed(range(len(work.batch))):
+        rows_go_on = all(x.batch_strides[axis] == work.m * x.row_stride for x in (work.out, work.a))
+        if work.b.batch_strides[axis] == 0 and (work.m == 1 or rows_go_on):
+            work = _join_to_rows(work, axis)
+    return work
+
+
+def _join_to_rows(work: Matmul, axis: int) -> Matmul:
     def without(values: tuple[int, ...]) -> tuple[int, ...]:
         return values[:axis] + values[axis + 1 :]
 
@@ -126,19 +137,15 @@ def _fold(work: Matmul) -> Matmul:
         row_stride = matrices.batch_strides[axis] // work.m
         return matrices._replace(batch_strides=without(matrices.batch_strides), row_stride=row_stride)
 
-    for axis in reversed(range(len(work.batch))):
-        rows_go_on = all(x.batch_strides[axis] == work.m * x.row_stride for x in (work.out, work.a))
-        if work.b.batch_strides[axis] == 0 and (work.m == 1 or rows_go_on):
-            work = replace(
-                work,
-                batch=without(work.batch),
-                m=work.m * work.batch[axis],
-                out=join(work.out),
-                a=join(work.a),
-                b=work.b._replace(batch_strides=without(work.b.batch_strides)),
-                bias=work.bias and join(work.bias),
-            )
-    return work
+    return replace(
+        work,
+        batch=without(work.batch),
+        m=work.m * work.batch[axis],
+        out=join(work.out),
+        a=join(work.a),
+        b=work.b._replace(batch_strides=without(work.b.batch_strides)),
+        bias=None if work.bias is None else join(work.bias),
+    )
 
 
 def _pitch(matrices: Matrices, rows: int, columns: int) -> int | None:

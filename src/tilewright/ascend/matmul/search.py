@@ -20,6 +20,7 @@ _EXTENTS = (16, 32, 64, 128, 256, 512, 1024)
 """Powers of two, so that tiles start on whole sectors of GM if the rows do."""
 _CHUNK_STEPS = (1, 2, 4, 8)
 """How many `l0` tiles along k one load into L1 may hold."""
+_FEW_GROUPS = 7
 _SHORTLIST_LENGTH = 3
 _MOST_STEPS_TO_COMPARE = 1000
 """The estimate errs at a pipeline's ends. In a longer launch they matter little, and a profile costs more."""
@@ -97,7 +98,7 @@ def _group_sizes(extent: int, batch_count: int, chip: Chip) -> list[int]:
     """Powers of two, and the sizes that give every core a few groups."""
     most = min(extent, chip.l1_bytes // 2 // FRACTAL_BYTES)
     sizes = [2**power for power in range(most.bit_length() + 1)]
-    sizes += [ceil_div(batch_count, chip.cube_cores * groups) for groups in range(1, 8)]
+    sizes += [ceil_div(batch_count, chip.cube_cores * groups) for groups in range(1, _FEW_GROUPS + 1)]
     return sorted({_even_share(extent, min(size, most)) for size in sizes})
 
 
