@@ -15,6 +15,7 @@ CLASSES = {
     "batched_16bit": "matmuls",
     "large": "matmuls",
     "fused": "fused",
+    "models": "models",
 }
 
 

@@ -1,0 +1,101 @@
+"""Which nodes of an ATen graph become kernels, and why the others are left to PyTorch."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from tilewright.core.dtypes import BFLOAT16
+from tilewright.torch_backend.rules import RULES
+
+aten = torch.ops.aten
+
+DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+_ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+# We keep all of attention's scores in memory, and PyTorch only a block of them.
+MAX_SCORES = 2 << 20
+# Under this many rows, a product waits for its weights to arrive from memory, and not for arithmetic.
+_MIN_NATIVE_BFLOAT16_ROWS = 24
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node only gives another shape to its first argument's memory."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return node.target in RULES and (node.target.is_view or node.target is aten._unsafe_view.default)
+
+
+def obstacle(node: fx.Node) -> str | None:
+    """Why no kernel can compute this node, whatever its sizes turn out to be."""
+    if node.target not in RULES:
+        return "not translated"
+    results = tensors_of(node)
+    if not results or any(source.meta.get("val") is None for source in node.all_input_nodes):
+        return "its types are unknown"
+    for tensor in itertools.chain(results, *map(tensors_of, node.all_input_nodes)):
+        if tensor.device.type != "cpu" or tensor.layout is not torch.strided or tensor.is_nested:
+            return "not a dense CPU tensor"
+        if tensor.dtype not in DTYPES:
+            return f"dtype {tensor.dtype}"
+        if None in map(_hint, (*tensor.shape, *tensor.stride())):
+            return "a size depends on data"
+    if any(isinstance(value, complex) for value in (*node.args, *node.kwargs.values())):
+        return "a complex number"
+    if not is_view(node) and not all(map(_is_dense, results)):
+        return "its result has gaps"
+    return None
+
+
+def advantage_of_pytorch(target: Any, arguments: Sequence[Any]) -> str | None:
+    """Why PyTorch's own CPU operator is the better one for arguments of these sizes."""
+    if target in (_ATTENTION, _ATTENTION_BACKWARD):
+        query, key = arguments[:2] if target is _ATTENTION else arguments[1:3]
+        if math.prod(query.shape[:-1]) * key.shape[-2] > MAX_SCORES:
+            return "long attention is faster in blocks"
+    if target in (aten.mm.default, aten.addmm.default):
+        a, b = arguments[-2:]
+        if a.dtype == BFLOAT16 and min(*a.shape, *b.shape) >= _MIN_NATIVE_BFLOAT16_ROWS and _has_bfloat16():
+            return "it has the processor's bfloat16 products"
+    return None
+
+
+@cache
+def _has_bfloat16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+
+
+def tensors_of(node: fx.Node) -> list[Any]:
+    """What tracing found that a node returns, as tensors without data."""
+    value = node.meta.get("val")
+    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
+
+
+def memory_order(tensor: Any) -> tuple[int, ...]:
+    """A traced tensor's axes, from the one with the longest stride to the one with the shortest."""
+    ranks = [(_hint(stride), _hint(n) > 1) for stride, n in zip(tensor.stride(), tensor.shape, strict=True)]
+    return tuple(sorted(range(tensor.ndim), key=ranks.__getitem__, reverse=True))
+
+
+def _is_dense(tensor: Any) -> bool:
+    expected = 1
+    for axis in reversed(memory_order(tensor)):
+        extent = _hint(tensor.shape[axis])
+        if extent > 1 and _hint(tensor.stride(axis)) != expected:
+            return 0 in map(_hint, tensor.shape)
+        expected *= max(extent, 1)
+    return bool(_hint(tensor.storage_offset()) == 0)
+
+
+def _hint(size: Any) -> Any:
+    """The value that a size had while tracing, if any. Asking this way adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size

@@ -1,0 +1,85 @@
+"""What ran where."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tilewright.core.backend import Schedule
+
+
+@dataclass
+class KernelRuns:
+    """A kernel, with `.template` and `.tiling` as in a plan, and how often it was launched."""
+
+    work: str
+    kernel: Any
+    calls: int = 0
+
+    @cached_property
+    def time_us(self) -> float | None:
+        """The modelled time of one launch, on an Ascend target."""
+        return self.kernel.profile().time_us if hasattr(self.kernel, "profile") else None
+
+
+class Report:
+    """Made by `record`. Operators are counted by their ATen names, and views not at all."""
+
+    def __init__(self) -> None:
+        self.in_tilewright: Counter[str] = Counter()
+        self.in_pytorch: Counter[tuple[str, str]] = Counter()  # by operator and reason
+        self._kernels: dict[int, KernelRuns] = {}
+
+    @property
+    def kernels(self) -> list[KernelRuns]:
+        """In the order of their first launches."""
+        return list(self._kernels.values())
+
+    @property
+    def time_us(self) -> float | None:
+        """The modelled time of all the launches on Ascend targets. It leaves out what ran in PyTorch."""
+        times = [runs.calls * runs.time_us for runs in self.kernels if runs.time_us is not None]
+        return sum(times) if times else None
+
+    def add(self, operators: Iterable[str], schedule: Schedule) -> None:
+        self.in_tilewright.update(operators)
+        for step, kernel in zip(schedule.program.steps, schedule.kernels, strict=True):
+            self._kernels.setdefault(id(kernel), KernelRuns(str(step.work), kernel)).calls += 1
+
+    def __str__(self) -> str:
+        launches = sum(runs.calls for runs in self.kernels)
+        lines = [f"Tilewright ran {self.in_tilewright.total()} operators in {launches} launches"]
+        rows = [(str(runs.calls), runs.kernel.template, runs.work) for runs in self.kernels]
+        if self.time_us is None:
+            lines += _table([("calls", "template", "work"), *rows])
+        else:
+            lines[0] += f", {self.time_us:.1f} us (modelled)"
+            times = ("" if runs.time_us is None else f"{runs.time_us:.2f}" for runs in self.kernels)
+            timed = [(calls, time, *rest) for (calls, *rest), time in zip(rows, times, strict=True)]
+            lines += _table([("calls", "modelled us each", "template", "work"), *timed])
+        lines.append(f"PyTorch ran {self.in_pytorch.total()} operators")
+        left = [(str(calls), *why) for why, calls in self.in_pytorch.most_common()]
+        return "\n".join(lines + _table([("calls", "operator", "reason"), *left]))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned columns, or nothing if there is only the heading."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if len(rows) > 1 else []
+
+
+_current: ContextVar[Report | None] = ContextVar("report", default=None)
+current_report = _current.get
+
+
+@contextmanager
+def record() -> Iterator[Report]:
+    """Collect what this thread's compiled graphs, forward and backward, run within the block."""
+    token = _current.set(report := Report())
+    try:
+        yield report
+    finally:
+        _current.reset(token)

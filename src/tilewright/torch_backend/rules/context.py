@@ -1,0 +1,53 @@
+"""The table of rules, and what a rule is given besides its operator's own arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from tilewright.core.dtypes import DType, working_dtype
+from tilewright.graph.tracing import Trace, Tracer
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def translates(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for overloads such as "add.Tensor". A bare name stands for the default overload."""
+
+    def register(rule: Rule) -> Rule:
+        for name in names:
+            packet, _, overload = name.partition(".")
+            RULES[getattr(getattr(torch.ops.aten, packet), overload or "default")] = rule
+        return rule
+
+    return register
+
+
+class Context(NamedTuple):
+    """`dtype` is that of the operator's result, or of its first one."""
+
+    trace: Trace
+    dtype: DType
+
+    def wide(self, value: Any) -> Any:
+        """A tensor or a number, in the precision in which the result is computed."""
+        return Tracer(self.trace, self.trace.node(value, self.dtype), working_dtype(self.dtype))
+
+    def full(self, shape: Sequence[int], value: Any) -> Any:
+        """Rounded to the result's dtype, as a stored value would be."""
+        return self.trace.apply("broadcast_to", self.wide(value).astype(self.dtype), shape)
+
+    def result(self, value: Tracer) -> Tracer:
+        """`value` as the result. One that was computed in float32 is not yet rounded to 16 bits."""
+        is_exact = value.node.dtype == self.dtype
+        return Tracer(self.trace, value.node if is_exact else self.trace.node(value, self.dtype), self.dtype)
+
+
+def widened(x: Tracer) -> Any:
+    return x.astype(working_dtype(x.dtype))
+
+
+def rounded(x: Tracer) -> Any:
+    return x.astype(x.dtype)

@@ -1,0 +1,150 @@
+"""Rules for views, copies, joins and fills. A tensor of rank 0 takes the axes 0 and -1, as in PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.torch_backend.rules.context import Context, translates
+
+
+def _along(x: Any, dim: int, index: int | slice) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.ndim), index)
+
+
+@translates("alias", "detach", "clone", "lift_fresh_copy")
+def _same(c: Context, x: Any, **_: Any) -> Any:
+    return x
+
+
+@translates("view", "_unsafe_view")
+def _view(c: Context, x: Any, size: Sequence[int]) -> Any:
+    return x.reshape(size)
+
+
+@translates("permute")
+def _permute(c: Context, x: Any, dims: Sequence[int]) -> Any:
+    return x.transpose(dims)
+
+
+@translates("t", "transpose.int")
+def _transpose(c: Context, x: Any, first: int = 0, second: int = -1) -> Any:
+    return x.swapaxes(first, second) if x.ndim else x
+
+
+@translates("expand")
+def _expand(c: Context, x: Any, size: Sequence[int], **_: Any) -> Any:
+    return np.broadcast_to(x, [x.shape[axis] if n == -1 else n for axis, n in enumerate(size, -len(size))])
+
+
+@translates("unsqueeze")
+def _unsqueeze(c: Context, x: Any, dim: int) -> Any:
+    return np.expand_dims(x, dim)
+
+
+@translates("squeeze", "squeeze.dim", "squeeze.dims")
+def _squeeze(c: Context, x: Any, dim: int | Sequence[int] | None = None) -> Any:
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return x.squeeze([axis for axis in dims if x.ndim and x.shape[axis] == 1])
+
+
+@translates("slice.Tensor")
+def _slice(c: Context, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return x[_along(x, dim, slice(start, end, step))]
+
+
+@translates("select.int")
+def _select(c: Context, x: Any, dim: int, index: int) -> Any:
+    return x[_along(x, dim, index)]
+
+
+@translates("unbind.int")
+def _unbind(c: Context, x: Any, dim: int = 0) -> list[Any]:
+    return [_select(c, x, dim, index) for index in range(x.shape[dim])]
+
+
+@translates("split.Tensor")
+def _split(c: Context, x: Any, size: int, dim: int = 0) -> list[Any]:
+    return np.split(x, range(size, x.shape[dim], max(size, 1)), dim)
+
+
+@translates("split_with_sizes")
+def _split_with_sizes(c: Context, x: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
+    return np.split(x, np.cumsum(sizes[:-1], dtype=int), dim)
+
+
+@translates("_to_copy")
+def _convert(c: Context, x: Any, **_: Any) -> Any:
+    return x.astype(c.dtype)
+
+
+@translates("copy")
+def _copy(c: Context, destination: Any, source: Any, non_blocking: bool = False) -> Any:
+    return np.broadcast_to(c.trace.lift(source).astype(c.dtype), destination.shape)
+
+
+@translates("flip")
+def _flip(c: Context, x: Any, dims: Sequence[int]) -> Any:
+    return np.flip(x, tuple(dims)) if x.ndim else x
+
+
+@translates("repeat")
+def _repeat(c: Context, x: Any, repeats: Sequence[int]) -> Any:
+    return np.tile(x, repeats)
+
+
+@translates("cat")
+def _cat(c: Context, tensors: Sequence[Any], dim: int = 0) -> Any:
+    pieces = [x.astype(c.dtype) for x in tensors]
+    joined = [x for x in pieces if x.shape != (0,)]  # PyTorch skips these, whatever the others' rank
+    return np.concatenate(joined, dim) if joined else pieces[0]
+
+
+@translates("stack")
+def _stack(c: Context, tensors: Sequence[Any], dim: int = 0) -> Any:
+    return np.stack([x.astype(c.dtype) for x in tensors], dim)
+
+
+@translates("slice_scatter")
+def _slice_scatter(
+    c: Context, x: Any, patch: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    return _patched(x, _along(x, dim, slice(start, end, step)), patch)
+
+
+@translates("select_scatter")
+def _select_scatter(c: Context, x: Any, patch: Any, dim: int, index: int) -> Any:
+    return _patched(x, _along(x, dim, index), patch)
+
+
+def _patched(x: Any, key: tuple[Any, ...], patch: Any) -> Any:
+    result = x.copy()
+    result[key] = patch
+    return result
+
+
+@translates("slice_backward")
+def _slice_backward(c: Context, grad: Any, size: Sequence[int], *where: Any) -> Any:
+    return _slice_scatter(c, c.full(size, 0), grad, *where)
+
+
+@translates("select_backward")
+def _select_backward(c: Context, grad: Any, size: Sequence[int], dim: int, index: int) -> Any:
+    return _select_scatter(c, c.full(size, 0), grad, dim, index)
+
+
+def _fills(name: str, *number: int) -> None:
+    """Register a function that fills a new tensor, with its `new_` and `_like` forms."""
+    translates(name)(lambda c, size, *value, **_: c.full(size, *number, *value))
+    translates(f"new_{name}")(lambda c, x, size, *value, **_: c.full(size, *number, *value))
+    translates(f"{name}_like")(lambda c, x, *value, **_: c.full(x.shape, *number, *value))
+
+
+_fills("full")
+_fills("zeros", 0)
+_fills("ones", 1)
+
+
+@translates("scalar_tensor")
+def _scalar_tensor(c: Context, value: Any, **_: Any) -> Any:
+    return c.full((), value)

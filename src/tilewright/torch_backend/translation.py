@@ -1,0 +1,105 @@
+"""From a region and the layouts of its inputs to a schedule of kernels."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from tilewright.api.formulas import lower_trace
+from tilewright.api.request import Request
+from tilewright.core.backend import Backend, Options, Schedule
+from tilewright.core.dtypes import as_dtype
+from tilewright.core.errors import Error, InternalError, UnsupportedError
+from tilewright.core.layout import Layout
+from tilewright.graph.tracing import Trace, Tracer
+from tilewright.torch_backend.eligibility import advantage_of_pytorch, is_view, memory_order, tensors_of
+from tilewright.torch_backend.rules import RULES, Context
+
+
+class Refusal(Exception):
+    """Some of a region's nodes are for PyTorch to run, at these sizes or on this target."""
+
+    def __init__(self, reasons: Mapping[fx.Node, str]) -> None:
+        self.reasons = reasons
+
+
+class Translated(NamedTuple):
+    """The program's results are dense. `orders` says which of the tensor's axes each of theirs is."""
+
+    schedule: Schedule
+    orders: list[tuple[int, ...]]
+
+
+def translate(
+    region: fx.Graph, layouts: Sequence[Layout], numbers: Sequence[Any], backend: Backend
+) -> Translated:
+    """Plan a region for the target, or raise a `Refusal`."""
+    results = region.output_node().args[0]
+    orders = [memory_order(node.meta["val"]) for node in results]
+    values: dict[fx.Node, Any] = {}
+
+    def formula(trace: Trace) -> list[Tracer]:
+        values.update(zip(region.find_nodes(op="placeholder"), [*trace.inputs, *numbers], strict=True))
+        _trace_region(trace, region, values, on_cpu=backend.name == "cpu")
+        return [values[node].transpose(order) for node, order in zip(results, orders, strict=True)]
+
+    try:
+        return Translated(_plan(formula, layouts, backend), orders)
+    except UnsupportedError:
+        work = (node for node in values if node.target in RULES and not is_view(node))
+        if reasons := {node: reason for node in work if (reason := _refusal_of(node, values, backend))}:
+            raise Refusal(reasons) from None
+        raise
+
+
+def _plan(formula: Any, layouts: Sequence[Layout], backend: Backend) -> Schedule:
+    return backend.plan(lower_trace(formula, Request(tuple(layouts))), Options())
+
+
+def _trace_region(trace: Trace, region: fx.Graph, values: dict[fx.Node, Any], *, on_cpu: bool) -> None:
+    reasons = {}
+    for node in region.nodes:
+        if node.op != "call_function":
+            continue
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        if on_cpu and (reason := advantage_of_pytorch(node.target, args)):
+            reasons[node] = reason
+        try:
+            values[node] = _apply(trace, node, args, kwargs)
+        except InternalError:
+            raise
+        except Error as error:  # if the arguments are at fault, PyTorch will say so in its own words
+            reasons[node] = str(error)
+            break
+    if reasons:
+        raise Refusal(reasons)
+
+
+def _apply(trace: Trace, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A node's value. Its dtype is the one that PyTorch found while tracing, so promotion is PyTorch's."""
+    if node.target is operator.getitem:
+        return operator.getitem(*args)
+    context = Context(trace, as_dtype(tensors_of(node)[0].dtype))
+    result = RULES[node.target](context, *args, **kwargs)
+    if isinstance(result, Tracer):
+        return context.result(result)
+    return [
+        None if traced is None else Context(trace, as_dtype(traced.dtype)).result(value)
+        for traced, value in zip(node.meta["val"], result, strict=True)
+    ]
+
+
+def _refusal_of(node: fx.Node, values: Mapping[fx.Node, Any], backend: Backend) -> str | None:
+    """What the target has against this node alone, on dense arguments."""
+    tensors = [source for source in node.all_input_nodes if isinstance(values[source], Tracer)]
+
+    def formula(trace: Trace) -> Any:
+        inputs = {**values, **dict(zip(tensors, trace.inputs, strict=True))}
+        return _apply(trace, node, *fx.map_arg((node.args, node.kwargs), inputs.__getitem__))
+
+    try:
+        _plan(formula, [Layout.dense(values[x].shape, values[x].dtype) for x in tensors], backend)
+    except UnsupportedError as error:
+        return str(error)
+    return None

@@ -1,0 +1,176 @@
+"""Each translated ATen operator against eager PyTorch, on PyTorch's own samples.
+
+A sample runs eagerly, forward and backward, and each call that it makes to an operator of ours is repeated
+as a graph of its own. By default each operator takes a few calls. TILEWRIGHT_EXHAUSTIVE=1 takes them all,
+in every dtype.
+"""
+
+import itertools
+import operator
+import random
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from functools import cache
+
+import pytest
+import torch
+from support import EXHAUSTIVE, TOLERANCES
+from torch import fx
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tilewright.torch_backend import record
+from tilewright.torch_backend.eligibility import DTYPES
+from tilewright.torch_backend.execution import CompiledGraph
+from tilewright.torch_backend.rules import RULES
+
+aten = torch.ops.aten
+
+# The OpInfos that lead to an operator of another name.
+OTHER_NAMES = {
+    *("to", "contiguous", "reshape", "narrow", "index_put", "softmax", "log_softmax", "__rsub__", "__rpow__"),
+    *(
+        "layer_norm",
+        "group_norm",
+        "batch_norm",
+        "scaled_dot_product_attention",
+        "matmul",
+        "tile",
+        "threshold",
+    ),
+    *("T", "torch.ops.aten._safe_softmax.default", "__getitem__"),
+}
+WITH_A_NUMBER = (aten.rsub, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+
+
+def first_number(tensor):
+    return tensor.flatten()[0].item()
+
+
+def related_calls(op, args):
+    """Calls, on the same data, of operators that graphs contain and that no sample reaches in eager mode."""
+    packet = op.overloadpacket
+    if op in (aten.clamp.Tensor, aten.clamp_max.Tensor) and all(x.numel() for x in tensors_in(args)):
+        yield packet.default, (args[0], *tree_map_only(torch.Tensor, first_number, args[1:]))
+    elif op is aten.pow.Tensor_Tensor and args[0].numel():
+        yield packet.Scalar, (first_number(args[0]), args[1])
+    elif packet in WITH_A_NUMBER and op is packet.Tensor and torch.as_tensor(args[1]).numel():
+        yield packet.Scalar, (args[0], first_number(torch.as_tensor(args[1])))
+    elif op is aten.copy_.default:
+        yield aten.copy.default, args
+    elif op is aten.native_batch_norm.default and not args[5]:
+        yield aten._native_batch_norm_legit_no_training.default, (*args[:5], *args[6:])
+    elif op is aten.clone.default:
+        yield aten.lift_fresh_copy.default, args
+    elif op is aten.detach.default:
+        yield aten.alias.default, args
+    elif op is aten.threshold_backward.default:
+        yield aten.native_dropout_backward.default, (args[0], args[1] > 0, 1.25)
+
+
+class Collector(TorchDispatchMode):
+    """Keeps the distinct calls of each translated operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = defaultdict(dict)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for call in [(op, args, kwargs or {}), *((*call, {}) for call in related_calls(op, args))]:
+            if call[0] in RULES and all(x.layout is torch.strided for x in tensors_in(call)):
+                signature = tree_map_only(torch.Tensor, lambda x: (x.shape, x.stride(), x.dtype), call)
+                self.calls[call[0]].setdefault(
+                    repr(signature), tree_map_only(torch.Tensor, torch.detach, call)
+                )
+        return result
+
+
+def tensors_in(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+@cache
+def sample_calls(dtype):
+    names = {op.overloadpacket.__name__ for op in RULES} | OTHER_NAMES
+    collector = Collector()
+    for info in op_db:
+        if info.name.removeprefix("nn.functional.") not in names or not info.supports_dtype(dtype, "cpu"):
+            continue
+        differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+        for sample in info.sample_inputs(
+            "cpu", dtype, requires_grad=differentiates and dtype.is_floating_point
+        ):
+            # A few samples are of errors, or lack a derivative.
+            with collector, warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
+                results = tensors_in(info(sample.input, *sample.args, **sample.kwargs))
+                if results := [x for x in results if x.requires_grad]:
+                    torch.autograd.backward(results, [torch.randn_like(x) for x in results])
+    return collector.calls
+
+
+def run_compiled(op, args, kwargs, expected):
+    """Views are copied, or else they would be left to PyTorch."""
+    graph, inputs = fx.Graph(), []
+
+    def node(made, value):
+        made.meta["val"] = value
+        return made
+
+    def placeholder(tensor):
+        inputs.append(tensor)
+        return node(graph.placeholder(f"x{len(inputs)}"), tensor)
+
+    call = node(graph.call_function(op, *tree_map_only(torch.Tensor, placeholder, (args, kwargs))), expected)
+    results = [call]
+    if isinstance(expected, list | tuple):
+        wanted = [(i, x) for i, x in enumerate(expected) if x is not None]
+        results = [node(graph.call_function(operator.getitem, (call, i)), x) for i, x in wanted]
+    graph.output(
+        [node(graph.call_function(aten.clone.default, (x,)), x.meta["val"].clone()) for x in results]
+    )
+    with record() as report:
+        return CompiledGraph({}, graph, "cpu")(inputs), not report.in_pytorch
+
+
+def is_close(actual, expected):
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
+    tolerance = TOLERANCES[str(actual.dtype).removeprefix("torch.")]
+    finite = expected.double().nan_to_num(0, 0, 0)
+    # Where a result is all cancellation, its own size says nothing of the rounding that went into it.
+    scale = max(float(finite.square().mean().sqrt().nan_to_num(0)), 0.1)
+    return torch.allclose(actual.double(), expected.double(), tolerance, tolerance * scale, equal_nan=True)
+
+
+def in_float64(op, args, kwargs):
+    def widen(x):
+        is_tensor = isinstance(x, torch.Tensor)
+        return (x.double() if is_tensor else torch.float64) if getattr(x, "dtype", x).is_floating_point else x
+
+    args, kwargs = tree_map_only((torch.Tensor, torch.dtype), widen, (args, kwargs))
+    return tensors_in(op(*args, **kwargs))
+
+
+def check(op, args, kwargs):
+    """Whether the call ran as a kernel. It agrees with eager, or with eager in float64 where those differ."""
+    expected = op(*args, **kwargs)
+    results, was_ours = run_compiled(op, args, kwargs, expected)
+    for position, (actual, wanted) in enumerate(zip(results, tensors_in(expected), strict=True)):
+        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+        assert is_close(actual, wanted) or is_close(actual, in_float64(op, args, kwargs)[position]), (
+            f"result {position} of {op}{args} {kwargs} is {actual}, not {wanted}"
+        )
+    return was_ours
+
+
+@pytest.mark.parametrize("op", RULES, ids=str)
+def test_operator_agrees_with_eager(op):
+    dtypes = DTYPES if EXHAUSTIVE else (torch.float32, torch.bfloat16, torch.int32)
+    calls = list({key: call for dtype in dtypes for key, call in sample_calls(dtype)[op].items()}.values())
+    random.Random(0).shuffle(calls)
+    calls.sort(key=lambda call: any(x.numel() < 2 for x in tensors_in(call)[:1]))  # the telling ones first
+    ours = (call for call in calls if check(*call))
+    assert list(itertools.islice(ours, None if EXHAUSTIVE else 2)), "no sample ran as a kernel"

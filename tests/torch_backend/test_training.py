@@ -1,0 +1,78 @@
+"""Gradients and training steps against eager PyTorch, on the CPU and on the simulator."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from tilewright.torch_backend import record
+
+VOCABULARY = 16
+
+
+class Transformer(nn.Module):
+    def __init__(self, width, layers):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, VOCABULARY)
+        settings = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 2, 2 * width, **settings) for _ in range(layers)
+        )
+
+    def forward(self, ids):
+        x, mask = self.embed(ids[:, :-1]), nn.Transformer.generate_square_subsequent_mask(ids.shape[1] - 1)
+        for layer in self.layers:
+            x = layer(x, mask, is_causal=True)
+        return F.cross_entropy(self.head(x).flatten(0, 1), ids[:, 1:].flatten())
+
+
+def loss_and_gradients(model, ids):
+    model.zero_grad()
+    loss = model(ids)
+    loss.backward()
+    return loss, [parameter.grad for parameter in model.parameters()]
+
+
+def assert_products_and_norms_were_ours(report):
+    for operator in ("mm", "native_layer_norm", "native_layer_norm_backward", "gelu_backward"):
+        assert report.in_tilewright[f"aten.{operator}.default"]
+    assert report.in_tilewright["aten._scaled_dot_product_flash_attention_for_cpu_backward.default"]
+
+
+def test_ten_steps_match_eager(compiled):
+    eager = Transformer(32, layers=2)
+    models = compiled(copy.deepcopy(eager)), eager
+    optimisers = [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9) for model in models]
+    ids, losses = torch.randint(VOCABULARY, (3, 11)), []
+    with record() as report:
+        for _ in range(10):
+            actual, expected = (loss_and_gradients(model, ids) for model in models)
+            assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+            losses.append(actual[0].item())
+            for optimiser in optimisers:
+                optimiser.step()
+    assert losses[-1] < losses[0] / 2
+    assert_products_and_norms_were_ours(report)
+
+
+def test_forward_and_backward_on_the_simulator(compiled):
+    eager, ids = Transformer(16, layers=1), torch.randint(VOCABULARY, (2, 5))
+    with record() as report:
+        actual = loss_and_gradients(compiled(copy.deepcopy(eager), "ascend950"), ids)
+    assert_close(actual, loss_and_gradients(eager, ids), rtol=1e-4, atol=1e-5)
+    assert_products_and_norms_were_ours(report)
+    assert all(runs.time_us > 0 for runs in report.kernels)
+    assert f"{report.time_us:.1f} us (modelled)" in str(report)
+
+
+@pytest.mark.parametrize(
+    "spread", [lambda x: torch.broadcast_to(x, (4096,)).contiguous(), lambda x: x.tile(4096)]
+)
+def test_a_materialised_scalar_is_a_single_axis_broadcast(compiled, spread):
+    x = torch.tensor([2.5])
+    with record() as report:
+        assert_close(compiled(spread, "ascend950")(x), spread(x))
+    assert [runs.kernel.tiling["tiling_key"] for runs in report.kernels] == [11007]
