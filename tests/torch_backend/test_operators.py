@@ -167,10 +167,16 @@ def check(op, args, kwargs):
 
 
 @pytest.mark.parametrize("op", RULES, ids=str)
-def test_operator_agrees_with_eager(op):
-    dtypes = DTYPES if EXHAUSTIVE else (torch.float32, torch.bfloat16, torch.int32)
-    calls = list({key: call for dtype in dtypes for key, call in sample_calls(dtype)[op].items()}.values())
+def test_two_samples(op):
+    dtypes = (torch.float32, torch.bfloat16, torch.int32)
+    calls = [call for dtype in dtypes for call in sample_calls(dtype)[op].values()]
     random.Random(0).shuffle(calls)
     calls.sort(key=lambda call: any(x.numel() < 2 for x in tensors_in(call)[:1]))  # the telling ones first
-    ours = (call for call in calls if check(*call))
-    assert list(itertools.islice(ours, None if EXHAUSTIVE else 2)), "no sample ran as a kernel"
+    assert list(itertools.islice((call for call in calls if check(*call)), 2)), "none ran as a kernel"
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_sample(dtype):
+    were_ours = [check(*call) for calls in sample_calls(dtype).values() for call in calls.values()]
+    assert sum(were_ours) > 0.9 * len(were_ours)
