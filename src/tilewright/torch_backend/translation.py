@@ -9,7 +9,7 @@ from torch import fx
 from tilewright.api.formulas import lower_trace
 from tilewright.api.request import Request
 from tilewright.core.backend import Backend, Options, Schedule
-from tilewright.core.dtypes import as_dtype
+from tilewright.core.dtypes import FLOAT32, as_dtype
 from tilewright.core.errors import Error, InternalError, UnsupportedError
 from tilewright.core.layout import Layout
 from tilewright.graph.tracing import Trace, Tracer
@@ -96,7 +96,9 @@ def _refusal_of(node: fx.Node, values: Mapping[fx.Node, Any], backend: Backend) 
 
     def formula(trace: Trace) -> Any:
         inputs = {**values, **dict(zip(tensors, trace.inputs, strict=True))}
-        return _apply(trace, node, *fx.map_arg((node.args, node.kwargs), inputs.__getitem__))
+        result = _apply(trace, node, *fx.map_arg((node.args, node.kwargs), inputs.__getitem__))
+        # A plain copy takes any dtype, but in its region it may be part of a fused kernel.
+        return (result, result.astype(FLOAT32)) if isinstance(result, Tracer) else result
 
     try:
         _plan(formula, [Layout.dense(values[x].shape, values[x].dtype) for x in tensors], backend)

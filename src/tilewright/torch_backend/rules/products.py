@@ -46,7 +46,7 @@ def _scale(query: Any, scale: float | None) -> float:
 def _scores(query: Any, key: Any, is_causal: bool, mask: Any, scale: float | None) -> Any:
     scores = _product(query, _for_each_head(key, query).mT) * _scale(query, scale)
     if is_causal:
-        rows, columns = (query.trace.lift(np.arange(n, dtype=np.int32)) for n in scores.shape[-2:])
+        rows, columns = (query.trace.lift(np.arange(n, dtype=np.float32)) for n in scores.shape[-2:])
         scores = np.where(columns <= rows[:, None], scores, -math.inf)
     return scores if mask is None else scores + mask
 
