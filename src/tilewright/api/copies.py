@@ -72,21 +72,25 @@ def view_copy(
     return _VIEW_COPY((dst, src), tuple(map(as_integers, METADATA_NAMES, metadata)), (), out, target)
 
 
+def _is_array(values: Any) -> bool:
+    return hasattr(values, "dtype") and values.ndim > 0
+
+
 def _index_dtype(metadata: Sequence[Any]) -> DType:
     """The one dtype of those metadata that are arrays. Numbers and sequences of them go with either."""
-    arrays = [values for values in metadata if getattr(values, "ndim", 0)]
+    arrays = [values for values in metadata if _is_array(values)]
     if not arrays:
         return INT64
     first, *others = (as_dtype(array.dtype) for array in arrays)
     if first not in (INT32, INT64) or any(dtype != first for dtype in others):
         named = zip(METADATA_NAMES, metadata, strict=True)
-        found = ", ".join(f"{name} is {values.dtype}" for name, values in named if getattr(values, "ndim", 0))
+        found = ", ".join(f"{name} is {values.dtype}" for name, values in named if _is_array(values))
         raise ArgumentTypeError(f"metadata arrays must be all int32 or all int64, but {found}")
     return first
 
 
 def _as_index_array(name: str, values: Any, dtype: DType) -> Array:
-    if getattr(values, "ndim", 0) or isinstance(values, Layout):
+    if _is_array(values) or isinstance(values, Layout):
         return values
     try:
         return np.array(as_integers(name, values), dtype)

@@ -31,7 +31,7 @@ def may_meet(first: Layout, second: Layout, distance_bytes: int) -> bool:
     try:
         pair = _phantom(first, 0), _phantom(second, distance_bytes)
         return bool(np.shares_memory(*pair, max_work=_MAX_SOLVER_STEPS))  # type: ignore[arg-type]
-    except (np.exceptions.TooHardError, OverflowError):
+    except (np.exceptions.TooHardError, OverflowError, ValueError):  # the last: too many elements for NumPy
         return True
 
 

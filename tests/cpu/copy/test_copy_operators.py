@@ -12,7 +12,7 @@ from support import EXHAUSTIVE, outside_cases
 
 import tilewright as tw
 
-MAX_CASE_BYTES = 3 << 30 if EXHAUSTIVE else 1 << 20
+MAX_CASE_BYTES = 5 << 30 if EXHAUSTIVE else 1 << 20
 CASE_STEP = 1 if EXHAUSTIVE else 3
 
 DTYPES = ["?", "f2", ">f4", "c8", "c16", "M8[s]", "S5", "i2,f8", "V300"]
@@ -208,7 +208,7 @@ def test_outside_broadcast_cases(row):
 @pytest.mark.parametrize("row", cases("view_copy"))
 def test_outside_view_copy_cases(row):
     dst = random_array((row["dst_storage"],), row["dtype"], 1)
-    src = random_array((row["src_storage"],), row["dtype"], 2)
+    src = np.zeros(row["src_storage"], row["dtype"])  # of a huge storage, only the view is ever touched
     expected = dst.copy()
 
     def view(storage, side):
@@ -216,6 +216,7 @@ def test_outside_view_copy_cases(row):
         bits = storage.view(f"V{storage.itemsize}")
         return np.lib.stride_tricks.as_strided(bits[row[f"{side}_offset"] :], row["size"], strides)
 
+    view(src, "src")[...] = random_array(row["size"], f"V{src.itemsize}", 2)
     view(expected, "dst")[...] = view(src, "src")
     size = row["size"]
     tw.view_copy(

@@ -120,3 +120,9 @@ def test_a_trillion_writes_cost_only_their_addresses(template):
     dst = tw.plan(tw.view_copy, *arguments, template=template)(*arguments)
     rows = np.minimum(np.arange(2 * n - 1), n - 1)
     np.testing.assert_array_equal(dst, 2 * rows + np.arange(2 * n - 1) - rows)
+
+
+def test_a_view_may_have_more_elements_than_a_word_can_count():
+    size, src = (1000,) * 7, np.arange(1000, dtype=np.int32)
+    dst = tw.view_copy(np.zeros(6994, np.int32), size, (1,) * 7, 0, src, size, (1, 0, 0, 0, 0, 0, 0), 0)
+    np.testing.assert_array_equal(dst, np.minimum(np.arange(6994), 999))

@@ -53,6 +53,7 @@ SOURCES = {
         array((401, 530), "u4")[:, ::-1].T,
         array((3, 32, 40), "u4").transpose(0, 2, 1),
         array((41, 9), "u8").T,
+        array((400, 70), "u4").T,
         array((150, 20, 3), "u1").transpose(1, 0, 2),
     ],
     "pick": [array(3001, "u2")[::2], array((3, 999), "u1")[:, ::-1]],

@@ -78,7 +78,7 @@ def bytes_to_line(place: Pointer) -> Value:
 
 
 def runs_past_boundary(dst: Pointer, run_bytes: int, boundary_bytes: int) -> Value:
-    """How many runs, laid end to end, before `dst` one starts on a boundary, or as near as any does."""
+    """How many runs to step back from `dst` to reach a boundary, or to come as near as steps can."""
     common_bytes = math.gcd(run_bytes, boundary_bytes)
     cycle_runs = boundary_bytes // common_bytes
     inverse = pow(run_bytes // common_bytes, -1, cycle_runs)
