@@ -5,12 +5,13 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from tilewright.api.dispatch import CAPTURE, Operator
 from tilewright.api.plan import as_optimisations
+from tilewright.api.runner import picker
 from tilewright.api.targets import Target
 from tilewright.api.trees import flatten, unflatten
 from tilewright.core.backend import Options
@@ -57,7 +58,7 @@ class Fused:
         self.disable = disable
         self._options = Options(None, disable)
         self._owns_out = _has_parameter(fn, "out")
-        self._operator = Operator(getattr(fn, "__name__", type(fn).__name__), formula=_Formula(fn))
+        self._operator = Operator(getattr(fn, "__name__", type(fn).__name__), formula=functools.partial(_call, fn))
         self._pinned: frozenset[int] = frozenset()  # the scalars that have been seen to shape the graph
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,22 +75,16 @@ class Fused:
         if "out" in kwargs and not self._owns_out:
             kwargs = dict(kwargs)
             out = kwargs.pop("out")
-        if not kwargs and all(map(_is_array, map(type, args))):
-            return self._operator(args, None, (), out, target, self._options)
-        leaves: list[Any] = []
-        tree = flatten((args, dict(sorted(kwargs.items()))), _is_leaf, leaves)
-        # Scalars are told apart by type, since that bears on promotion.
-        kinds = tuple([leaf.__class__ if isinstance(leaf, _SCALAR_TYPES) else None for leaf in leaves])
-        arrays = tuple([leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind is None])
-        scalars = tuple([leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind is not None])
-        statics: Any = (tree, kinds)
-        if self._pinned and scalars and target is not CAPTURE and Symbol not in map(type, scalars):
-            statics = (
-                tree,
-                kinds,
-                *(repr(x) for position, x in enumerate(scalars) if position in self._pinned),
-            )
-        return self._operator(arrays, statics, scalars, out, target, self._options)
+        values = (*args, *kwargs.values())
+        statics, pick_arrays, pick_scalars = _sort_flat(tuple(map(type, values)), *kwargs)
+        if statics is None:
+            leaves: list[Any] = []
+            statics, pick_arrays, pick_scalars = _sort(args, kwargs, leaves)
+            values = tuple(leaves)
+        scalars = pick_scalars(values)
+        if self._pinned and target is not CAPTURE and Symbol not in map(type, scalars):
+            statics += tuple(repr(x) for position, x in enumerate(scalars) if position in self._pinned)
+        return self._operator(pick_arrays(values), statics, scalars, out, target, self._options)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -121,30 +116,48 @@ class Fused:
         return f"<fused {self._operator.name} for {self.target}>"
 
 
-class _Formula:
-    """Calls the function with its arguments put back together. No statics means arrays alone, by position."""
+class _Sorting(NamedTuple):
+    """A call's structure, and how to pick the arrays and the scalars from its leaves."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def __call__(self, arrays: Sequence[Any], statics: Any, scalars: Sequence[Any]) -> Any:
-        if statics is None:
-            return self._function(*arrays)
-        tree, kinds, *_ = statics
-        array_supply, scalar_supply = iter(arrays), iter(scalars)
-        args, kwargs = unflatten(tree, (next(scalar_supply if kind else array_supply) for kind in kinds))
-        return self._function(*args, **kwargs)
+    statics: Any
+    pick_arrays: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    pick_scalars: Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
-@functools.lru_cache(maxsize=256)
-def _is_array(kind: Any) -> bool:
-    converts = kind is Layout or hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")
-    return converts and not issubclass(kind, (*_SCALAR_TYPES, Symbol))
+def _sort(args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> _Sorting:
+    tree = flatten((args, kwargs), lambda value: _is_leaf(value.__class__), leaves)
+    return _sorting(tree, [leaf.__class__ for leaf in leaves])
 
 
-def _is_leaf(value: Any) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _sort_flat(types: tuple[type, ...], *keywords: str) -> _Sorting:
+    """The same from the arguments' types alone, if all are leaves. Otherwise the statics are None."""
+    if not all(map(_is_leaf, types)):
+        return _Sorting(None, tuple, tuple)
+    stand_ins = (None,) * (len(types) - len(keywords)), dict.fromkeys(keywords)
+    return _sorting(flatten(stand_ins, lambda value: value is None, []), types)
+
+
+def _sorting(tree: Any, types: Sequence[type]) -> _Sorting:
+    # Scalars are told apart by type, since that bears on promotion.
+    kinds = tuple(kind if issubclass(kind, _SCALAR_TYPES) else None for kind in types)
+    arrays, scalars = ([i for i, kind in enumerate(kinds) if bool(kind) == wanted] for wanted in (False, True))
+    return _Sorting((tree, kinds), picker(arrays), picker(scalars))
+
+
+def _call(function: Callable[..., Any], arrays: Sequence[Any], statics: Any, scalars: Sequence[Any]) -> Any:
+    """Call the function with its arguments put back together."""
+    tree, kinds, *_ = statics
+    array_supply, scalar_supply = iter(arrays), iter(scalars)
+    args, kwargs = unflatten(tree, (next(scalar_supply if kind else array_supply) for kind in kinds))
+    return function(*args, **kwargs)
+
+
+def _is_leaf(kind: type) -> bool:
     """Arrays and numbers. A bool is structure, since it is there to be branched on."""
-    return not isinstance(value, bool) if isinstance(value, _SCALAR_TYPES) else _is_array(value.__class__)
+    if issubclass(kind, _SCALAR_TYPES):
+        return kind is not bool
+    return kind is Layout or (kind is not Symbol and (hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")))
 
 
 def _has_parameter(function: Callable[..., Any], name: str) -> bool:

@@ -113,6 +113,7 @@ class Runner:
         return variant
 
 
-def picker(indices: list[int]) -> Callable[[list[Any]], Any]:
-    """A function that picks these items of a list, as a sequence even if there is only one."""
-    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(indices[0], indices[0] + 1))
+def picker(indices: list[int]) -> Callable[[Any], Any]:
+    """A function that picks these items of a list or tuple, as a sequence however few they are."""
+    start = min(indices, default=0)
+    return itemgetter(*indices) if len(indices) > 1 else itemgetter(slice(start, start + len(indices)))

@@ -173,6 +173,10 @@ class Value:
         position = self.builder.const(index, INT32).ir
         return self.like(self.builder.ir.insert_element(self.ir, scalar.ir, position))
 
+    def parts(self, lanes: int) -> list[Value]:
+        """This vector cut into narrower ones."""
+        return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+
     def shuffle(self, indices: Sequence[int], other: Value | None = None) -> Value:
         """The listed lanes, of this vector followed by `other`. The result has a lane for each index."""
         second = self if other is None else other

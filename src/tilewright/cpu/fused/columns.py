@@ -11,6 +11,7 @@ from tilewright.cpu.builder import Pointer, Value, Var
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.fused.emitter import Emitter, Run
 from tilewright.cpu.fused.recipe import Access, Recipe
+from tilewright.cpu.machine import CACHE_LINE_BYTES
 
 # How far a vector goes along the rows before its totals return to memory. Each step is a stream of its own
 # to the hardware prefetcher, which follows only a dozen or so.
@@ -31,7 +32,7 @@ class _ColumnsEmitter(Emitter):
         b, lanes = self.b, self.lanes
         with b.loop(0, self.row_count, lanes) as row:
             for position, reduction in enumerate(self.recipe.reductions(sweep)):
-                self.partial(reduction, position, segment, row).store(self.identity(reduction))
+                self.partial(reduction, position, segment, row).store(self.identity(reduction, lanes))
         with self.runs(segment) as run, b.loop(0, run.length, TILE_ELEMS) as start:
             stop = b.minimum(start + TILE_ELEMS, run.length)
             whole = self.row_count & -lanes
@@ -48,7 +49,8 @@ class _ColumnsEmitter(Emitter):
         broadcasts = {
             value: self._broadcast(value, row) for value in values if recipe.body[value].op is Op.BROADCAST
         }
-        totals = [Var(self.identity(reduction)) for reduction in reductions]
+        totals = [Var(self.identity(reduction, lanes)) for reduction in reductions]
+        stores = recipe.stores_at(Level.ELEMENT) if sweep == recipe.depth else {}
         block_elems = self.frame.param("stash_row_elems")
 
         def element(operand: int) -> Pointer:
@@ -65,17 +67,19 @@ class _ColumnsEmitter(Emitter):
                 return broadcasts.get(value)
             if recipe.accesses[operand] is Access.DENSE:
                 (element(operand) + TILE_ELEMS * self.run_strides[operand]).prefetch(level=2)
-            return self.load(value, element(operand), self.row_strides[operand], count)
+            return self.load(value, element(operand), self.row_strides[operand], lanes, count)
 
         with self.b.loop(start, stop) as index:
-            known = self.evaluate(values, leaf)
+            known = self.evaluate(values, lanes, leaf)
             for value in set(values).intersection(recipe.stashed) - buffered:
                 stash(value).store(known[value])
             for reduction, total in zip(reductions, totals, strict=True):
                 total.value = self.combiner(reduction)(known[recipe.body[reduction].args[0]], total.value)
-            if sweep == recipe.depth:
-                for operand, value in recipe.stores_at(Level.ELEMENT).items():
-                    self.store(operand, known[value], element(operand), self.row_strides[operand], count)
+            places = {operand: element(operand) for operand in stores}
+            # Each vector goes to another row, so it has to be a whole line to be worth streaming.
+            addresses = [place.address for place in places.values()] if count is None else []
+            streams = self.may_stream(addresses, min_bytes=CACHE_LINE_BYTES)
+            self.store_elements(known, places, self.row_strides, count, streams)
         for position, (reduction, total) in enumerate(zip(reductions, totals, strict=True)):
             place = self.partial(reduction, position, segment, row)
             place.store(self.combiner(reduction)(total.value, place.load(total.value.dtype, lanes)))

@@ -6,19 +6,21 @@ row's length, and a row's segments may be dealt to any number of threads without
 """
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
-from tilewright.core.dtypes import FLOAT64, FLOATS, INT64
+from tilewright.core.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from tilewright.core.mapreduce import Level
 from tilewright.core.ops import REDUCTIONS, Op
-from tilewright.cpu.builder import Int, Pointer, Value, Var, convert
+from tilewright.cpu.builder import Int, Pointer, Value, Var, convert, fold
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.fused import arithmetic
 from tilewright.cpu.fused.recipe import Access, Recipe
+from tilewright.cpu.machine import CACHE_LINE_BYTES
 
 
 class BlockField(IntEnum):
@@ -62,9 +64,10 @@ class Emitter(ABC):
         self.run_elems = frame.param("run_elems")
         self.buffer_bytes = frame.param("buffer_bytes")
         self.buffers = frame.scratch + frame.param("buffers_offset")
+        self._streams = frame.param("streams").ne(0)
         self.uniforms: dict[int, Value] = {}
         uniforms = [v for v, instruction in enumerate(recipe.body) if instruction.level is Level.UNIFORM]
-        self.uniforms = self.evaluate(uniforms, self._uniform_leaf)
+        self.uniforms = self.evaluate(uniforms, 1, self._uniform_leaf)
 
     @abstractmethod
     def sweep(self, sweep: int, segment: Value) -> None:
@@ -97,17 +100,18 @@ class Emitter(ABC):
                         continue
                     with b.loop(first, end) as segment:
                         self.sweep(step // 2, segment)
+        with b.when(self._streams):
+            b.fence()
 
-    def evaluate(self, values: Sequence[int], leaf: Callable[[int], Value | None]) -> dict[int, Value]:
+    def evaluate(self, values: Sequence[int], lanes: int, leaf: Callable[[int], Value | None]) -> dict[int, Value]:
         """Compute `values` in order. `leaf` supplies those that come from memory, and None for the rest."""
         known = dict(self.uniforms)
         for value in values:
             op, dtype, _, args, _ = self.recipe.body[value]
-            if value not in known:
-                found = leaf(value)
-                known[value] = (
-                    arithmetic.apply(op, dtype, *map(known.__getitem__, args)) if found is None else found
-                )
+            found = known[value] if value in known else leaf(value)
+            if found is None:
+                found = arithmetic.apply(op, dtype, *(known[arg].splat(lanes) for arg in args))
+            known[value] = found.splat(lanes)
         return known
 
     def _uniform_leaf(self, value: int) -> Value | None:
@@ -116,27 +120,51 @@ class Emitter(ABC):
             return None
         word = FLOAT64 if dtype in FLOATS else INT64
         if op is Op.CONSTANT:
-            return convert(self.frame.param(f"constant{slot}", word), dtype).splat(self.lanes)
-        return convert(self.frame.scalar(len(self.recipe.accesses) + slot, word), dtype).splat(self.lanes)
+            return convert(self.frame.param(f"constant{slot}", word), dtype)
+        return convert(self.frame.scalar(len(self.recipe.accesses) + slot, word), dtype)
 
     # Memory
 
-    def load(self, value: int, pointer: Pointer, stride_bytes: Value, count: Value | None) -> Value:
+    def load(self, value: int, pointer: Pointer, stride_bytes: Value, lanes: int, count: Value | None) -> Value:
         _, dtype, _, _, operand = self.recipe.body[value]
         match self.recipe.accesses[operand]:
             case Access.DENSE:
-                return pointer.load(dtype, self.lanes, count)
+                return pointer.load(dtype, lanes, count)
             case Access.SAME:
-                return pointer.load(dtype).splat(self.lanes)
-        return pointer.gather(dtype, self.lanes, stride_bytes, count)
+                return pointer.load(dtype)
+        return pointer.gather(dtype, lanes, stride_bytes, count)
 
-    def store(
-        self, operand: int, vector: Value, pointer: Pointer, stride_bytes: Value, count: Value | None
-    ) -> None:
+    def _store(self, operand: int, vector: Value, pointer: Pointer, stride_bytes: Value, count: Value | None) -> None:
         if self.recipe.accesses[operand] is Access.DENSE:
             pointer.store(vector, count)
         else:
             pointer.scatter(vector, stride_bytes, count)
+
+    def may_stream(self, aligned: list[Value], min_bytes: int) -> Value | None:
+        """Whether elements go around the caches, given what must be multiples of a line. None for never."""
+        for operand in self.recipe.stores_at(Level.ELEMENT):
+            dtype = self.recipe.operands[operand].dtype
+            if self.recipe.accesses[operand] is not Access.DENSE or dtype == BOOL or dtype.itemsize * self.lanes < min_bytes:
+                return None
+        return self._streams & (fold(aligned, operator.or_) & CACHE_LINE_BYTES - 1).eq(0) if aligned else None
+
+    def store_elements(
+        self,
+        known: dict[int, Value],
+        places: dict[int, Pointer],
+        strides_bytes: list[Value],
+        count: Value | None,
+        streams: Value | None = None,
+    ) -> None:
+        """Store a vector to each operand of `places`."""
+        for is_streamed in [False] if streams is None else self.b.either(streams):
+            for operand, pointer in places.items():
+                vector = known[self.recipe.stores[operand]]
+                if not is_streamed:
+                    self._store(operand, vector, pointer, strides_bytes[operand], count)
+                    continue
+                for index, part in enumerate(vector.parts(self.lanes)):
+                    (pointer + index * self.lanes * part.dtype.itemsize).stream(part)
 
     def slot(self, value: int, row: Int) -> Pointer:
         return (
@@ -155,9 +183,9 @@ class Emitter(ABC):
         number = (self.recipe.cached + self.recipe.stashed).index(value)
         return self.buffers + self.buffer_bytes * number + position * self.recipe.body[value].dtype.itemsize
 
-    def identity(self, reduction: int) -> Value:
+    def identity(self, reduction: int, lanes: int) -> Value:
         op, dtype, *_ = self.recipe.body[reduction]
-        return self.b.const(arithmetic.identity(op, dtype), dtype, self.lanes)
+        return self.b.const(arithmetic.identity(op, dtype), dtype, lanes)
 
     def combiner(self, reduction: int) -> Callable[[Value, Value], Value]:
         return arithmetic.combiner(self.recipe.body[reduction].op)
@@ -199,21 +227,21 @@ class Emitter(ABC):
                 return self.slot(value, row).load(dtype, self.lanes)
             if op is Op.LOAD:
                 stride = self.row_strides[operand]
-                return self.load(value, self.pointers[operand] + row * stride, stride, count)
+                return self.load(value, self.pointers[operand] + row * stride, stride, self.lanes, count)
             return (
                 self._total(value, self.recipe.reductions(step - 1).index(value), row)
                 if op in REDUCTIONS
                 else None
             )
 
-        known = self.evaluate([*sorted(earlier.difference(values)), *values], leaf)
+        known = self.evaluate([*sorted(earlier.difference(values)), *values], self.lanes, leaf)
         for value in values:
             if value in self.recipe.slots:
                 self.slot(value, row).store(known[value])
         for operand, value in self.recipe.stores_at(Level.ROW).items():
             if value in values:
                 stride = self.row_strides[operand]
-                self.store(operand, known[value], self.pointers[operand] + row * stride, stride, count)
+                self._store(operand, known[value], self.pointers[operand] + row * stride, stride, count)
 
     def _total(self, reduction: int, position: int, row: Value) -> Value:
         b, (op, dtype, *_) = self.b, self.recipe.body[reduction]

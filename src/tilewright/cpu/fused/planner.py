@@ -37,10 +37,8 @@ def plan_map_reduce(work: MapReduce, machine: Machine, options: Options) -> CpuK
 
 def _recipe(work: MapReduce, along_rows: bool) -> Recipe:
     kept, swept = inner_axes(work)
-    operands = dict(enumerate(work.body[value] for value in work.stores))
-    operands |= {instruction.slot: instruction for instruction in work.body if instruction.op is Op.LOAD}
     accesses = []
-    for operand, (_, dtype, level, _, _) in sorted(operands.items()):
+    for operand, (_, dtype, level, _, _) in enumerate(Recipe(work.body, work.stores, ()).operands):
         axis = swept if along_rows and level is Level.ELEMENT else kept
         stride = axis.strides[operand] if axis.extent > 1 else dtype.itemsize
         accesses.append({dtype.itemsize: Access.DENSE, 0: Access.SAME}.get(stride, Access.STRIDED))
@@ -91,7 +89,7 @@ def _plan(work: MapReduce, machine: Machine, options: Options, along_rows: bool)
     row_bytes = work.row_elems * _bytes_per_element(recipe, stashed)
     if along_rows:
         block_rows = max(1, min(lanes, machine.caches.l1_bytes // 2 // row_bytes))
-        unroll = min((unroll_of(plain, sweep) for sweep in range(plain.depth)), default=4)
+        unroll = min((unroll_of(plain, sweep, machine.isa) for sweep in range(plain.depth)), default=4)
         segment_elems = _CHAIN_TERMS * unroll * lanes
     else:
         block_rows = _block_columns(work, recipe, machine, row_bytes)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cached_property
 
-from tilewright.core.mapreduce import Body, Level, ancestry, sweeps_before
+from tilewright.core.mapreduce import Body, Instruction, Level, ancestry, sweeps_before
 from tilewright.core.ops import REDUCTIONS, Op
 from tilewright.cpu.fused.arithmetic import cost
 from tilewright.cpu.isa import Isa
@@ -36,6 +36,12 @@ class Recipe:
     cached: tuple[int, ...] = ()  # the same for many rows, and read from a buffer that is refreshed on change
     chains: tuple[tuple[int, ...], ...] = ()
     stashed: tuple[int, ...] = ()  # written to a buffer by one sweep, and read by the later ones
+
+    @cached_property
+    def operands(self) -> list[Instruction]:
+        """The value that each operand receives or gives."""
+        loads = sorted((x for x in self.body if x.op is Op.LOAD), key=lambda load: load.slot)
+        return [*(self.body[value] for value in self.stores), *loads]
 
     @cached_property
     def itemsize(self) -> int:

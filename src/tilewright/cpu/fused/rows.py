@@ -6,22 +6,26 @@ with a lane per row. So no row pays for a horizontal reduction, a division or a 
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tilewright.core.dtypes import BOOL
 from tilewright.core.mapreduce import Level
 from tilewright.core.ops import Op
 from tilewright.cpu.builder import Int, Pointer, Value, Var, fold
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.fused.emitter import Emitter, Run
 from tilewright.cpu.fused.recipe import Access, Recipe
+from tilewright.cpu.isa import Isa
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 
 
-def unroll_of(recipe: Recipe, sweep: int) -> int:
-    """Short bodies need independent vectors to hide latency. Long ones would only compile slowly."""
-    cost = recipe.sweep_cost(sweep)
-    return 4 if cost <= 40 else 2 if cost <= 100 else 1
+def unroll_of(recipe: Recipe, sweep: int, isa: Isa) -> int:
+    """How many registers wide a sweep's vectors are.
+
+    LLVM cuts a wide vector's every operation into one per register, which interleaves independent chains.
+    Unrolled one after another, they would overflow the processor's scheduler long before they overlapped.
+    """
+    cost = recipe.sweep_cost(sweep) * 32 // isa.registers
+    return 4 if cost <= 48 else 2 if cost <= 120 else 1
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,17 @@ class Rows:
 
     def emit(self, frame: Frame) -> None:
         _RowsEmitter(frame, self.recipe, self.is_nested).emit()
-        with frame.builder.when(frame.param("streams").ne(0)):
-            frame.builder.fence()
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The elements that one vector holds: `lanes` of them, or `count` if that is fewer."""
+
+    run: Run
+    row: Value
+    start: Value
+    lanes: int
+    count: Value | None = None
 
 
 class _RowsEmitter(Emitter):
@@ -41,7 +54,7 @@ class _RowsEmitter(Emitter):
         b = self.b
         self.array_bytes = b.isa.vector_bytes
         self._stash_row_elems = frame.param("stash_row_elems")
-        self._streams = frame.param("streams").ne(0)
+        self._prefetches_stores = frame.param("prefetches_stores").ne(0)
         self._prefetch_rows = frame.param("prefetch_rows")
         # A vector for each reduction and row. Unused rows are zeroed, as rubbish may be slow subnormals.
         tile_bytes = recipe.partials_per_segment * self.lanes * b.isa.vector_bytes
@@ -69,7 +82,7 @@ class _RowsEmitter(Emitter):
                 self.runs(segment) as run,
                 b.loop(0, run.length, self.lanes) as start,
             ):
-                known = self._vector(values, set(), {}, run, b.const(0), start, run.length - start)
+                known = self._vector(values, set(), {}, _Span(run, b.const(0), start, self.lanes, run.length - start))
                 for value in self.recipe.cached:
                     self.buffer(value, run.position + start).store(known[value])
 
@@ -87,130 +100,91 @@ class _RowsEmitter(Emitter):
         return self._tile + (row + position * self.lanes) * self.b.isa.vector_bytes
 
     def _sweep_row(self, sweep: int, segment: Value, row: Value) -> list[Value]:
+        """Wide vectors while they fit, then single ones under a mask. Returns a vector per reduction."""
         b, recipe, lanes = self.b, self.recipe, self.lanes
         (values, buffered), reductions = recipe.sweeps[sweep], recipe.reductions(sweep)
-        unroll = unroll_of(recipe, sweep)
-        totals = [[Var(self.identity(reduction)) for _ in range(unroll)] for reduction in reductions]
-        broadcasts = {
-            v: self._broadcast(v, row)
-            for v in values
-            if recipe.body[v].op is Op.BROADCAST and v not in buffered
-        }
+        wide = lanes * unroll_of(recipe, sweep, b.isa)
+        wide_totals, tail_totals = ([Var(self.identity(r, n)) for r in reductions] for n in (wide, lanes))
+        broadcasts = {v: self._broadcast(v, row) for v in values if recipe.body[v].op is Op.BROADCAST}
         stores = recipe.stores_at(Level.ELEMENT) if sweep == recipe.depth else {}
 
-        def vector(start: Value, count: Value | None, chain: int) -> dict[int, Value]:
-            known = self._vector(values, buffered, broadcasts, run, row, start, count)
+        def compute(span: _Span, totals: list[Var[Value]]) -> dict[int, Value]:
+            known = self._vector(values, buffered, broadcasts, span)
             for value in set(values).intersection(recipe.stashed) - buffered:
-                self._buffered(value, run, row, start).store(known[value])
+                self._buffered(value, span).store(known[value])
             for reduction, total in zip(reductions, totals, strict=True):
-                grown = self.combiner(reduction)(known[recipe.body[reduction].args[0]], total[chain].value)
-                masked = (
-                    grown
-                    if count is None
-                    else b.select(b.first_lanes(count, lanes), grown, total[chain].value)
-                )
-                total[chain].value = masked
+                grown = self.combiner(reduction)(known[recipe.body[reduction].args[0]], total.value)
+                is_live = None if span.count is None else b.first_lanes(span.count, lanes)
+                total.value = grown if is_live is None else b.select(is_live, grown, total.value)
             return known
 
-        def store(known: dict[int, Value], start: Value, count: Value | None, streams: bool) -> None:
-            for operand, value in stores.items():
-                pointer = self._element(operand, known[value].dtype.itemsize, run, row, start)
-                if streams:
-                    pointer.stream(known[value])
-                else:
-                    self.store(operand, known[value], pointer, self.run_strides[operand], count)
-
         with self.runs(segment) as run:
-            streams = self._may_stream(stores, run, row)
-            whole = run.length & -(unroll * lanes)
-            with b.loop(0, whole, unroll * lanes) as first:
-                starts = [first + chain * lanes for chain in range(unroll)]
-                self._prefetch(sweep, run, row, first, unroll * lanes)
-                results = [vector(start, None, chain) for chain, start in enumerate(starts)]
-                for is_streamed in [False] if streams is None else b.either(streams):
-                    for known, start in zip(results, starts, strict=True):
-                        store(known, start, None, is_streamed)
+            first = _Span(run, row, b.const(0), wide)
+            streams = self.may_stream([self._element(x, first).address for x in stores], min_bytes=16)
+            whole = run.length & -wide
+            with b.loop(0, whole, wide) as start:
+                span = _Span(run, row, start, wide)
+                self._prefetch(sweep, span)
+                known = compute(span, wide_totals)
+                self.store_elements(known, {x: self._element(x, span) for x in stores}, self.run_strides, None, streams)
             with b.loop(whole, run.length, lanes) as start:
-                count = run.length - start
-                store(vector(start, count, 0), start, count, False)
+                span = _Span(run, row, start, lanes, run.length - start)
+                known = compute(span, tail_totals)
+                self.store_elements(known, {x: self._element(x, span) for x in stores}, self.run_strides, span.count)
         return [
-            fold([x.value for x in total], self.combiner(r))
-            for r, total in zip(reductions, totals, strict=True)
+            fold([*total.value.parts(lanes), tail.value], self.combiner(reduction))
+            for reduction, total, tail in zip(reductions, wide_totals, tail_totals, strict=True)
         ]
 
     def _broadcast(self, value: int, row: Value) -> Value:
         _, dtype, _, (source,), _ = self.recipe.body[value]
-        return (
-            self.uniforms[source]
-            if source in self.uniforms
-            else self.slot(source, row).load(dtype).splat(self.lanes)
-        )
+        return self.uniforms[source] if source in self.uniforms else self.slot(source, row).load(dtype)
 
-    def _element(self, operand: int, itemsize: int, run: Run, row: Value, start: Value) -> Pointer:
-        stride = itemsize if self.recipe.accesses[operand] is Access.DENSE else self.run_strides[operand]
-        return run.pointers[operand] + row * self.row_strides[operand] + start * stride
+    def _element(self, operand: int, span: _Span) -> Pointer:
+        is_dense = self.recipe.accesses[operand] is Access.DENSE
+        stride = self.recipe.operands[operand].dtype.itemsize if is_dense else self.run_strides[operand]
+        return span.run.pointers[operand] + span.row * self.row_strides[operand] + span.start * stride
 
-    def _buffered(self, value: int, run: Run, row: Value, start: Value) -> Pointer:
-        row_position = 0 if value in self.recipe.cached else row * self._stash_row_elems
-        return self.buffer(value, run.position + row_position + start)
+    def _buffered(self, value: int, span: _Span) -> Pointer:
+        row_position = 0 if value in self.recipe.cached else span.row * self._stash_row_elems
+        return self.buffer(value, span.run.position + row_position + span.start)
 
     def _vector(
-        self,
-        values: list[int],
-        buffered: set[int],
-        broadcasts: dict[int, Value],
-        run: Run,
-        row: Value,
-        start: Value,
-        count: Value | None,
+        self, values: list[int], buffered: set[int], broadcasts: dict[int, Value], span: _Span
     ) -> dict[int, Value]:
         def leaf(value: int) -> Value | None:
             op, dtype, _, _, operand = self.recipe.body[value]
             if value in buffered:
-                return self._buffered(value, run, row, start).load(dtype, self.lanes)
+                return self._buffered(value, span).load(dtype, span.lanes)
             if op is Op.LOAD:
-                pointer = self._element(operand, dtype.itemsize, run, row, start)
-                return self.load(value, pointer, self.run_strides[operand], count)
+                pointer = self._element(operand, span)
+                return self.load(value, pointer, self.run_strides[operand], span.lanes, span.count)
             if op is Op.BROADCAST:
-                return broadcasts[value] if value in broadcasts else self._broadcast(value, row)
+                return broadcasts[value] if value in broadcasts else self._broadcast(value, span.row)
             return None
 
-        return self.evaluate(values, leaf)
+        return self.evaluate(values, span.lanes, leaf)
 
-    def _may_stream(self, stores: dict[int, int], run: Run, row: Value) -> Value | None:
-        """Whether this run's stores can go around the caches. None if this kernel's never do."""
-        dtypes = {operand: self.recipe.body[value].dtype for operand, value in stores.items()}
-        if not stores or any(
-            self.recipe.accesses[operand] is not Access.DENSE
-            or dtype == BOOL
-            or dtype.itemsize * self.lanes < 16
-            for operand, dtype in dtypes.items()
-        ):
-            return None
-        addresses = [self._element(operand, 0, run, row, self.b.const(0)).address for operand in stores]
-        return self._streams & (fold(addresses, operator.or_) & (CACHE_LINE_BYTES - 1)).eq(0)
-
-    def _prefetch(self, sweep: int, run: Run, row: Value, start: Value, elems: int) -> None:
-        """Memory would stand idle while a block is swept again in cache, so fetch the next block then."""
+    def _prefetch(self, sweep: int, span: _Span) -> None:
+        """Memory would stand idle while a block is swept again in cache, so that is when lines are fetched."""
         recipe = self.recipe
-        if sweep == 0:
-            return
-        loads = [
-            recipe.body[v]
-            for v in recipe.sweeps[0][0]
-            if recipe.body[v].op is Op.LOAD and v not in recipe.cached
-        ]
-        sweeps = sum(bool(values) for values, _ in recipe.sweeps[1:])
-        lines = [
-            (load, offset_bytes)
-            for load in loads
-            if recipe.accesses[load.slot] is Access.DENSE
-            for offset_bytes in range(0, elems * load.dtype.itemsize, CACHE_LINE_BYTES)
-        ]
-        for load, offset_bytes in lines:
-            if sweep == 1 and sweeps:
-                ahead = self._element(load.slot, load.dtype.itemsize, run, row + self._prefetch_rows, start)
-                (ahead + offset_bytes).prefetch(level=2)
+
+        def lines(operand: int, span: _Span) -> list[Pointer]:
+            is_dense = recipe.accesses[operand] is Access.DENSE
+            size_bytes = span.lanes * recipe.operands[operand].dtype.itemsize * is_dense
+            return [self._element(operand, span) + offset for offset in range(0, size_bytes, CACHE_LINE_BYTES)]
+
+        if sweep == 1:
+            values, buffered = recipe.sweeps[0]
+            next_block = replace(span, row=span.row + self._prefetch_rows)
+            for load in (recipe.body[value] for value in values if value not in buffered):
+                for line in lines(load.slot, next_block) if load.op is Op.LOAD else ():
+                    line.prefetch(level=2)
+        if sweep == recipe.depth - 1:
+            with self.b.when(self._prefetches_stores):
+                for operand in recipe.stores_at(Level.ELEMENT):
+                    for line in lines(operand, span):
+                        line.prefetch(for_write=True)
 
 
 def _reduce_each(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:

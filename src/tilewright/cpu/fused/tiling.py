@@ -102,7 +102,10 @@ def launch(work: MapReduce, routine: Rows | Columns, tiling: Tiling, machine: Ma
     buffer_bytes = round_up(buffer_rows * buffer_row_elems * recipe.itemsize, CACHE_LINE_BYTES)
     keys_offset = 0 if tiling.is_split else arrays_bytes
     buffers_offset = keys_offset + round_up(8 * len(recipe.cache_sources) + 8, CACHE_LINE_BYTES)
-    stored_bytes = sum(work.body[value].dtype.itemsize for value in recipe.stores_at(Level.ELEMENT).values())
+    stored = recipe.stores_at(Level.ELEMENT).values()
+    stored_bytes = work.rows * work.row_elems * sum(work.body[value].dtype.itemsize for value in stored)
+    # A result that would not stay in cache beside its inputs goes around it, which saves reading it first.
+    streams = stored_bytes >= machine.caches.l3_bytes // 2
     runs = _run_axes(work, tiling, buffer_run_elems)
     params: dict[str, Param] = {
         **{f"constant{slot}": _as_word(number) for slot, number in enumerate(work.constants)},
@@ -124,7 +127,8 @@ def launch(work: MapReduce, routine: Rows | Columns, tiling: Tiling, machine: Ma
         "buffer_bytes": buffer_bytes,
         "stash_row_elems": buffer_row_elems if along_rows else block_lanes,
         "prefetch_rows": tiling.block_rows * tiling.prefetches,
-        "streams": int(work.rows * work.row_elems * stored_bytes > machine.caches.l3_bytes // 2),
+        "streams": int(streams),
+        "prefetches_stores": int(not streams and stored_bytes > machine.caches.l2_bytes * machine.threads),
     }
 
     def stage(first_step: int, last_step: int, segments_per_item: int, block_cost: int) -> Stage:

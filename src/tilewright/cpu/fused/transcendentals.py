@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from tilewright.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, unsigned
-from tilewright.cpu.builder import Value, Var, convert, reduce_lanes
+from tilewright.cpu.builder import Value, Var, concatenate, convert, reduce_lanes
 from tilewright.cpu.fused.series import economised, horner, in_pieces
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134")
@@ -66,11 +66,15 @@ def _power_of_two(exponent: Value, dtype: DType) -> Value:
 def _scale(x: Value, exponent: _Rounded) -> Value:
     """x 2^exponent, overflowing and underflowing as a single product would."""
     b = x.builder
-    if b.isa.is_x86 and x.lanes * x.dtype.itemsize == b.isa.vector_bytes == 64:  # AVX-512 has an instruction
-        every_lane, current_rounding = b.const(-1, unsigned(x.lanes // 8)), b.const(4, INT32)
+    lanes = b.isa.lanes(x.dtype)
+    if b.isa.is_x86 and b.isa.vector_bytes == 64 and x.lanes >= lanes:  # AVX-512 has an instruction
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype == FLOAT32 else 'pd'}.512"
-        operands = (x, exponent.real, x, every_lane, current_rounding)
-        return x.like(b.call_raw(name, x.ir.type, [operand.ir for operand in operands]))
+        every_lane, current_rounding = b.const(-1, unsigned(lanes // 8)).ir, b.const(4, INT32).ir
+        scaled = [
+            part.like(b.call_raw(name, part.ir.type, [part.ir, n.ir, part.ir, every_lane, current_rounding]))
+            for part, n in zip(x.parts(lanes), exponent.real.parts(lanes), strict=True)
+        ]
+        return concatenate(scaled)
     half = exponent.integer >> 1
     return x * _power_of_two(half, x.dtype) * _power_of_two(exponent.integer - half, x.dtype)
 
