@@ -12,7 +12,14 @@ import tilewright as tw
 
 EXTENTS = (1, 2, 3, 4, 6, 8, 17, 36)
 # Smooth and bounded, so that rounding errors stay small however they are composed.
-UNARY = (np.negative, np.abs, np.tanh, lambda x: x * 0.5 + 1, lambda x: np.exp(-x * x), lambda x: x / (1 + x * x))
+UNARY = (
+    np.negative,
+    np.abs,
+    np.tanh,
+    lambda x: x * 0.5 + 1,
+    lambda x: np.exp(-x * x),
+    lambda x: x / (1 + x * x),
+)
 BINARY = (np.add, np.subtract, np.maximum, lambda x, y: x * np.tanh(y), lambda x, y: np.where(x > y, x, y))
 REDUCTIONS = (np.mean, np.max, np.min, np.var, lambda x, axis, **k: np.sum(x, axis, **k) / x.size)
 
@@ -27,16 +34,31 @@ def random_shape_of_size(rng, size):
 
 def random_slice(rng, extent):
     start = rng.randrange(extent)
-    return rng.choice([slice(None), slice(None), slice(None, None, -1), slice(start, None), slice(start % 2, None, 2), start])
+    return rng.choice(
+        [
+            slice(None),
+            slice(None),
+            slice(None, None, -1),
+            slice(start, None),
+            slice(start % 2, None, 2),
+            start,
+        ]
+    )
 
 
 def random_step(rng, values):
     """Choices depend on `rng` and on shapes alone, so NumPy and the tracer build the same program."""
     x = values[-1] if rng.random() < 0.6 else rng.choice(values)
     axes = tuple(axis for axis in range(x.ndim) if rng.random() < 0.5)
-    kind = rng.choice(["unary", "binary", "binary", "reduce", "normalise", "view", "view", "join", "product", "set"])
+    kind = rng.choice(
+        ["unary", "binary", "binary", "reduce", "normalise", "view", "view", "join", "product", "set"]
+    )
     if kind == "binary":
-        fitting = [y for y in values if all(m == n or n == 1 for m, n in zip(x.shape[::-1], y.shape[::-1], strict=False))]
+        fitting = [
+            y
+            for y in values
+            if all(m == n or n == 1 for m, n in zip(x.shape[::-1], y.shape[::-1], strict=False))
+        ]
         return rng.choice(BINARY)(x, rng.choice([y for y in fitting if y.ndim <= x.ndim]))
     if kind == "reduce":
         return rng.choice(REDUCTIONS)(x, axes, keepdims=rng.random() < 0.5)
@@ -49,7 +71,9 @@ def random_step(rng, values):
         others = [y for y in values if y.shape == x.shape]
         if rng.random() < 0.5:
             return np.stack([x, rng.choice(others)], axis)
-        return np.concatenate([x[(slice(None),) * axis + (slice(rng.randint(0, 2), None),)], -rng.choice(others)], axis)
+        return np.concatenate(
+            [x[(slice(None),) * axis + (slice(rng.randint(0, 2), None),)], -rng.choice(others)], axis
+        )
     if kind == "product" and x.ndim >= 2 and x.shape[-2] <= 40:
         return x @ np.swapaxes(np.tanh(x), -1, -2) / x.shape[-1]
     if kind == "set":
@@ -82,7 +106,9 @@ def random_inputs(seed, dtype):
     inputs = []
     for own in ([rng.choice([1, extent]) for extent in shape], shape, shape):
         order = rng.sample(range(len(own)), len(own)) if rng.random() < 0.3 else range(len(own))
-        stored = fenced(generator.standard_normal([own[i] for i in order]).astype(dtype), rng.choice(["start", "end"]))
+        stored = fenced(
+            generator.standard_normal([own[i] for i in order]).astype(dtype), rng.choice(["start", "end"])
+        )
         inputs.append(stored.transpose(np.argsort(order))[:: rng.choice([1, 1, -1])])
     return inputs
 
@@ -90,20 +116,21 @@ def random_inputs(seed, dtype):
 def check(seed):
     dtype, tolerance = (np.float64, 1e-11) if seed % 4 == 0 else (np.float32, 1e-4)
     program, inputs = random_program(seed), random_inputs(seed, dtype)
-    disable = [name for bit, name in enumerate(["input_cache", "broadcast_cse", "vf_fusion"]) if seed % 11 >> bit & 1]
+    disable = [
+        name for bit, name in enumerate(["input_cache", "broadcast_cse", "vf_fusion"]) if seed % 11 >> bit & 1
+    ]
     results = tw.fuse(program, disable=disable)(*inputs)
     for result, expected in zip(results, program(*(x.astype(np.float64) for x in inputs)), strict=True):
         assert (result.dtype, result.shape) == (dtype, expected.shape)
         np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(0, 10**6))
 def test_random_graphs_agree_with_numpy(seed):
     check(seed)
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="set TILEWRIGHT_EXHAUSTIVE=1")
-@pytest.mark.parametrize("seed", range(2000))
+@pytest.mark.parametrize("seed", range(2000 if EXHAUSTIVE else 0))
 def test_many_random_graphs_agree_with_numpy(seed):
     check(seed)

@@ -100,12 +100,15 @@ def _as_index_array(name: str, values: Any, dtype: DType) -> Array:
 
 def _lower_broadcast_to(request: Request) -> Program:
     (x,) = request.inputs
-    shape = cast(Shape, request.statics)
-    kept = (-1,) * (len(shape) - x.ndim) + x.shape
-    shape = tuple(own if extent == -1 else extent for extent, own in zip(shape, kept, strict=False))
+    return _materialise(request, x.broadcast_to(_broadcast_shape(x.shape, cast(Shape, request.statics)), "x"))
+
+
+def _broadcast_shape(own: Shape, wanted: Shape) -> Shape:
+    kept = (-1,) * (len(wanted) - len(own)) + own
+    shape = tuple(mine if extent == -1 else extent for extent, mine in zip(wanted, kept, strict=False))
     if any(extent < 0 for extent in shape):
-        raise ArgumentError(f"shape {request.statics} has a negative extent; -1 can only keep one that x has")
-    return _materialise(request, x.broadcast_to(shape, "x"))
+        raise ArgumentError(f"shape {wanted} has a negative extent; -1 can only keep one that x has")
+    return shape
 
 
 def _lower_contiguous(request: Request) -> Program:
@@ -239,9 +242,13 @@ def _require_one_dtype(dst: Layout, src: Layout) -> None:
         )
 
 
-_BROADCAST_TO = Operator("broadcast_to", _lower_broadcast_to)
-_TILE = Operator("tile", _lower_tile)
-_CONTIGUOUS = Operator("contiguous", _lower_contiguous)
+_BROADCAST_TO = Operator(
+    "broadcast_to",
+    _lower_broadcast_to,
+    lambda arrays, shape, _: np.broadcast_to(arrays[0], _broadcast_shape(arrays[0].shape, shape)).copy(),
+)
+_TILE = Operator("tile", _lower_tile, lambda arrays, reps, _: np.tile(arrays[0], reps))
+_CONTIGUOUS = Operator("contiguous", _lower_contiguous, lambda arrays, *_: arrays[0].copy())
 _COPY = Operator("copy", _lower_copy)
 _VIEW_COPY = Operator("view_copy", _lower_view_copy)
 _METADATA_COPY = Operator("view_copy", _lower_metadata_copy)

@@ -13,7 +13,7 @@ from tilewright.core.arrays import Array, is_tensor, layout_of, take_in
 from tilewright.core.backend import Options
 from tilewright.core.errors import ArgumentTypeError, TraceError
 from tilewright.core.program import Scalar
-from tilewright.graph.tracing import Tracer
+from tilewright.graph.tracing import Tracer, pinned
 
 MAX_PLANS_PER_OPERATOR = 1024
 
@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
     def request(self) -> Request:
         inputs, outs = (tuple(map(layout_of, arrays)) for arrays in (self.inputs, self.outs))
-        return Request(inputs, outs, self.statics, self.scalars)
+        return Request(inputs, outs, self.statics, tuple(map(pinned, self.scalars)))
 
     def runner(self, target: Target, options: Options) -> Runner:
         as_tensor = bool(self.inputs) and is_tensor(self.inputs[0])
@@ -109,7 +109,8 @@ def forget_all_plans() -> None:
 def capture(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """The call that `op(*args, **kwargs)` would make."""
     bind = getattr(op, "_bind", None)  # a fused function's keywords are all the user's own
-    if bind is None and not getattr(op, "__module__", "").startswith("tilewright.api."):
+    is_ours = str(getattr(op, "__module__", "")).startswith("tilewright.api.")
+    if bind is None and not (is_ours and any(operator.name == op.__name__ for operator in list(_operators))):
         raise ArgumentTypeError(f"{op!r} is not a Tilewright operator: wrap a function in tw.fuse first")
     call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs, CAPTURE)
     return call

@@ -58,7 +58,9 @@ class Fused:
         self.disable = disable
         self._options = Options(None, disable)
         self._owns_out = _has_parameter(fn, "out")
-        self._operator = Operator(getattr(fn, "__name__", type(fn).__name__), formula=functools.partial(_call, fn))
+        self._operator = Operator(
+            getattr(fn, "__name__", type(fn).__name__), formula=functools.partial(_call, fn)
+        )
         self._pinned: frozenset[int] = frozenset()  # the scalars that have been seen to shape the graph
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,6 +87,12 @@ class Fused:
         if self._pinned and target is not CAPTURE and Symbol not in map(type, scalars):
             statics += tuple(repr(x) for position, x in enumerate(scalars) if position in self._pinned)
         return self._operator(pick_arrays(values), statics, scalars, out, target, self._options)
+
+    @staticmethod
+    def _structure(statics: Any) -> Any:
+        """What a plan's calls must agree on: a float may well become an int."""
+        tree, kinds = statics
+        return tree, tuple(map(bool, kinds))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -141,7 +149,9 @@ def _sort_flat(types: tuple[type, ...], *keywords: str) -> _Sorting:
 def _sorting(tree: Any, types: Sequence[type]) -> _Sorting:
     # Scalars are told apart by type, since that bears on promotion.
     kinds = tuple(kind if issubclass(kind, _SCALAR_TYPES) else None for kind in types)
-    arrays, scalars = ([i for i, kind in enumerate(kinds) if bool(kind) == wanted] for wanted in (False, True))
+    arrays, scalars = (
+        [i for i, kind in enumerate(kinds) if bool(kind) == wanted] for wanted in (False, True)
+    )
     return _Sorting((tree, kinds), picker(arrays), picker(scalars))
 
 
@@ -157,7 +167,9 @@ def _is_leaf(kind: type) -> bool:
     """Arrays and numbers. A bool is structure, since it is there to be branched on."""
     if issubclass(kind, _SCALAR_TYPES):
         return kind is not bool
-    return kind is Layout or (kind is not Symbol and (hasattr(kind, "__dlpack__") or hasattr(kind, "__array__")))
+    return kind is Layout or (
+        kind is not Symbol and (hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"))
+    )
 
 
 def _has_parameter(function: Callable[..., Any], name: str) -> bool:

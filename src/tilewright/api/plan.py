@@ -99,9 +99,11 @@ class Plan:
         return partial(plan, self._op, *args, **options, **self._op_kwargs, **out), ()
 
     def _as_planned(self, request: Request) -> Request:
-        """The planned request with the outs of `request`, which must differ in nothing else but scalars."""
+        """Check that only outs and scalars differ. Unless a scalar's type does, trace the planned ones."""
         planned = self._request
-        if request.statics != planned.statics or len(request.inputs) != len(planned.inputs):
+        structure = getattr(self._op, "_structure", lambda statics: statics)
+        is_alike = structure(request.statics) == structure(planned.statics)
+        if not is_alike or len(request.inputs) != len(planned.inputs):
             raise ArgumentError(
                 f"this plan is for {len(planned.inputs)} arrays and the structural arguments "
                 f"{planned.statics}, not {len(request.inputs)} and {request.statics}: make another plan"
@@ -115,7 +117,7 @@ class Plan:
                 raise ArgumentError(
                     f"array {position} is {given}, and was planned as {expected}: make another plan"
                 )
-        return replace(planned, outs=request.outs)
+        return replace(planned, outs=request.outs) if request.statics == planned.statics else request
 
     @property
     def target(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -42,7 +43,8 @@ class Runner:
             for buffer in program.results
             if buffer < program.given
         ]
-        self._byte_ranges = [layout.byte_range for layout in program.buffers[: program.given]]
+        self._byte_ranges = [layout.byte_range for layout in program.buffers]
+        self._constants = program.constants
         self._variants: dict[tuple[Alias, ...], Runner] = {}
         self._launches: list[tuple[Callable[..., object], Callable[[list[Any]], Any]]] | None = None
 
@@ -66,8 +68,11 @@ class Runner:
             for buffer in self._fresh:
                 handles[buffer] = handles[buffer].data_ptr()
         handles += scalars if self._compute_scalars is None else self._compute_scalars(scalars)
-        for launch, pick_operands in launches:
-            launch(*pick_operands(handles))
+        try:
+            for launch, pick_operands in launches:
+                launch(*pick_operands(handles))
+        except MemoryError:
+            raise AllocationError("out of memory for a kernel's workspace") from None
         everything = [*arrays, *made]
         if self._pack_results is None:
             return everything[self._results[0]]
@@ -85,17 +90,15 @@ class Runner:
         aliases = []
         for written, _ in self._destinations:
             mine = handles[written]
-            for other, theirs in enumerate(handles):
+            for other, theirs in chain(enumerate(handles), self._constants.items()):
                 if other == written:
                     continue
                 # Asking NumPy is several times quicker than getting two addresses from it.
                 if type(mine) is type(theirs) is np.ndarray and not np.may_share_memory(mine, theirs):
                     continue
                 distance = address_of(theirs) - address_of(mine)
-                (start, stop), (other_start, other_stop) = (
-                    self._byte_ranges[written],
-                    self._byte_ranges[other],
-                )
+                start, stop = self._byte_ranges[written]
+                other_start, other_stop = self._byte_ranges[other]
                 if max(start, other_start + distance) < min(stop, other_stop + distance):
                     aliases.append(Alias(written, other, distance))
         return tuple(aliases)

@@ -25,6 +25,8 @@ ALIGNMENT_BYTES = 64
 # Vector stores that straddle cache lines cost about a tenth more, and aligning a NumPy result costs
 # over a microsecond, which pays from about this size.
 _ALIGN_FROM_BYTES = 128 * 1024
+# A tensor without memory reports its offset from address 0.
+_FIRST_MAPPED_ADDRESS = 1 << 16
 
 
 def is_tensor(value: object) -> bool:
@@ -104,7 +106,7 @@ def _tensor_address(tensor: Any) -> int:
         address: int = tensor.data_ptr()
     except RuntimeError:
         address = 0
-    if address <= 0:
+    if address < _FIRST_MAPPED_ADDRESS:
         _require_strided(tensor)
         if tensor.numel():
             raise ArgumentTypeError(f"a {type(tensor).__name__} has no data in memory")

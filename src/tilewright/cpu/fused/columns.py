@@ -51,7 +51,7 @@ class _ColumnsEmitter(Emitter):
         }
         totals = [Var(self.identity(reduction, lanes)) for reduction in reductions]
         stores = recipe.stores_at(Level.ELEMENT) if sweep == recipe.depth else {}
-        block_elems = self.frame.param("stash_row_elems")
+        block_elems = self.frame.param("stash_stride_elems")
 
         def element(operand: int) -> Pointer:
             return run.pointers[operand] + row * self.row_strides[operand] + index * self.run_strides[operand]

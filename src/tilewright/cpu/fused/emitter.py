@@ -93,7 +93,7 @@ class Emitter(ABC):
             first = fields[BlockField.FIRST_SEGMENT]
             end = b.minimum(first + item_segments, self.segments)
             self.begin_block()
-            for step in range(2 * recipe.depth + 1 + bool(recipe.stores_at(Level.ELEMENT))):
+            for step in recipe.steps:
                 with b.when((first_step <= step) & (last_step >= step)):
                     if step % 2 == 0:
                         self._row_step(step // 2)
@@ -103,7 +103,9 @@ class Emitter(ABC):
         with b.when(self._streams):
             b.fence()
 
-    def evaluate(self, values: Sequence[int], lanes: int, leaf: Callable[[int], Value | None]) -> dict[int, Value]:
+    def evaluate(
+        self, values: Sequence[int], lanes: int, leaf: Callable[[int], Value | None]
+    ) -> dict[int, Value]:
         """Compute `values` in order. `leaf` supplies those that come from memory, and None for the rest."""
         known = dict(self.uniforms)
         for value in values:
@@ -125,7 +127,9 @@ class Emitter(ABC):
 
     # Memory
 
-    def load(self, value: int, pointer: Pointer, stride_bytes: Value, lanes: int, count: Value | None) -> Value:
+    def load(
+        self, value: int, pointer: Pointer, stride_bytes: Value, lanes: int, count: Value | None
+    ) -> Value:
         _, dtype, _, _, operand = self.recipe.body[value]
         match self.recipe.accesses[operand]:
             case Access.DENSE:
@@ -134,7 +138,9 @@ class Emitter(ABC):
                 return pointer.load(dtype)
         return pointer.gather(dtype, lanes, stride_bytes, count)
 
-    def _store(self, operand: int, vector: Value, pointer: Pointer, stride_bytes: Value, count: Value | None) -> None:
+    def _store(
+        self, operand: int, vector: Value, pointer: Pointer, stride_bytes: Value, count: Value | None
+    ) -> None:
         if self.recipe.accesses[operand] is Access.DENSE:
             pointer.store(vector, count)
         else:
@@ -144,7 +150,11 @@ class Emitter(ABC):
         """Whether elements go around the caches, given what must be multiples of a line. None for never."""
         for operand in self.recipe.stores_at(Level.ELEMENT):
             dtype = self.recipe.operands[operand].dtype
-            if self.recipe.accesses[operand] is not Access.DENSE or dtype == BOOL or dtype.itemsize * self.lanes < min_bytes:
+            if (
+                self.recipe.accesses[operand] is not Access.DENSE
+                or dtype == BOOL
+                or dtype.itemsize * self.lanes < min_bytes
+            ):
                 return None
         return self._streams & (fold(aligned, operator.or_) & CACHE_LINE_BYTES - 1).eq(0) if aligned else None
 

@@ -5,7 +5,7 @@ each row; a *sweep* runs along the rows, and either feeds the next row step's re
 last, stores the elements.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from functools import cached_property
 
@@ -46,7 +46,8 @@ class Recipe:
     @cached_property
     def itemsize(self) -> int:
         """Of the widest value, which decides the number of lanes."""
-        return max(4, *(instruction.dtype.itemsize for instruction in self.body))
+        varying = [x for x in self.body if x.level is not Level.UNIFORM]
+        return max(4, *(instruction.dtype.itemsize for instruction in varying + self.operands))
 
     def lanes(self, isa: Isa) -> int:
         return isa.vector_bytes // self.itemsize
@@ -59,6 +60,11 @@ class Recipe:
     def depth(self) -> int:
         """How many sweeps reduce. One more may follow, to store elements."""
         return max(self._depths)
+
+    @property
+    def steps(self) -> range:
+        """Row steps have the even numbers, and sweeps the odd ones."""
+        return range(2 * self.depth + 1 + bool(self.stores_at(Level.ELEMENT)))
 
     def reductions(self, sweep: int) -> list[int]:
         return [v for v, x in enumerate(self.body) if x.op in REDUCTIONS and self._depths[v] == sweep + 1]
@@ -102,7 +108,8 @@ class Recipe:
         accesses = (self.accesses[operand] for operand in self.stores_at(Level.ELEMENT))
         return total + sum(STRIDED_COST if access is Access.STRIDED else 2 for access in accesses)
 
-    def worth_stashing(self) -> tuple[int, ...]:
+    def with_stash(self) -> "Recipe":
+        """The same, with the values stashed that a later sweep would find costly to compute again."""
         computed, buffered = set[int](), set(self.cached)
         for sweep in range(self.depth + 1):
             for value in self.element_ancestry(self._roots(sweep), computed | buffered):
@@ -110,7 +117,7 @@ class Recipe:
                 if sum(map(self.cost_of, set(chain) - buffered)) > _MAX_REPEATED_COST:
                     buffered.add(value)
             computed.update(self.element_ancestry(self._roots(sweep), buffered))
-        return tuple(sorted(buffered.difference(self.cached)))
+        return replace(self, stashed=tuple(sorted(buffered.difference(self.cached))))
 
     def row_loops(self, step: int) -> list[list[int]]:
         """A row step's values, as the loops over the block that compute them."""

@@ -24,7 +24,8 @@ def unroll_of(recipe: Recipe, sweep: int, isa: Isa) -> int:
     LLVM cuts a wide vector's every operation into one per register, which interleaves independent chains.
     Unrolled one after another, they would overflow the processor's scheduler long before they overlapped.
     """
-    cost = recipe.sweep_cost(sweep) * 32 // isa.registers
+    # Stashing depends on the number of threads, so it must not bear on the order of a sum.
+    cost = replace(recipe, stashed=()).sweep_cost(sweep) * 32 // isa.registers
     return 4 if cost <= 48 else 2 if cost <= 120 else 1
 
 
@@ -53,7 +54,7 @@ class _RowsEmitter(Emitter):
         super().__init__(frame, recipe, is_nested)
         b = self.b
         self.array_bytes = b.isa.vector_bytes
-        self._stash_row_elems = frame.param("stash_row_elems")
+        self._stash_stride_elems = frame.param("stash_stride_elems")
         self._prefetches_stores = frame.param("prefetches_stores").ne(0)
         self._prefetch_rows = frame.param("prefetch_rows")
         # A vector for each reduction and row. Unused rows are zeroed, as rubbish may be slow subnormals.
@@ -82,7 +83,9 @@ class _RowsEmitter(Emitter):
                 self.runs(segment) as run,
                 b.loop(0, run.length, self.lanes) as start,
             ):
-                known = self._vector(values, set(), {}, _Span(run, b.const(0), start, self.lanes, run.length - start))
+                known = self._vector(
+                    values, set(), {}, _Span(run, b.const(0), start, self.lanes, run.length - start)
+                )
                 for value in self.recipe.cached:
                     self.buffer(value, run.position + start).store(known[value])
 
@@ -126,11 +129,15 @@ class _RowsEmitter(Emitter):
                 span = _Span(run, row, start, wide)
                 self._prefetch(sweep, span)
                 known = compute(span, wide_totals)
-                self.store_elements(known, {x: self._element(x, span) for x in stores}, self.run_strides, None, streams)
+                self.store_elements(
+                    known, {x: self._element(x, span) for x in stores}, self.run_strides, None, streams
+                )
             with b.loop(whole, run.length, lanes) as start:
                 span = _Span(run, row, start, lanes, run.length - start)
                 known = compute(span, tail_totals)
-                self.store_elements(known, {x: self._element(x, span) for x in stores}, self.run_strides, span.count)
+                self.store_elements(
+                    known, {x: self._element(x, span) for x in stores}, self.run_strides, span.count
+                )
         return [
             fold([*total.value.parts(lanes), tail.value], self.combiner(reduction))
             for reduction, total, tail in zip(reductions, wide_totals, tail_totals, strict=True)
@@ -146,7 +153,7 @@ class _RowsEmitter(Emitter):
         return span.run.pointers[operand] + span.row * self.row_strides[operand] + span.start * stride
 
     def _buffered(self, value: int, span: _Span) -> Pointer:
-        row_position = 0 if value in self.recipe.cached else span.row * self._stash_row_elems
+        row_position = 0 if value in self.recipe.cached else span.row * self._stash_stride_elems
         return self.buffer(value, span.run.position + row_position + span.start)
 
     def _vector(
@@ -166,13 +173,14 @@ class _RowsEmitter(Emitter):
         return self.evaluate(values, span.lanes, leaf)
 
     def _prefetch(self, sweep: int, span: _Span) -> None:
-        """Memory would stand idle while a block is swept again in cache, so that is when lines are fetched."""
+        """Memory would stand idle while a block is swept again in cache, so lines are fetched then."""
         recipe = self.recipe
 
         def lines(operand: int, span: _Span) -> list[Pointer]:
             is_dense = recipe.accesses[operand] is Access.DENSE
             size_bytes = span.lanes * recipe.operands[operand].dtype.itemsize * is_dense
-            return [self._element(operand, span) + offset for offset in range(0, size_bytes, CACHE_LINE_BYTES)]
+            first = self._element(operand, span)
+            return [first + offset for offset in range(0, size_bytes, CACHE_LINE_BYTES)]
 
         if sweep == 1:
             values, buffered = recipe.sweeps[0]

@@ -8,8 +8,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tilewright.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT64, DType, as_dtype
-from tilewright.core.dtypes import promote as promote_dtypes
+from tilewright.core.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    DType,
+    as_dtype,
+    promote,
+)
 from tilewright.core.errors import TraceError
 from tilewright.core.ops import Op
 from tilewright.graph.nodes import Node, Nodes
@@ -32,7 +43,7 @@ def common_dtype(trace: Trace, *operands: Any) -> DType:
     """`np.result_type`, where a Python number never widens a float array, not even bfloat16."""
     strong = [trace.lift(operand).dtype for operand in operands if not _is_weak(operand)]
     weak = [type(_plain(operand))() for operand in operands if _is_weak(operand)]
-    dtype = promote_dtypes(*strong) if strong else BOOL
+    dtype = promote(*strong) if strong else BOOL
     return dtype if dtype in FLOATS else np.result_type(dtype, *weak)
 
 
@@ -171,9 +182,16 @@ def _loop_dtypes(trace: Trace, name: str, operands: tuple[Any, ...], dtype: Any)
     except TypeError:
         raise TraceError(f"NumPy's {name} is not defined for dtype {common}") from None
     inner = common if taken[0] == stand_in else taken[0]
-    if given == BOOL and inner.kind in "iu" and inner.itemsize < 8 and any(map(_is_weak, operands)):
-        inner = INT64  # a comparison takes any Python integer
+    if given == BOOL and inner.kind in "iu" and any(map(_is_weak, operands)):
+        inner = _comparable_integers(trace, operands)
     return inner, common if given == stand_in else given
+
+
+def _comparable_integers(trace: Trace, operands: tuple[Any, ...]) -> DType:
+    """A comparison takes any Python integer. int32 is enough for most, and has twice the lanes."""
+    (dtype,) = [trace.lift(x).dtype for x in operands if not _is_weak(x)] or [INT64]
+    is_small = all(type(x) is int and abs(x) < 2**31 for x in operands if _is_weak(x))
+    return INT32 if is_small and np.can_cast(dtype, INT32) else INT64 if np.can_cast(dtype, INT64) else dtype
 
 
 def _ufunc(name: str, trace: Trace, *operands: Any, dtype: Any = None) -> Tracer:
@@ -310,3 +328,8 @@ def _dot(trace: Trace, a: Any, b: Any) -> Tracer:
     if trace.lift(b).ndim > 2:
         raise TraceError("dot with a second operand of rank 3 or more cannot be traced: use @")
     return _matmul(trace, a, b)
+
+
+@traces("outer")
+def _outer(trace: Trace, a: Any, b: Any) -> Any:
+    return trace.lift(a).reshape(-1, 1) * trace.lift(b).reshape(-1)

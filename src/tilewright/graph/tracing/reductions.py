@@ -12,6 +12,8 @@ from tilewright.core.layout import as_axes
 from tilewright.core.ops import Op
 from tilewright.graph.tracing.tracer import RULES, Trace, Tracer, require_traceable, traces
 
+_COMBINERS = {Op.SUM: "add", Op.PROD: "multiply", Op.MAX: "maximum", Op.MIN: "minimum"}
+
 
 def _result_dtype(op: Op, source: DType) -> DType:
     if source in FLOATS or op in (Op.MAX, Op.MIN):
@@ -20,7 +22,14 @@ def _result_dtype(op: Op, source: DType) -> DType:
 
 
 def _reduce(
-    op: Op, trace: Trace, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+    op: Op,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
 ) -> Any:
     x = trace.lift(a)
     dtype = _result_dtype(op, x.dtype) if dtype is None else require_traceable(as_dtype(dtype))
@@ -28,7 +37,13 @@ def _reduce(
         raise TraceError(f"a mean in dtype {dtype} cannot be traced: take it in a float type, then convert")
     op = {Op.SUM: Op.MAX, Op.PROD: Op.MIN}.get(op, op) if dtype == BOOL else op
     axes = as_axes(axis, x.ndim)
-    result = Tracer(trace, trace.nodes.reduce(op, trace.node(x, dtype), axes), dtype)
+    if initial is not None and x.size == 0:
+        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+        result = Tracer(trace, trace.node(initial, dtype, shape), dtype)
+    else:
+        result = Tracer(trace, trace.nodes.reduce(op, trace.node(x, dtype), axes), dtype)
+        if initial is not None:
+            result = trace.apply(_COMBINERS[op], result, Tracer(trace, trace.node(initial, dtype), dtype))
     return result if keepdims else result.squeeze(axes)
 
 

@@ -1,0 +1,293 @@
+"""Traced code means what it means to NumPy: values, shapes and dtypes."""
+
+import math
+import pickle
+from collections import namedtuple
+
+import numpy as np
+import pytest
+from support import BFLOAT16, assert_close, random_floats
+
+import tilewright as tw
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+FLOAT_VALUES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -2.5, 7.0, -100.0, np.inf, -np.inf, np.nan]
+ANY_UFUNCS = """add multiply minimum maximum fmin fmax less less_equal greater greater_equal equal not_equal
+    logical_and logical_or logical_xor logical_not absolute isnan isinf isfinite divide floor_divide remainder
+    fmod square floor ceil trunc"""
+NUMBER_UFUNCS = "subtract negative positive sign"
+FLOAT_UFUNCS = "sqrt rint copysign reciprocal log2 log10 exp2 tan logaddexp"
+BIT_UFUNCS = "bitwise_and bitwise_or bitwise_xor invert"
+
+
+def assert_same(results, expected):
+    for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        wanted = np.asarray(wanted)
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), position
+        if result.dtype.kind == "f":
+            tolerance = 20 * np.finfo(result.dtype).eps
+            np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance, err_msg=str(position))
+        else:
+            np.testing.assert_array_equal(result, wanted, err_msg=str(position))
+
+
+def check(function, *args, **kwargs):
+    assert_same(tw.fuse(function)(*args, **kwargs), function(*args, **kwargs))
+
+
+def values_of(dtype):
+    if dtype.kind == "f":
+        return np.array(FLOAT_VALUES, dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.array([n for n in (0, 1, -1, 2, 7, -7, 100, low, high) if low <= n <= high], dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint16", "bool"])
+def test_ufuncs(dtype):
+    dtype = np.dtype(dtype)
+    names = ANY_UFUNCS.split() + (FLOAT_UFUNCS if dtype.kind == "f" else BIT_UFUNCS).split()
+    ufuncs = [getattr(np, name) for name in names + NUMBER_UFUNCS.split() * (dtype.kind != "b")]
+    x, y = (grid.ravel() for grid in np.meshgrid(values_of(dtype), values_of(dtype)))
+    check(lambda x, y: [ufunc(*(x, y)[: ufunc.nin]) for ufunc in ufuncs], x, y)
+
+
+def test_casts_between_all_dtypes():
+    dtypes = [np.dtype(name) for name in ["?", "i1", "u1", "i2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]]
+    arrays = [np.array([0, 1, 2.75, 100, 127]).astype(dtype) for dtype in dtypes]
+    check(lambda *arrays: [x.astype(dtype) for x in arrays for dtype in dtypes], *arrays)
+
+
+def test_promotion():
+    arrays = [np.arange(1, 4).astype(name) for name in ["?", "i1", "u1", "i4", "f2", "f4", "f8"]]
+    scalars = [2, 2.5, True, np.float32(2), np.float64(2), np.int16(2)]
+    check(lambda *arrays: [x * y for x in arrays for y in (*arrays, *scalars)], *arrays)
+    check(
+        lambda x: [x < 1000, x == -1, np.where(x > 1, x, 0.5), np.clip(x, -5, 300), x**3, np.sqrt(x)],
+        arrays[2],
+    )
+
+
+def test_python_scalars_never_widen_bfloat16():
+    x = random_floats((3, 8), BFLOAT16)
+    results = tw.fuse(lambda x, s: (x * 2.5 + s, np.where(x > 0, x, 0.0), x.mean(-1), x @ x.T, np.exp(x)))(
+        x, 0.1
+    )
+    assert {result.dtype for result in results} == {BFLOAT16}
+    assert_close(results[0], x.astype(np.float64) * 2.5 + 0.1)
+    assert tw.fuse(np.add)(x, x.astype(np.float16)).dtype == np.float32
+
+
+def test_16_bit_values_are_rounded_only_at_outputs_and_casts():
+    x = np.full((4, 4), 2048, np.float16)
+    kept, cast = tw.fuse(lambda x: (((x + 1) - x.mean(0)).sum(1), (x + 1).astype(x.dtype) - x))(x)
+    assert (kept == 4).all()
+    assert not cast.any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16", "bool"])
+@pytest.mark.parametrize(("axis", "keepdims"), [(None, False), (-1, True), ((0, 2), False)])
+def test_reductions(dtype, axis, keepdims):
+    x = (random_floats((3, 20, 5), np.float32) * 2).astype(dtype)
+    functions = (np.sum, np.mean, np.var, np.std, np.max, np.min, np.any, np.all)
+    check(lambda x: [f(x, axis=axis, keepdims=keepdims) for f in functions], x)
+
+
+def test_other_spellings_of_reductions():
+    def spellings(x):
+        return (
+            x.std(1, ddof=1),
+            np.add.reduce(x),
+            x.prod(1),
+            np.linalg.norm(x, axis=1),
+            x.sum(1, np.float64),
+            x.sum(()),
+            x.max(0, initial=0.5),
+            x[:0].min(0, initial=3),
+            np.outer(x[0], x[:, 1]),
+        )
+
+    check(spellings, random_floats((3, 5), np.float32))
+
+
+def test_empty_axes():
+    x = np.zeros((3, 0), np.float32)
+    check(lambda x: (x.sum(1), x.mean(1), x.any(1), x.all(1), x + 1, x.max(0), x @ x.T), x)
+    with pytest.raises(ValueError, match="empty axis"):
+        tw.fuse(lambda x: x.max(1))(x)
+
+
+def test_views_and_joins():
+    def views(x):
+        return (
+            *(
+                x,
+                x.T,
+                x[1],
+                x[..., ::-2],
+                x[:, None, 1:],
+                x[-1, 0, 2],
+                x.reshape(6, -1),
+                x.T.ravel(),
+                x[:, 5:],
+            ),
+            *(np.moveaxis(x, 0, -1), np.flip(x, 1), np.squeeze(x[:1]), np.expand_dims(x, (0, -1))),
+            *(
+                np.tile(x, (2, 1)),
+                np.repeat(x, 2, 1),
+                np.broadcast_to(x[:1], (4, 3, 4)),
+                *np.split(x, [1, 3], -1),
+            ),
+            *(np.concatenate([x, np.ones((2, 1, 4), np.float32), x], 1), np.stack([x, x], -1), *x),
+        )
+
+    check(views, random_floats((2, 3, 4), np.float32))
+
+
+def test_in_place_updates_of_intermediates():
+    def update(x):
+        y = x * 2
+        y += 1
+        np.sqrt(np.abs(y), out=y)
+        y[y > 1.5] = 0
+        z = np.zeros_like(x)
+        z[1:, ::2], z[0] = y[1:, 1::2], 7
+        return y, z
+
+    check(update, random_floats((3, 6), np.float32))
+
+
+def test_our_own_operators_trace():
+    x, w = random_floats((4, 8), np.float32), random_floats((8, 8), np.float32)
+    inner = tw.fuse(lambda x, scale: x * scale)
+
+    def composed(x, w, scale):
+        y = tw.matmul(tw.layer_norm(x, w[0], eps=scale), w, w[1])
+        return (
+            tw.log_softmax(y),
+            inner(tw.contiguous(y.T), scale),
+            tw.broadcast_to(y, (2, -1, 8)),
+            tw.tile(y, 2),
+        )
+
+    check(composed, x, w, 0.5)
+
+
+def test_arguments_and_results_may_be_nested():
+    Pair = namedtuple("Pair", "low high")
+
+    def nested(parameters, *, x, flip=False, name=None):
+        scaled = x * parameters["scale"] + parameters["biases"][1]
+        return {"pair": Pair(scaled.min(), scaled.max()), "y": [-scaled if flip else scaled], "name": name}
+
+    x = random_floats(5, np.float32)
+    result = tw.fuse(nested)({"scale": 2.0, "biases": (x, x)}, x=x, flip=True, name="a")
+    assert result["name"] == "a"
+    assert_same([result["pair"].high, *result["y"]], [(3 * x).max(), -3 * x])
+
+
+def test_closure_arrays_are_read_on_each_call():
+    weight, x = np.ones(4, np.float32), random_floats(4, np.float32)
+    scale = tw.fuse(lambda x: x * weight)
+    scale(x)
+    weight[:] = 3
+    assert_same([scale(x)], [x * 3])
+
+
+def test_scalars_are_run_time_values():
+    traces = []
+
+    @tw.fuse
+    def affine(x, scale, shift=0):
+        traces.append(None)
+        return x * (1 / scale**2) + shift
+
+    x = random_floats(9, np.float32)
+    for scale, shift in [(2.0, 1), (0.1, -3), (7.5, 2**40)]:
+        assert_same([affine(x, scale, shift=shift)], [x * (1 / scale**2) + shift])
+    assert len(traces) == 1
+
+
+def test_a_scalar_that_shapes_the_graph_gets_a_trace_per_value():
+    def grouped(x, groups, scale):
+        assert isinstance(groups, int)
+        y = x.reshape(groups, -1).sum(-1)
+        return [y / math.sqrt(scale) if scale > 1 else y]
+
+    fused, x = tw.fuse(grouped), random_floats(12, np.float32)
+    for arguments in [(2, 4.0), (3, 4.0), (3, 9.0), (2, 0.5), (2, 4.0)]:
+        assert_same(fused(x, *arguments), grouped(x, *arguments))
+    with pytest.raises(ValueError, match="shaped this plan"):
+        tw.plan(fused, x, 2, 4.0)(x, 3, 4.0)
+
+
+def test_a_plans_scalars_may_change_in_value_and_type():
+    x = np.ones(3, np.float32)
+    plan = tw.plan(tw.fuse(lambda x, scale, shift: x * scale + shift), x, 2.0, shift=1.0)
+    assert [plan(x, 2.5)[0], plan(x, 3)[0], plan(x, 3, shift=-1)[0]] == [3.5, 4, 2]
+
+
+def test_out_may_be_a_captured_array():
+    weight = np.arange(100.0)
+    tw.fuse(lambda x: x + weight[::-1])(np.zeros(100), out=weight)
+    assert weight.tolist() == list(range(100))[::-1]
+
+
+def test_an_integer_that_does_not_fit_is_refused():
+    add = tw.fuse(lambda x, n: x + n)
+    assert add(np.ones(2, np.uint8), 200).tolist() == [201, 201]
+    with pytest.raises(tw.ArgumentError, match="300 is out of bounds for uint8"):
+        add(np.ones(2, np.uint8), 300)
+
+
+def test_methods_can_be_fused():
+    class Scaler:
+        factor = 3
+
+        @tw.fuse
+        def apply(self, x):
+            return x * self.factor
+
+    assert Scaler().apply(np.ones(2)).tolist() == [3, 3]
+
+
+def test_fused_functions_pickle():
+    restored = pickle.loads(pickle.dumps(tw.fuse(np.negative, disable="vf_fusion")))
+    assert (restored(np.ones(2)).tolist(), restored.disable) == ([-1, -1], {"vf_fusion"})
+
+
+def increments_its_argument(x):
+    x += 1
+
+
+def changes_a_view(x):
+    y = x * 2
+    row = y[0]
+    y += 1
+    return row
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: np.sort(x), "sort cannot be traced"),
+        (lambda x: np.fft.fft(x), "fft.fft cannot be traced"),
+        (lambda x: x.cumsum(), r"\.cumsum cannot be traced"),
+        (lambda x: x if x.sum() > 0 else -x, "branch on an array's value"),
+        (lambda x: math.sqrt(x.sum()), "no value"),
+        (lambda x: np.asarray(x), "has no data"),
+        (lambda x: x[x > 0], "indexing by an array"),
+        (lambda x: x.sum(where=True), "unexpected keyword argument 'where'"),
+        (lambda x: x * 1j, "complex"),
+        (lambda x: x + np.ones(5), "do not broadcast"),
+        (lambda x: x[7], "index 7 is out of bounds"),
+        (lambda x: tw.copy(x, x), "writes in place"),
+        (increments_its_argument, "cannot change its arguments"),
+        (changes_a_view, "shares memory with a view"),
+    ],
+)
+def test_what_cannot_be_traced_points_at_the_users_line(function, message):
+    with pytest.raises(tw.Error, match=message) as caught:
+        tw.fuse(function)(np.ones((2, 3), np.float32))
+    line = function.__code__.co_firstlineno + {increments_its_argument: 1, changes_a_view: 3}.get(function, 0)
+    assert f"{__file__}:{line}," in str(caught.value)
