@@ -1,0 +1,131 @@
+"""The kinds of array that go in, and what comes out."""
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, random_floats
+
+import tilewright as tw
+
+
+class Exporter:
+    """Nothing but the DLPack protocol."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64]
+)
+def test_tensors_and_exporters_are_used_in_place(dtype):
+    source = torch.arange(12.0).reshape(3, 4).to(dtype).T
+    result = tw.contiguous(source)
+    assert (type(result), result.dtype, result.is_contiguous()) == (torch.Tensor, dtype, True)
+    expected = source.contiguous().view(torch.uint8).numpy().tobytes()
+    assert result.view(torch.uint8).numpy().tobytes() == expected
+    exported = tw.contiguous(Exporter(source))
+    assert (exported.dtype.name, exported.tobytes()) == (str(dtype).removeprefix("torch."), expected)
+    destination = torch.zeros(4, 3).to(dtype)
+    tw.copy(Exporter(destination), source)
+    assert destination.view(torch.uint8).numpy().tobytes() == expected
+
+
+def test_the_result_is_of_the_first_arrays_kind():
+    array, tensor = np.ones((2, 2), np.float32), torch.ones(2, 2)
+    assert type(tw.matmul(array, tensor)) is np.ndarray
+    assert type(tw.matmul(tensor, array)) is torch.Tensor
+    assert [type(x) for x in tw.fuse(lambda x, y: (x + y, y))(tensor, array)] == [torch.Tensor] * 2
+    assert tw.softmax([0.0, 0.0]).tolist() == [0.5, 0.5]
+
+
+def test_unaligned_arrays():
+    x = np.ndarray((5, 33), np.float32, bytearray(1000), offset=1)
+    x[...] = random_floats(x.shape, np.float32)
+    expected = x.astype(np.float64) * 2 - x.max(1, keepdims=True)
+    assert_close(tw.fuse(lambda x: x * 2 - x.max(1, keepdims=True))(x, out=x), expected)
+
+
+def test_a_tensor_that_needs_a_gradient_points_to_the_backend():
+    x = torch.ones(3, requires_grad=True)
+    with torch.no_grad():
+        assert tw.softmax(x).sum() == 1
+    with pytest.raises(ValueError, match=r"torch\.compile"):
+        tw.softmax(x)
+
+
+def test_autograd_hears_of_a_write():
+    weight, saved = torch.ones(3, requires_grad=True), torch.ones(3)
+    loss = (weight * saved).sum()
+    tw.copy(saved, torch.zeros(3))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def shrunk_storage():
+    tensor = torch.ones(1000)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: torch.ones(3, device="meta"), "device meta"),
+        (lambda: torch.ones(3).to_sparse(), "sparse"),
+        (lambda: torch.ones(3, dtype=torch.complex64).conj(), "conjugated"),
+        (shrunk_storage, "no data"),
+        (lambda: np.ma.ones(3), "mask"),
+        (lambda: np.array([None]), "references"),
+        (lambda: np.array(["a"], np.dtypes.StringDType()), "references"),
+        (lambda: None, "expected an array"),
+        (lambda: [[1], [2, 3]], "does not convert"),
+        (lambda: tw.spec(3, "float32"), "has no data"),
+    ],
+)
+def test_what_has_no_plain_bits_in_memory_is_refused(make, message):
+    with pytest.raises(tw.Error, match=message):
+        tw.contiguous(make())
+
+
+def test_a_destination_whose_update_would_be_lost_is_refused():
+    x = np.ones(3)
+    with pytest.raises(ValueError, match="out is read-only"):
+        tw.softmax(x, out=np.broadcast_to(0.0, 3))
+    with pytest.raises(TypeError, match="out must be an array"):
+        tw.softmax(x, out=[0.0] * 3)
+
+
+VIEWS = {
+    "the same": lambda s: (s[:40], s[:40]),
+    "shifted": lambda s: (s[:40], s[1:41]),
+    "transposed": lambda s: (s[:40], s[:40].T),
+    "reversed": lambda s: (s[:40], s[:40, ::-1]),
+    "interleaved": lambda s: (s[::2], s[1::2]),
+}
+
+
+@pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x - x.mean(0) * x[0], lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True), lambda x: x @ x],
+    ids=["columns", "rows", "product"],
+)
+@pytest.mark.parametrize("wrap", [np.asarray, Exporter], ids=["array", "exporter"])
+def test_an_out_that_aliases_an_input_is_as_if_the_input_were_read_first(function, views, wrap):
+    x, out = views(random_floats((80, 40), np.float32))
+    expected = function(x.astype(np.float64))
+    tw.fuse(function)(x, out=wrap(out))
+    assert_close(out, expected)
+
+
+def test_several_outs_may_swap_with_the_inputs():
+    x, y = np.arange(100.0), -np.arange(100.0)
+    results = tw.fuse(lambda x, y: (y + 1, x + 2))(x, y, out=(x, y))
+    assert (results[0] is x, results[1] is y, x[5], y[5]) == (True, True, -4, 7)
