@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The tests that run again under each narrower instruction set.
+ISA_TESTS := tests/cpu/copy tests/cpu/matmul tests/cpu/fused tests/graph/test_tracing.py
+NARROWER_ISAS := from tilewright.cpu.isa import runnable_isas; print(*(isa.name for isa in runnable_isas()[1:]))
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/installed-base
+	$(BIN)/tilewright demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+	@set -e; for isa in $$($(BIN)/python -c '$(NARROWER_ISAS)'); do \
+		echo "TILEWRIGHT_ISA=$$isa"; \
+		TILEWRIGHT_ISA=$$isa $(BIN)/pytest -q -n auto --maxprocesses 8 $(ISA_TESTS); \
+	done
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# All classes, or some: make bench CLASSES="fused permute"
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks --write $(CLASSES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(if $(filter base,$*),,[$*])'
+	@touch $@
