@@ -49,7 +49,7 @@ def _on_cpu() -> None:
 def _on_ascend() -> None:
     title = "Ascend: run on the checking simulator. Times are modelled."
     results = table(title, "Workload", "Chip", "Template", ">Time", "Check")
-    for workload in _workloads(batch=1)[:3]:
+    for workload in _workloads(batch=1):
         for row, chip in enumerate(CHIPS):
             with working(f"Simulating {workload.description} on {chip}"):
                 plan = tw.plan(workload.operator, *workload.arguments, target=chip)
