@@ -39,6 +39,10 @@ class Binding:
 
 
 def bind(program: Program, blocks: int, tiling: Mapping[str, Any]) -> Binding:
+    if not isinstance(program, Program):
+        raise ArgumentTypeError(
+            f"a launch takes the Program that build() returns, not a {type(program).__name__}"
+        )
     if not isinstance(blocks, int | np.integer) or not 1 <= blocks <= MAX_BLOCKS:
         raise ArgumentError(f"a launch has 1 to {MAX_BLOCKS} blocks, not {blocks!r}")
     names = [param.name for param in program.params]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 
 from tilewright.ascend.errors import BudgetError
-from tilewright.core.errors import ArgumentError
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
 
 VARIABLE = "TILEWRIGHT_ASCEND_BUDGET"
 DEFAULT_INSTRUCTIONS = 5_000_000
@@ -21,6 +22,8 @@ class Budget:
             if not text.isdecimal():
                 raise ArgumentError(f"{VARIABLE} must be a number of instructions, not {text!r}")
             limit = int(text)
+        elif not isinstance(limit, numbers.Real):
+            raise ArgumentTypeError(f"budget must be a number of instructions, not {limit!r}")
         self.limit = limit
         self._spent = 0
 

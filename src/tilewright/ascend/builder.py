@@ -17,6 +17,7 @@ from tilewright.ascend.expr import (
     BLOCK_INDEX,
     Const,
     Expr,
+    MutableVar,
     Op,
     Scalar,
     Var,
@@ -27,7 +28,7 @@ from tilewright.ascend.expr import (
 from tilewright.ascend.passes import AUTOMATIC, MANUAL
 from tilewright.ascend.program import Assign, Comment, Declare, If, Loop, Program, While, assigned_names
 from tilewright.ascend.tensors import Buffer, Global, Tensor, as_dtype
-from tilewright.ascend.tracing import CURRENT, Scope, Trace, caller
+from tilewright.ascend.tracing import CURRENT, Scope, Trace, block, caller
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 
 
@@ -45,12 +46,13 @@ class Builder:
     def __init__(self, name: str, target: str | Chip, *, core: Core | str = Core.VECTOR) -> None:
         if core not in tuple(Core):
             raise ArgumentError(f"core must be 'vector' or 'cube', not {core!r}")
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f"a kernel's name is a string, not {name!r}")
         self.name = name
         self.chip = chips.chip(target)
         self._trace = Trace(self.chip, Core(core))
         self._params: list[Var] = []
         self._addresses: dict[Buffer, Expr] = {}
-        self._mutable: set[str] = set()
 
     def __enter__(self) -> Self:
         self._token = CURRENT.set(self._trace)
@@ -64,6 +66,8 @@ class Builder:
         trace = self._trace
         if len(trace.scopes) > 1:
             raise ArgumentError("build() is called inside a loop or a branch of the kernel")
+        if trace.unentered:
+            raise trace.unentered[0].refusal()
         program = Program(
             name=self.name,
             chip=self.chip,
@@ -115,6 +119,7 @@ class Builder:
     ) -> Tensor:
         """On-chip space for `slots` times `count` elements. Give `address`, in bytes, to place it by hand."""
         core = self._trace.core
+        memory = str(memory).upper()
         if memory not in core.memories:
             raise UnsupportedInstructionError(
                 f"a {core} core has buffers in {', '.join(core.memories)}; not in {memory}"
@@ -144,22 +149,20 @@ class Builder:
         return self._declare(name, as_expr(value), _array_length(length), mutable=True)
 
     def _declare(self, name: str, value: Expr, length: int | None, *, mutable: bool) -> Var:
-        var = Var(self._trace.claim(name), value.is_float, length)
+        var = (MutableVar if mutable else Var)(self._trace.claim(name), value.is_float, length)
         self._trace.add(Declare(caller(), var, value, mutable))
-        if mutable:
-            self._mutable.add(var.name)
         return self._trace.declare(var)
 
     def assign(self, target: Expr, value: Scalar) -> None:
         """Change a `var`, or one element of it."""
         var = target.operands[0] if isinstance(target, Op) and target.symbol == "[]" else as_expr(target)
-        if not isinstance(var, Var) or var.name not in self._mutable:
+        if not isinstance(var, MutableVar):
             raise ArgumentError("only a variable made by var(), or an element of one, can be assigned")
         self._trace.add(Assign(caller(), target, to_float(value) if var.is_float else as_int(value)))
 
     def comment(self, text: str) -> None:
         """A comment in the printed kernel."""
-        self._trace.add(Comment(caller(), text))
+        self._trace.add(Comment(caller(), str(text)))
 
     @contextmanager
     def _scope(self) -> Iterator[Scope]:
@@ -169,7 +172,7 @@ class Builder:
         finally:
             self._trace.scopes.pop()
 
-    @contextmanager
+    @block
     def loop(
         self,
         name: str,
@@ -194,7 +197,7 @@ class Builder:
             raise ArgumentError(f"{source}: the loop changes its own bound {min(changed)}; use while_")
         self._trace.add(Loop(source, body, index, bounds[0], bounds[1], bounds[2], independent))
 
-    @contextmanager
+    @block
     def while_(self, condition: Scalar) -> Iterator[None]:
         """Repeat the block as long as the condition holds."""
         source = caller()
@@ -202,7 +205,7 @@ class Builder:
             yield
         self._trace.add(While(source, tuple(scope.statements), as_int(condition)))
 
-    @contextmanager
+    @block
     def when(self, condition: Scalar) -> Iterator[None]:
         """Run the block if the condition holds."""
         source = caller()
@@ -210,7 +213,7 @@ class Builder:
             yield
         self._trace.add(If(source, as_int(condition), tuple(scope.statements)))
 
-    @contextmanager
+    @block
     def otherwise(self) -> Iterator[None]:
         """Run the block if the condition of the `when` just before it does not hold."""
         statements = self._trace.scopes[-1].statements

@@ -18,6 +18,8 @@ import enum
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 
 KIB = 1024
@@ -186,7 +188,11 @@ class Chip:
             value = getattr(self, field)
             if not isinstance(value, int) or value < 1:
                 raise ArgumentError(f"a chip's {field} must be a positive integer, not {value!r}")
-        if not self.clock_ghz > 0:
+        if not isinstance(self.mutex_ids, int) or self.mutex_ids < 0:
+            raise ArgumentError(f"a chip's mutex_ids must be 0 or a positive integer, not {self.mutex_ids!r}")
+        if not isinstance(self.timing, Timing):
+            raise ArgumentTypeError("a chip's timing is a Timing: use dataclasses.replace(chip.timing, ...)")
+        if not (isinstance(self.clock_ghz, int | float) and self.clock_ghz > 0):
             raise ArgumentError(f"a chip's clock_ghz must be positive, not {self.clock_ghz!r}")
 
     def __str__(self) -> str:
@@ -204,6 +210,8 @@ class Chip:
         fields = [field.name for field in dataclasses.fields(self)]
         if unknown := sorted(changes.keys() - fields):
             raise ArgumentError(f"a chip has no field {unknown[0]!r}; it has {', '.join(fields)}")
+        # A sweep over np.arange gives NumPy's numbers.
+        changes = {name: x.item() if isinstance(x, np.generic) else x for name, x in changes.items()}
         return dataclasses.replace(self, **{"name": f"{self.name} (derived)", **changes})
 
 

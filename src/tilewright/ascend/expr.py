@@ -49,6 +49,12 @@ class Expr:
             "& | ~ for and/or/not, and minimum, maximum or select for min, max or a conditional expression"
         )
 
+    def __index__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "a kernel's scalar has no value while the kernel is built: use Builder.loop for range, "
+            "to_float for float, ceil_div for math.ceil, and Builder.var for a list"
+        )
+
     def __hash__(self) -> int:
         return id(self)
 
@@ -113,19 +119,29 @@ class Expr:
         return apply("!=", self, other)
 
     def __and__(self, other: Scalar) -> Expr:
-        return apply("and", self, other)
+        return apply("and", self, _condition(other))
 
     def __rand__(self, other: Scalar) -> Expr:
-        return apply("and", other, self)
+        return apply("and", _condition(other), self)
 
     def __or__(self, other: Scalar) -> Expr:
-        return apply("or", self, other)
+        return apply("or", self, _condition(other))
 
     def __ror__(self, other: Scalar) -> Expr:
-        return apply("or", other, self)
+        return apply("or", _condition(other), self)
 
     def __invert__(self) -> Expr:
         return apply("not", self)
+
+
+def _condition(operand: Scalar) -> Scalar:
+    """`i & 1` reads as a mask of bits, and would be `i && 1`."""
+    if isinstance(operand, int | np.integer) and not isinstance(operand, bool):
+        raise ArgumentTypeError(
+            f"& and | join conditions, and {operand} is a number: take bits with % and //, "
+            "and put parentheses around each comparison"
+        )
+    return operand
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +174,22 @@ class Var(Expr):
 
     def __iter__(self) -> Iterator[Expr]:
         return (self[index] for index in range(self.length or 1))
+
+    def __setitem__(self, index: Scalar, value: Scalar) -> NoReturn:
+        raise ArgumentTypeError(f"change an element with Builder.assign({self.name}[index], value)")
+
+
+class MutableVar(Var):
+    """What `Builder.var` makes, and `Builder.assign` changes."""
+
+    def _refuse_update(self, other: Scalar) -> NoReturn:
+        raise ArgumentTypeError(
+            f"this would rebind a Python name and leave {self.name} as it is on the core: "
+            f"write Builder.assign({self.name}, ...)"
+        )
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _refuse_update
+    __iand__ = __ior__ = _refuse_update
 
 
 @dataclass(frozen=True, eq=False)

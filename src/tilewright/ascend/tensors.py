@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from tilewright.ascend.chips import Memory
 from tilewright.ascend.expr import Const, Expr, Scalar, align_up, as_int, constant
+from tilewright.core import dtypes
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 
 DType: TypeAlias = np.dtype[Any]
@@ -27,10 +28,7 @@ C_TYPES: dict[DType, str] = {
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
-    try:
-        result = np.dtype(dtype)
-    except TypeError as error:
-        raise ArgumentTypeError(f"{dtype!r} is not a dtype") from error
+    result = dtypes.as_dtype(dtype)
     if result not in C_TYPES:
         raise ArgumentTypeError(f"a kernel's dtypes are {', '.join(map(str, C_TYPES))}; not {result}")
     return result
@@ -88,7 +86,14 @@ class Tensor:
         return self.storage.memory
 
     def __getitem__(self, offset: Scalar) -> Tensor:
+        if isinstance(offset, slice | tuple):
+            raise ArgumentTypeError(
+                f"{self.storage.name} has no shape: index it with one offset, and give the call a count"
+            )
         return dataclasses.replace(self, offset=self.offset + as_int(offset))
+
+    def __setitem__(self, offset: Scalar, value: Scalar) -> NoReturn:
+        raise ArgumentTypeError(f"write {self.storage.name} with set_value, duplicate or data_copy")
 
     def slot(self, turn: Scalar) -> Tensor:
         """The same position in slot `turn % slots`: pass a loop's index to double-buffer it."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import ParamSpec
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 from tilewright.ascend.chips import Chip, Core
 from tilewright.ascend.errors import KernelError, ParameterError, Source, UnsupportedInstructionError
@@ -20,6 +21,7 @@ from tilewright.ascend.tensors import Global, Storage
 from tilewright.core.errors import ArgumentError
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 _PACKAGE = os.path.dirname(__file__)
 _LANGUAGE_FILES = (
@@ -52,6 +54,7 @@ class Trace:
         self.core = core
         self.scopes = [Scope(variables={var.name: var for var in (BLOCK_INDEX, BLOCK_COUNT)})]
         self.storages: list[Storage] = []
+        self.unentered: list[Block[Any]] = []
         self._names = {"tiling", BLOCK_INDEX.name, BLOCK_COUNT.name}
 
     def claim(self, name: str, *, exactly: bool = False) -> str:
@@ -111,8 +114,48 @@ CURRENT: ContextVar[Trace | None] = ContextVar("tilewright_ascend_trace", defaul
 def current() -> Trace:
     trace = CURRENT.get()
     if trace is None:
-        raise ArgumentError("instructions can only be used inside `with Builder(...):`")
+        raise ArgumentError("instructions, loops and branches can only be used inside `with Builder(...):`")
     return trace
+
+
+class Block(Generic[T]):
+    """A loop or a branch. Without its `with`, what follows would run once and always, so that is an error."""
+
+    def __init__(self, name: str, manager: contextlib.AbstractContextManager[T]) -> None:
+        self._name = name
+        self._manager = manager
+        self._source = caller()
+        self._unentered = current().unentered
+        self._unentered.append(self)
+
+    def __enter__(self) -> T:
+        self._unentered.remove(self)
+        return self._manager.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._manager.__exit__(*exception)
+
+    def __iter__(self) -> NoReturn:
+        raise self.refusal()
+
+    def __bool__(self) -> NoReturn:
+        raise self.refusal()
+
+    def refusal(self) -> ArgumentError:
+        return ArgumentError(
+            f"{self._source}: {self._name}() opens a block: write `with k.{self._name}(...):`"
+        )
+
+
+def block(generator: Callable[P, Iterator[T]]) -> Callable[P, Block[T]]:
+    """Like `contextlib.contextmanager`, for the builder's loops and branches."""
+    make_manager = contextlib.contextmanager(generator)
+
+    @functools.wraps(generator)
+    def open_block(*args: P.args, **kwargs: P.kwargs) -> Block[T]:
+        return Block(generator.__name__, make_manager(*args, **kwargs))
+
+    return open_block
 
 
 def emit(instruction: Instruction) -> None:

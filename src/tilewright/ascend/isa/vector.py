@@ -117,6 +117,8 @@ class Arithmetic(VectorCall):
         self.require_support(self.dst.dtype.name in self.operation.dtypes, chip, f"on {self.dst.dtype}")
         if self.operation.is_precise:
             self.require_support(chip.has_vector_registers, chip, "in the high-precision mode")
+        if isinstance(self.scalar, Tensor):
+            raise ParameterError(f"{self.name} takes a scalar, not a tensor: read one with get_value")
         if self.scalar is not None and self.dst.dtype.kind == "i":
             self.require_integers("scalar")
 
