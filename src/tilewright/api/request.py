@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.core.layout import Layout
-from tilewright.core.mapreduce import MapReduce
 from tilewright.core.overlap import may_meet, may_overlap_itself
 from tilewright.core.program import Program, Scalar
 
@@ -64,10 +63,7 @@ def _is_harmless(alias: Alias, program: Program) -> bool:
         return True
     if alias.distance_bytes or not written.same_places(other) or len(program.steps) != 1:
         return False
-    step = program.steps[0]
-    return isinstance(step.work, MapReduce) and step.work.runs_in_place(
-        step.buffers.index(alias.written), [i for i, b in enumerate(step.buffers) if b == alias.other]
-    )
+    return program.steps[0].may_overwrite(alias.other, alias.written)
 
 
 def _deliver(staged: Program, input_count: int, outs: tuple[Layout, ...]) -> Program:

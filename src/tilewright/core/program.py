@@ -28,6 +28,15 @@ class Step(NamedTuple):
     def buffers(self) -> tuple[int, ...]:
         return self.writes + self.reads
 
+    def may_overwrite(self, read: int, written: int) -> bool:
+        """Whether the kernel gives the same results if these two buffers are one."""
+        reads = [operand for operand, buffer in enumerate(self.buffers) if buffer == read]
+        return (
+            isinstance(self.work, MapReduce)
+            and self.writes.count(written) == 1
+            and self.work.runs_in_place(self.writes.index(written), reads)
+        )
+
 
 @dataclass
 class Program:
@@ -66,7 +75,7 @@ class Program:
         return [buffer for buffer in range(self.given, len(self.buffers)) if buffer not in kept]
 
     def reuse_temporaries(self) -> None:
-        """Let temporaries of one size share a buffer when their lives do not overlap.
+        """Let temporaries of one size share a buffer if their lives meet only in kernels that run in place.
 
         They must be the last buffers, as those that fall out of use are dropped.
         """
@@ -78,12 +87,21 @@ class Program:
         last_step = {buffer: number for number, step in enumerate(self.steps) for buffer in step.buffers}
         free: defaultdict[int, list[int]] = defaultdict(list)
         for number, step in enumerate(self.steps):
+            dying = [x for x in dict.fromkeys(step.buffers) if x >= temporaries[0] and last_step[x] == number]
             for buffer in step.buffers:
-                if buffer not in renamed:
-                    spare = free[layouts[buffer].nbytes]
+                if buffer in renamed:
+                    continue
+                size_bytes = layouts[buffer].nbytes
+                alike = (x for x in dying if x not in step.writes and layouts[x].nbytes == size_bytes)
+                if (
+                    overwritten := next((x for x in alike if step.may_overwrite(x, buffer)), None)
+                ) is not None:
+                    dying.remove(overwritten)
+                    renamed[buffer] = renamed[overwritten]
+                else:
+                    spare = free[size_bytes]
                     renamed[buffer] = spare.pop() if spare else self.add_buffer(layouts[buffer])
             writes, reads = (tuple(map(renamed.__getitem__, part)) for part in (step.writes, step.reads))
             self.steps[number] = step._replace(writes=writes, reads=reads)
-            for buffer in dict.fromkeys(step.buffers):
-                if buffer >= temporaries[0] and last_step[buffer] == number:
-                    free[layouts[buffer].nbytes].append(renamed[buffer])
+            for buffer in dying:
+                free[layouts[buffer].nbytes].append(renamed[buffer])
