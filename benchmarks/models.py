@@ -4,6 +4,15 @@
 cold caches and its peak memory, which need a process to themselves.
 """
 
+import argparse
+import itertools
+import multiprocessing
+import os
+import re
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -66,3 +75,54 @@ MODELS = [
     for model in _MODELS
     for tokens in _TOKENS
 ]
+
+
+class FirstCall(NamedTuple):
+    seconds: float
+    processor_seconds: float  # with those of child processes, such as the C++ compiler
+    forward_mib: float  # the most memory that PyTorch's allocator holds for a later call, besides the weights
+    process_mib: float  # the most that is resident at any time, compiling included
+
+
+def _first_call(model: Model, contender: str) -> FirstCall:
+    def processor_seconds() -> float:
+        return sum(os.times()[:4])
+
+    torch.set_grad_enabled(False)
+    forward = _forward(model, _TOKENS[-1], contender)
+    start, processor_start = time.perf_counter(), processor_seconds()
+    forward()
+    times = time.perf_counter() - start, processor_seconds() - processor_start
+    process_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    with torch.profiler.profile(profile_memory=True) as profile:
+        forward()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held_bytes = itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda x: x.start_ns()))
+    return FirstCall(*times, max(held_bytes) / 2**20, process_mib)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--rows", default="", metavar="REGEX", help="only the models whose names match")
+    parser.add_argument("--contenders", nargs="+", choices=BACKENDS, default=BACKENDS)
+    arguments = parser.parse_args()
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool's processor time would go uncounted
+    print(
+        "| Model | Contender | First call | Processor time | Peak in a forward pass | Peak of the process |"
+    )
+    print("|---|---|---:|---:|---:|---:|")
+    for model, contender in itertools.product(_MODELS, arguments.contenders):
+        if not re.search(arguments.rows, str(model)):
+            continue
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ.update(
+                TORCHINDUCTOR_CACHE_DIR=f"{cache}/inductor", TILEWRIGHT_CACHE_DIR=f"{cache}/ours"
+            )
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                first = process.submit(_first_call, model, contender).result()
+        figures = "{:.1f} s | {:.1f} s | {:.1f} MiB | {:.0f} MiB".format(*first)
+        print(f"| {model} | {contender} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
