@@ -56,7 +56,7 @@ def test_batch_matmul(target, cube_math_type):
     assert_close(out, a.astype(np.float64) @ b)
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@every_target
 @pytest.mark.parametrize("optional", ["", "weight mean", "bias rstd", "weight bias mean rstd"])
 def test_layer_norm(target, optional):
     x = random_floats((4, 3, 20), "float16")

@@ -8,7 +8,7 @@ from tilewright.ascend.chips import Memory
 from tilewright.ascend.export.job import Job
 from tilewright.ascend.export.names import Namespace, camel_case, project_name
 from tilewright.ascend.export.text import block, c_header, comment, function, render
-from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Const, Expr, Op, Var, apply
+from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Const, Expr, Var
 from tilewright.ascend.program import Declare, Program, Statement, walk
 from tilewright.ascend.spelling import Speller
 from tilewright.ascend.tensors import Buffer, Storage
@@ -56,7 +56,7 @@ class KernelPrinter(Speller):
         return self._names[name]
 
     def function_name(self, name: str) -> str:
-        return self._names[f"{self._stem}.{name}.vf"]
+        return self._names[f"{self._stem}.{name}" + ("" if "_vf" in name else ".vf")]
 
     def pitch(self, buffer: Buffer) -> Expr:
         return self._pitches.get(buffer, buffer.pitch)
@@ -128,29 +128,21 @@ class KernelPrinter(Speller):
                 yield f"{name}.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);"
 
     def _local_tensors(self) -> Iterator[str]:
-        """Each address is printed from the one before it, where that is how it was made."""
-        known: dict[Hashable, Expr] = {}
+        """A buffer that directly follows another is placed in terms of that one's names."""
+        ends: dict[Hashable, Expr] = {}
         if self.program.buffers:
             yield ""
         for buffer in self.program.buffers:
             address = self.program.addresses[buffer]
+            start, count = self._addresses.get(buffer, address), buffer.slots * self.pitch(buffer)
             if buffer in self._addresses:
-                yield f"const int64_t {self(self._addresses[buffer])} = {self(_replace(address, known))};"
-                known[address.key] = self._addresses[buffer]
+                value = ends.get((buffer.memory, address.key), address)
+                yield f"const int64_t {self(start)} = {self(value)};"
             if buffer in self._pitches:
                 yield f"const int64_t {self(self._pitches[buffer])} = {self(buffer.pitch)};"
-                known[buffer.pitch.key] = self._pitches[buffer]
-            place = f"TPosition::{_POSITIONS[buffer.memory]}, {self(self._addresses.get(buffer, address))}"
-            count = self(buffer.slots * self.pitch(buffer))
-            yield f"LocalTensor<{self.type(buffer.dtype)}> {self.name(buffer.name)}({place}, {count});"
-
-
-def _replace(expr: Expr, known: dict[Hashable, Expr]) -> Expr:
-    if expr.key in known:
-        return known[expr.key]
-    if isinstance(expr, Op) and expr.symbol != "[]":
-        return apply(expr.symbol, *(_replace(operand, known) for operand in expr.operands))
-    return expr
+            place = f"TPosition::{_POSITIONS[buffer.memory]}, {self(start)}, {self(count)}"
+            yield f"LocalTensor<{self.type(buffer.dtype)}> {self.name(buffer.name)}({place});"
+            ends[buffer.memory, (address + buffer.size_bytes).key] = start + count * buffer.dtype.itemsize
 
 
 class KernelFiles:

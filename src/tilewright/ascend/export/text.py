@@ -56,11 +56,12 @@ def _wrap(line: str) -> Iterator[str]:
         yield line
         return
     marks = max(_lists(line), key=lambda marks: marks[-1] - marks[0], default=[0])
-    operators = [match.end() for match in _OPERATOR.finditer(line, len(indent), COLUMNS + 1)]
-    if operators and marks[-1] - marks[0] < len(code) // 2:
-        outermost = min(
-            reversed(operators), key=lambda end: line.count("(", 0, end) - line.count(")", 0, end)
-        )
+    depths = {
+        match.end(): line.count("(", 0, match.end()) - line.count(")", 0, match.end())
+        for match in _OPERATOR.finditer(line, len(indent), COLUMNS + 1)
+    }
+    outermost = min(reversed(depths), key=depths.__getitem__, default=0)  # the last of those least nested
+    if outermost and (len(marks) == 1 or (depths[outermost] <= 0 and marks[-1] - marks[0] < len(code) // 2)):
         yield line[:outermost]
         yield from _wrap(indent + line[outermost:])
     elif len(marks) > 1:
