@@ -2,7 +2,9 @@
 
 import math
 import pickle
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -155,6 +157,85 @@ def test_in_place_updates_of_intermediates():
         return y, z
 
     check(update, random_floats((3, 6), np.float32))
+
+
+def test_in_place_updates_reach_the_names_that_they_reach_in_numpy():
+    def update(x):
+        y, total = x * 2, x.sum()
+        y[:, 1::2] += 1
+        y[0] *= 3
+        y[1, 2] -= 1
+        y[::-1, 0], y[2] = x[:, 1], x[:1]
+        alias, before, corner = y.astype(y.dtype, copy=False), total, y[0, 0]
+        alias += 1
+        total += 1
+        y[0, 0] = 7
+        y[0, 0] = corner
+        row = y[1]
+        row /= 2
+        return y, before, total, corner, row
+
+    check(update, random_floats((3, 6), np.float32))
+
+
+def test_a_captured_array_that_changes_after_its_use_is_refused():
+    def reuses_its_mask(x):
+        mask = np.zeros(4)
+        first = x + mask
+        mask[0] = 5
+        return first + mask
+
+    with pytest.raises(tw.TraceError, match="changed after"):
+        tw.fuse(reuses_its_mask)(np.ones(4))
+
+
+def test_a_captured_tensor_that_needs_a_gradient_is_refused():
+    torch = pytest.importorskip("torch")
+    weight = torch.full((3,), 2.0, requires_grad=True)
+    scale = tw.fuse(lambda x: weight * x)
+    with pytest.raises(tw.ArgumentError, match="requires grad"):
+        scale(torch.ones(3))
+    with torch.no_grad():
+        assert scale(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_records_are_taken_apart_and_other_objects_are_not_returned():
+    @dataclass
+    class Scaled:
+        array: object
+        factor: float
+
+    def scale(record, extra, rows, flag):
+        y = record.array[rows] * record.factor + extra.shifts["first"]
+        return Scaled(-y if flag else y, 1.0)
+
+    x = np.arange(4.0)
+    result = tw.fuse(scale)(
+        Scaled(x, 2.0), SimpleNamespace(shifts=OrderedDict(first=1)), slice(1, 3), np.True_
+    )
+    assert (result.array.tolist(), result.factor) == ([-3, -5], 1)
+    with pytest.raises(tw.TraceError, match="cannot return a generator"):
+        tw.fuse(lambda x: (row for row in x))(x)
+    with pytest.raises(tw.ArgumentTypeError, match="unhashable type: 'set'"):
+        tw.fuse(lambda x, names: x)(x, {"a"})
+
+
+def test_scalars_meet_ordinary_arrays():
+    table = np.arange(8, dtype=np.float32)
+
+    def rotate(x, base):
+        return x * base ** (-table / 8), x + table * base, np.where(table > base, table, base) * x
+
+    fused, x = tw.fuse(rotate), random_floats(8, np.float32)
+    for base in (2.0, 5.0):
+        assert_same(fused(x, base), rotate(x, base))
+
+
+def test_a_scalar_whose_type_follows_its_value():
+    fused, x = tw.fuse(lambda x, n: x * 2**n), np.arange(4, dtype=np.int8)
+    for n in (3, -1, 2):
+        assert_same([fused(x, n)], [x * 2**n])
+    check(lambda x, limit: [x.clip(1, limit)], x, 300)
 
 
 def test_our_own_operators_trace():

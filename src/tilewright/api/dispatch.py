@@ -76,8 +76,11 @@ class Operator:
         key = (target, statics, len(outs), *layouts)
         try:
             runner = self._runners.get(key)
-        except TypeError:
-            raise ArgumentTypeError(f"{self.name}: target or an option cannot be hashed: {key[:2]}") from None
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"{self.name}: an argument that is not an array or a number selects the plan, so it must be "
+                f"hashable ({error})"
+            ) from None
         if runner is None:
             runner = Call(self, inputs, outs, statics, scalars).runner(target, options)
             if len(self._runners) >= MAX_PLANS_PER_OPERATOR:

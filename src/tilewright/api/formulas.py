@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.api.request import Request, lower_safely
-from tilewright.api.trees import LEAF, flatten, unflatten
+from tilewright.api.trees import LEAF, flatten, is_container, unflatten
 from tilewright.core.arrays import is_tensor, layout_of
-from tilewright.core.errors import Error
+from tilewright.core.errors import Error, TraceError
 from tilewright.core.layout import Layout
 from tilewright.core.ops import Op
 from tilewright.core.program import Program
@@ -24,6 +25,8 @@ from tilewright.graph.tracing import Symbol, Trace, Tracer
 Formula: TypeAlias = Callable[[Sequence[Any], Any, Sequence[Any]], Any]
 
 _NOT_THE_USERS = (Path(__file__).parent.parent, Path(np.__file__).parent)
+# What can hide no traced array, and is handed back as it is.
+_PLAIN_RESULTS = (type(None), int, float, str, bytes, Enum, np.dtype, type)
 
 
 def lower_formula(formula: Formula, request: Request) -> Program:
@@ -35,6 +38,7 @@ def lower_trace(build: Callable[[Trace], Any], request: Request) -> Program:
     trace = Trace(request.inputs, request.scalars)
     try:
         returned = build(trace)
+        trace.finish()
     except Error as error:
         _point_at_users_line(error)
         raise
@@ -64,7 +68,14 @@ def lower_trace(build: Callable[[Trace], Any], request: Request) -> Program:
 
 
 def _is_result(value: object) -> bool:
-    return isinstance(value, Tracer | np.ndarray | np.generic) or type(value) is Symbol or is_tensor(value)
+    if isinstance(value, Tracer | np.ndarray | np.generic) or type(value) is Symbol or is_tensor(value):
+        return True
+    if not is_container(value) and not isinstance(value, _PLAIN_RESULTS):
+        raise TraceError(
+            f"a fused function cannot return a {type(value).__name__}: "
+            "return arrays, alone or in tuples, lists, dicts and dataclasses"
+        )
+    return False
 
 
 def _pack(tree: Any, results: Sequence[Any]) -> Any:

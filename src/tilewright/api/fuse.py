@@ -165,8 +165,8 @@ def _call(function: Callable[..., Any], arrays: Sequence[Any], statics: Any, sca
 
 def _is_leaf(kind: type) -> bool:
     """Arrays and numbers. A bool is structure, since it is there to be branched on."""
-    if issubclass(kind, _SCALAR_TYPES):
-        return kind is not bool
+    if issubclass(kind, (*_SCALAR_TYPES, np.bool_)):
+        return kind not in (bool, np.bool_)
     return kind is Layout or (
         kind is not Symbol and (hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"))
     )

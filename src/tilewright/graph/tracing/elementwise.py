@@ -252,9 +252,9 @@ def _clip(
         ("maximum", min if a_min is None else a_min),
         ("minimum", max if a_max is None else a_max),
     ):
-        if type(bound) is int and result.dtype.kind in "iu":
+        if type(_plain(bound)) is int and result.dtype.kind in "iu":
             limits = np.iinfo(result.dtype)
-            bound = sorted((limits.min, bound, limits.max))[1]
+            bound = sorted((limits.min, pinned(bound), limits.max))[1]
         result = result if bound is None else trace.apply(name, result, bound)
     return result
 
@@ -282,7 +282,11 @@ def _nan_to_num(trace: Trace, x: Any, *, nan: Any = 0.0, posinf: Any = None, neg
 def _astype(trace: Trace, x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
     """An explicit cast always rounds, even to the dtype that the value has in name."""
     dtype = require_traceable(as_dtype(dtype))
-    return Tracer(trace, trace.nodes.cast(trace.lift(x).node, dtype), dtype)
+    source = trace.lift(x)
+    node = trace.nodes.cast(source.node, dtype)
+    if copy or dtype != source.dtype:
+        return Tracer(trace, node, dtype)
+    return source if node is source.node else source.view_as(node)
 
 
 @traces("copy")

@@ -5,6 +5,7 @@ in the function. A scalar whose very value is needed (as an axis, in a branch) i
 holds for that value only.
 """
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ class Tape:
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         self._arguments = tuple(arguments)
-        self._steps: list[tuple[Callable[..., Any], list[Any]]] = []
+        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], Symbol]] = []
         self._exports: list[tuple[int, Callable[[Any], Scalar]]] = []
         self._pinned: set[int] = set()
         self.symbols = [Symbol(self, i, value, frozenset([i])) for i, value in enumerate(arguments)]
@@ -39,8 +40,9 @@ class Tape:
     def apply(self, function: Callable[..., Any], *operands: Any) -> "Symbol":
         value = function(*(x.value if type(x) is Symbol else x for x in operands))
         sources = frozenset().union(*(x.sources for x in operands if type(x) is Symbol))
-        self._steps.append((function, list(operands)))
-        return Symbol(self, len(self._arguments) + len(self._steps) - 1, value, sources)
+        result = Symbol(self, len(self._arguments) + len(self._steps), value, sources)
+        self._steps.append((function, operands, result))
+        return result
 
     def pin(self, symbol: "Symbol") -> Any:
         self._pinned |= symbol.sources
@@ -63,8 +65,13 @@ class Tape:
                     frozenset(self._pinned),
                 )
         values = list(arguments)
-        for function, operands in self._steps:
+        for function, operands, result in self._steps:
             values.append(function(*(values[x.position] if type(x) is Symbol else x for x in operands)))
+            if type(values[-1]) is not type(result.value):  # as from 2**1 to 2**-1, which promote differently
+                raise PinnedScalarChanged(
+                    f"a scalar that was {result.value!r} in this plan cannot become {values[-1]!r}",
+                    result.sources,
+                )
         try:
             return [convert(values[position]) for position, convert in self._exports]
         except ArgumentError:
@@ -93,6 +100,14 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float | np.number | np.bool_)
 
 
+class TracedArray:
+    """The base of `Tracer`, to which a symbol leaves every operation between the two."""
+
+
+def _is_traced_array(value: object) -> bool:
+    return isinstance(value, TracedArray)
+
+
 class Symbol:
     """Stands in for a number. `value` is what it is in the call being traced."""
 
@@ -108,17 +123,24 @@ class Symbol:
         return type(self.value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        if any(hasattr(operand, "trace") for operand in operands):
+        if any(map(_is_traced_array, (*operands, *options.get("out", ())))):
             return NotImplemented
         if method == "__call__" and ufunc.nout == 1 and not options and all(map(is_number, operands)):
             return self.tape.apply(ufunc, *operands)
         return getattr(ufunc, method)(*map(pinned, operands), **options)
 
+    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+        """Among ordinary arrays a scalar must be itself again, or it would promote as an array does."""
+        if any(issubclass(kind, TracedArray) for kind in types):
+            return NotImplemented
+        plain = {name: pinned(value) for name, value in kwargs.items()}
+        return inspect.unwrap(function)(*map(pinned, args), **plain)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(pinned(self), dtype)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "trace":
+        if name.startswith("_"):
             raise AttributeError(name)
         return getattr(pinned(self), name)
 
@@ -136,15 +158,14 @@ def _recorded(function: Callable[..., Any], reflected: bool = False) -> Callable
         ordered = operands[::-1] if reflected else operands
         if all(map(is_number, operands)):
             return operands[0].tape.apply(function, *ordered)
-        return NotImplemented if hasattr(operands[1], "trace") else function(*map(pinned, ordered))
+        return NotImplemented if _is_traced_array(operands[1]) else function(*map(pinned, ordered))
 
     return method
 
 
 def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        is_traced = any(hasattr(operand, "trace") for operand in operands)
-        return NotImplemented if is_traced else function(*map(pinned, operands))
+        return NotImplemented if any(map(_is_traced_array, operands)) else function(*map(pinned, operands))
 
     return method
 

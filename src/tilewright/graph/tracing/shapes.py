@@ -16,7 +16,12 @@ from tilewright.graph.nodes import Node, Nodes
 from tilewright.graph.tracing.elementwise import common_dtype
 from tilewright.graph.tracing.tracer import RULES, Trace, Tracer, traces
 
-RULES.update({name: lambda trace, a, name=name: getattr(a, name) for name in ("shape", "ndim", "size")})
+RULES.update({"shape": lambda trace, a: a.shape, "ndim": lambda trace, a: a.ndim})
+
+
+@traces("size")
+def _size(trace: Trace, a: Tracer, axis: Any = None) -> int:
+    return math.prod(a.shape[i] for i in as_axes(axis, a.ndim))
 
 
 @traces("reshape")
@@ -74,7 +79,10 @@ def _swapaxes(trace: Trace, a: Tracer, axis1: int, axis2: int) -> Tracer:
 
 @traces("moveaxis")
 def _moveaxis(trace: Trace, a: Tracer, source: Any, destination: Any) -> Tracer:
-    moved = dict(zip(as_axes(destination, a.ndim), as_axes(source, a.ndim), strict=True))
+    sources, destinations = as_axes(source, a.ndim), as_axes(destination, a.ndim)
+    if len(sources) != len(destinations):
+        raise ArgumentError(f"source {source} and destination {destination} differ in length")
+    moved = dict(zip(destinations, sources, strict=True))
     others = (axis for axis in range(a.ndim) if axis not in moved.values())
     return _transpose(trace, a, [moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
 
@@ -150,18 +158,22 @@ def _selection(shape: Sequence[int], key: Any) -> tuple[list[range], list[int]]:
 @traces("getitem")
 def _getitem(trace: Trace, a: Tracer, key: Any) -> Tracer:
     ranges, shape = _selection(a.shape, key)
-    return a.view_as(trace.nodes.reshape(trace.nodes.slice(a.node, ranges), tuple(shape)))
+    node = trace.nodes.reshape(trace.nodes.slice(a.node, ranges), tuple(shape))
+    return a.view_as(node) if shape else Tracer(trace, node, a.dtype)  # one element is a scalar
 
 
-@traces("setitem")
-def _setitem(trace: Trace, a: Tracer, key: Any, value: Any) -> None:
-    if isinstance(key, Tracer | np.ndarray) and key.dtype == BOOL and np.ndim(value) == 0:
+@traces("updated")
+def _updated(trace: Trace, a: Tracer, key: Any, value: Any) -> Node:
+    """What `a` holds after `a[key] = value`."""
+    new = Tracer(trace, trace.node(value, a.dtype), a.dtype)
+    if isinstance(key, Tracer | np.ndarray) and key.dtype == BOOL and new.ndim == 0:
         mask = _expand_dims(trace, key, range(key.ndim, a.ndim))
-        a.overwrite(trace.node(trace.apply("where", mask, value, a), a.dtype, a.shape))
-        return
+        return trace.node(trace.apply("where", mask, new, a), a.dtype, a.shape)
     ranges, shape = _selection(a.shape, key)
-    patch = trace.nodes.reshape(trace.node(value, a.dtype, tuple(shape)), tuple(map(len, ranges)))
-    a.overwrite(_patched(trace.nodes, trace.node(a, a.dtype), ranges, patch, 0) if patch.size else a.node)
+    while new.ndim > len(shape) and len(new) == 1:
+        new = new[0]
+    patch = trace.nodes.reshape(trace.node(new, a.dtype, tuple(shape)), tuple(map(len, ranges)))
+    return _patched(trace.nodes, trace.node(a, a.dtype), ranges, patch, 0) if patch.size else a.node
 
 
 def _patched(nodes: Nodes, whole: Node, ranges: Sequence[range], patch: Node, axis: int) -> Node:
@@ -169,6 +181,8 @@ def _patched(nodes: Nodes, whole: Node, ranges: Sequence[range], patch: Node, ax
     if axis == len(ranges):
         return patch
     chosen, extent = ranges[axis], whole.shape[axis]
+    if chosen.step < 0:
+        chosen, patch = chosen[::-1], nodes.slice_axis(patch, axis, range(len(chosen))[::-1])
     if len(chosen) == 1 or chosen.step == 1:
         inner = _patched(nodes, nodes.slice_axis(whole, axis, chosen), ranges, patch, axis + 1)
         before, after = (

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -10,18 +11,21 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tilewright.core.arrays import NDArray, as_numpy
+from tilewright.core.arrays import NDArray, as_numpy, is_tensor, take_in
 from tilewright.core.dtypes import BOOL, FLOATS, DType, working_dtype
 from tilewright.core.errors import ArgumentError, TraceError
 from tilewright.core.layout import Layout, Shape
 from tilewright.core.ops import Op
 from tilewright.graph.nodes import Node, Nodes
-from tilewright.graph.tracing.scalars import Symbol, Tape, checked_integer, is_number
+from tilewright.graph.tracing.scalars import Symbol, Tape, TracedArray, checked_integer, is_number
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 # By NumPy's name for the function, ufunc or method. Names also catch SciPy's ufuncs without importing it.
 RULES: dict[str, Callable[..., Any]] = {}
+
+# Masks and tables are what functions fill in as they go. Comparing whole weights would slow each trace.
+_MAX_WATCHED_BYTES = 1 << 20
 
 _METHODS = frozenset(
     {"all", "any", "astype", "clip", "copy", "dot", "flatten", "max", "mean", "min", "prod", "ravel"}
@@ -59,6 +63,7 @@ class Trace:
         self.tape = Tape(scalars)
         self.arrays: list[NDArray] = []  # those that the function brought along
         self._captured: dict[int, tuple[object, Node]] = {}
+        self._watched: list[tuple[Any, bytes]] = []
         self.inputs = [self._leaf(Op.INPUT, layout, position) for position, layout in enumerate(inputs)]
 
     def _leaf(self, op: Op, layout: Layout | NDArray, position: int) -> "Tracer":
@@ -96,11 +101,23 @@ class Trace:
             dtype = require_traceable(np.result_type(value.value if type(value) is Symbol else value))
             return Tracer(self, self.node(value, dtype), dtype)
         if id(value) not in self._captured:
-            array = as_numpy(value.detach() if hasattr(value, "detach") else value)
+            take_in([value])  # refuses a tensor that needs a gradient
+            array = as_numpy(value.detach() if is_tensor(value) else value)
+            if array.nbytes <= _MAX_WATCHED_BYTES:
+                self._watched.append((value, array.tobytes()))
             self._captured[id(value)] = value, self._leaf(Op.ARRAY, array, len(self.arrays)).node
             self.arrays.append(array)
         node = self._captured[id(value)][1]
         return Tracer(self, node, node.dtype, is_writable=False)
+
+    def finish(self) -> None:
+        """Kernels read captured arrays later, so they would miss what those held when they were used."""
+        for value, contents in self._watched:
+            if as_numpy(value.detach() if is_tensor(value) else value).tobytes() != contents:
+                raise TraceError(
+                    "an ordinary array was changed after a traced operation had used it: use a copy for each"
+                )
+        self._watched.clear()
 
     def node(self, value: Any, dtype: DType, shape: Shape | None = None) -> Node:
         """`value` converted for arithmetic in `dtype`, which for the 16-bit floats is done in float32."""
@@ -122,7 +139,7 @@ class Trace:
 _signature = cache(inspect.signature)
 
 
-class Tracer(NDArrayOperatorsMixin):
+class Tracer(NDArrayOperatorsMixin, TracedArray):
     """`dtype` is what NumPy would report. A 16-bit float's `node` stays float32 until something rounds it."""
 
     def __init__(self, trace: Trace, node: Node, dtype: DType, *, is_writable: bool = True) -> None:
@@ -131,6 +148,7 @@ class Tracer(NDArrayOperatorsMixin):
         self.dtype = dtype
         self._is_writable = is_writable
         self._sharers = weakref.WeakValueDictionary({id(self): self})
+        self._indexed_from: tuple[weakref.ref[Tracer], Any] | None = None  # the array and the key
 
     def view_as(self, node: Node) -> "Tracer":
         """A tracer that in NumPy would share this one's memory."""
@@ -142,10 +160,14 @@ class Tracer(NDArrayOperatorsMixin):
     def overwrite(self, node: Node) -> None:
         if not self._is_writable:
             raise TraceError("a fused function cannot change its arguments: write x = x + y for x += y")
-        if len(self._sharers) > 1:
+        whole = self._indexed_from and self._indexed_from[0]()
+        if len(self._sharers) > (1 if whole is None else 2):
             raise TraceError(
                 "an array that shares memory with a view cannot be changed in place: copy it first"
             )
+        if self._indexed_from and whole is not None:  # as in y[key] *= 2
+            part = Tracer(self.trace, node, self.dtype)
+            whole.node = self.trace.apply("updated", whole, self._indexed_from[1], part)
         self.node = node
 
     def rounded(self) -> Node:
@@ -168,6 +190,10 @@ class Tracer(NDArrayOperatorsMixin):
         return self.dtype.itemsize
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
     def T(self) -> Any:
         return self.transpose()
 
@@ -182,10 +208,15 @@ class Tracer(NDArrayOperatorsMixin):
         return self.trace.apply("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
     def __getitem__(self, key: Any) -> Any:
-        return self.trace.apply("getitem", self, key)
+        part = self.trace.apply("getitem", self, key)
+        if part.ndim:
+            part._indexed_from = weakref.ref(self), key
+        return part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.trace.apply("setitem", self, key, value)
+        source = value._indexed_from if isinstance(value, Tracer) else None
+        if source is None or source[0]() is not self or source[1] is not key:
+            self.overwrite(self.trace.apply("updated", self, key, value))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -211,7 +242,8 @@ class Tracer(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TraceError(
             "a traced array has no data, so it cannot go to np.asarray, np.array, an index, or a function "
-            "that does not dispatch. Use it directly, or .astype(dtype) to convert it."
+            "that does not dispatch, or into an ordinary array. Use it directly, convert it with "
+            ".astype(dtype), or start an array to fill with np.zeros_like(x, shape=...)."
         )
 
     def __bool__(self) -> NoReturn:
@@ -222,7 +254,22 @@ class Tracer(NDArrayOperatorsMixin):
             "a traced array has no value to make a Python number of: use NumPy's functions on it"
         )
 
-    __int__ = __index__ = __float__
+    __int__ = __index__ = __round__ = __float__
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
+
+
+def _in_place(name: str) -> Callable[[Tracer, Any], Any]:
+    """NumPy gives a scalar for a result of rank 0, and `+=` on a scalar makes a new one."""
+    update, compute = getattr(NDArrayOperatorsMixin, f"__i{name}__"), getattr(operator, f"__{name}__")
+
+    def method(x: Tracer, y: Any) -> Any:
+        is_scalar = x.ndim == 0 and all(x is not argument for argument in x.trace.inputs)
+        return (compute if is_scalar else update)(x, y)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    setattr(Tracer, f"__i{_name}__", _in_place(_name))
