@@ -19,7 +19,7 @@ ANY_UFUNCS = """add multiply minimum maximum fmin fmax less less_equal greater g
     logical_and logical_or logical_xor logical_not absolute isnan isinf isfinite divide floor_divide remainder
     fmod square floor ceil trunc"""
 NUMBER_UFUNCS = "subtract negative positive sign"
-FLOAT_UFUNCS = "sqrt rint copysign reciprocal log2 log10 exp2 tan logaddexp"
+FLOAT_UFUNCS = "sqrt rint copysign reciprocal log2 log10 exp2 tan logaddexp sinh cosh signbit"
 BIT_UFUNCS = "bitwise_and bitwise_or bitwise_xor invert"
 
 
@@ -110,6 +110,56 @@ def test_other_spellings_of_reductions():
         )
 
     check(spellings, random_floats((3, 5), np.float32))
+
+
+def test_where_chooses_the_elements():
+    def chosen(x, mask):
+        options = {"axis": 1, "where": mask}
+        return (
+            *(f(x, **options) for f in (np.sum, np.prod, np.mean, np.var)),
+            *(f(x > 0, **options) for f in (np.sum, np.mean, np.any, np.all)),
+            np.std(x, ddof=1, **options),
+            np.max(x, initial=-np.inf, **options),
+            np.var(x, 1, mean=x.mean(1, keepdims=True)),
+            np.divide(1, x, out=np.zeros_like(x, order="C"), where=mask),
+        )
+
+    check(chosen, random_floats((3, 6), np.float32), np.arange(18).reshape(3, 6) % 6 < [[0], [3], [6]])
+
+
+def test_reductions_that_skip_nans():
+    x = random_floats((3, 6), np.float32)
+    x[0], x[1, 2] = np.nan, np.nan
+    functions = (np.nansum, np.nanmean, np.nanvar, np.nanstd, np.nanmax, np.nanmin)
+    check(lambda x: [f(x, 1, keepdims=True) for f in functions], x)
+
+
+def test_composite_functions():
+    def composites(x):
+        return (
+            *(np.hstack([x, x]), np.vstack([x, x[0]]), *np.unstack(x, axis=1), np.atleast_2d(x[0])),
+            *(np.roll(x, (1, -5), (0, 1)), np.roll(x, 2), np.diff(x, 2), np.pad(x, ((0, 1), (2, 0)))),
+            *(np.tril(x), np.triu(x, 1), np.ptp(x, 1), np.count_nonzero(x > 0, 1), x * np.size(x, 1)),
+            *(np.vecdot(x, x[0]), np.linalg.vector_norm(x, axis=1), *np.broadcast_arrays(x, x[0])),
+        )
+
+    check(composites, random_floats((3, 4), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("bqhd,bkhd->bhqk", [(2, 3, 4, 5), (2, 6, 4, 5)]),
+        ("...i,...i->...", [(2, 3, 5), (1, 5)]),
+        ("...ij,jk", [(2, 3, 5), (5, 4)]),
+        ("ab,bc,cd->da", [(2, 3), (3, 4), (4, 5)]),
+        ("abx,cb->ca", [(2, 3, 6), (4, 3)]),
+        ("ba", [(2, 3)]),
+    ],
+)
+def test_einsum(subscripts, shapes):
+    arrays = [random_floats(shape, np.float32, seed) for seed, shape in enumerate(shapes)]
+    check(lambda *arrays: [np.einsum(subscripts, *arrays)], *arrays)
 
 
 def test_empty_axes():
@@ -358,7 +408,10 @@ def changes_a_view(x):
         (lambda x: math.sqrt(x.sum()), "no value"),
         (lambda x: np.asarray(x), "has no data"),
         (lambda x: x[x > 0], "indexing by an array"),
-        (lambda x: x.sum(where=True), "unexpected keyword argument 'where'"),
+        (lambda x: x.ravel(order="F"), "unexpected keyword argument 'order'"),
+        (lambda x: x.max(where=x > 0), "needs initial="),
+        (lambda x: np.einsum("ii", x), "repeated subscript"),
+        (lambda x: np.einsum("ijk", x), "do not fit"),
         (lambda x: x * 1j, "complex"),
         (lambda x: x + np.ones(5), "do not broadcast"),
         (lambda x: x[7], "index 7 is out of bounds"),

@@ -119,6 +119,11 @@ def _log_add_exp(x: _Term, y: _Term) -> _Term:
     return total.unless(x(Op.EQUAL, y), x + math.log(2))  # equal infinities have no difference
 
 
+def _cosh(x: _Term) -> _Term:
+    root = (x(Op.ABS) * 0.5)(Op.EXP)  # exp(x) itself overflows a little before the result does
+    return root * 0.5 * root + (-x(Op.ABS))(Op.EXP) * 0.5
+
+
 def _if_float(formula: Callable[[_Term], _Term]) -> Callable[[_Term], _Term]:
     return lambda x: formula(x) if x.is_float else x
 
@@ -144,12 +149,15 @@ _FORMULAS: dict[str, Op | Callable[..., _Term]] = {
     "log2": lambda x: x(Op.LOG) / math.log(2),
     "log10": lambda x: x(Op.LOG) / math.log(10),
     "tan": lambda x: x(Op.SIN) / x(Op.COS),
+    "sinh": lambda x: x(Op.TANH) * _cosh(x),
+    "cosh": _cosh,
     "logaddexp": _log_add_exp,
     "greater": lambda x, y: y < x,
     "greater_equal": lambda x, y: y(Op.LESS_EQUAL, x),
     "isnan": lambda x: x(Op.NOT_EQUAL, x),
     "isinf": lambda x: x(Op.ABS)(Op.EQUAL, math.inf) if x.is_float else x(Op.NOT_EQUAL, x),
     "isfinite": lambda x: x(Op.ABS) < math.inf if x.is_float else x(Op.EQUAL, x),
+    "signbit": lambda x: x.like(1)(Op.COPYSIGN, x) < 0,
     "logical_and": lambda x, y: x.truth(Op.AND, y.truth),
     "logical_or": lambda x, y: x.truth(Op.OR, y.truth),
     "logical_xor": lambda x, y: x.truth(Op.XOR, y.truth),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.core.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType, as_dtype, working_dtype
-from tilewright.core.errors import TraceError
+from tilewright.core.errors import ArgumentError, TraceError
 from tilewright.core.layout import as_axes
 from tilewright.core.ops import Op
 from tilewright.graph.tracing.tracer import RULES, Trace, Tracer, require_traceable, traces
@@ -21,6 +21,15 @@ def _result_dtype(op: Op, source: DType) -> DType:
     return FLOAT64 if op is Op.MEAN else UINT64 if source.kind == "u" else INT64
 
 
+def _neutral(op: Op, dtype: DType, initial: Any) -> Any:
+    """What stands in for the elements that `where` excludes."""
+    if op not in (Op.MAX, Op.MIN) or dtype == BOOL:
+        return int(op in (Op.PROD, Op.MIN))
+    if initial is None:
+        raise ArgumentError(f"{op} with where= needs initial=, for the rows in which nothing is chosen")
+    return initial
+
+
 def _reduce(
     op: Op,
     trace: Trace,
@@ -30,6 +39,7 @@ def _reduce(
     *,
     keepdims: bool = False,
     initial: Any = None,
+    where: Any = True,
 ) -> Any:
     x = trace.lift(a)
     dtype = _result_dtype(op, x.dtype) if dtype is None else require_traceable(as_dtype(dtype))
@@ -37,6 +47,14 @@ def _reduce(
         raise TraceError(f"a mean in dtype {dtype} cannot be traced: take it in a float type, then convert")
     op = {Op.SUM: Op.MAX, Op.PROD: Op.MIN}.get(op, op) if dtype == BOOL else op
     axes = as_axes(axis, x.ndim)
+    if where is not True:
+        mask = trace.apply("broadcast_to", where, x.shape)
+        x = trace.apply(
+            "where", mask, x, Tracer(trace, trace.node(_neutral(op, dtype, initial), dtype), dtype)
+        )
+        if op is Op.MEAN:
+            counted = Tracer(trace, trace.node(mask, dtype), dtype)
+            return x.sum(axes, dtype, keepdims=keepdims) / counted.sum(axes, keepdims=keepdims)
     if initial is not None and x.size == 0:
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
         result = Tracer(trace, trace.node(initial, dtype, shape), dtype)
@@ -47,8 +65,10 @@ def _reduce(
     return result if keepdims else result.squeeze(axes)
 
 
-def _reduce_truth(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _reduce(op, trace, a, axis, BOOL, keepdims=keepdims)
+def _reduce_truth(
+    op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True
+) -> Any:
+    return _reduce(op, trace, a, axis, BOOL, keepdims=keepdims, where=where)
 
 
 def _ufunc_reduce(name: str, trace: Trace, array: Any, axis: Any = 0, **options: Any) -> Any:
@@ -85,19 +105,20 @@ class Moments(NamedTuple):
     variance: Any
 
 
-def moments(x: Any, axis: Any) -> Moments:
+def moments(x: Any, axis: Any, where: Any = True) -> Moments:
     """The corrected two-pass algorithm, whose statistics keep their dims.
 
     A rounded mean is off by up to an ulp of x, which matters when the spread is small beside it. What it is
     off by is the mean of the deviations, and that comes free in the sweep that squares them. For a constant
     row the correction is exact, so the centred values are exactly 0.
     """
-    estimate = np.mean(x, axis, keepdims=True)
+    mean = partial(np.mean, axis=axis, keepdims=True, where=where)
+    estimate = mean(x)
     deviation = x - estimate
-    error = np.mean(deviation, axis, keepdims=True)
+    error = mean(deviation)
     # If the squares overflow, the variance is to be infinite, and not inf - inf.
     excess = np.minimum(error * error, float(np.finfo(working_dtype(x.dtype)).max))
-    variance = np.maximum(np.mean(deviation * deviation, axis, keepdims=True) - excess, 0)
+    variance = np.maximum(mean(deviation * deviation) - excess, 0)
     return Moments(deviation - error, np.where(error == error, estimate + error, estimate), variance)
 
 
@@ -111,14 +132,23 @@ def _var(
     ddof: Any = 0,
     keepdims: bool = False,
     correction: Any = None,
+    where: Any = True,
+    mean: Any = None,
 ) -> Any:
     x = trace.lift(a)
     dtype = _result_dtype(Op.MEAN, x.dtype) if dtype is None else as_dtype(dtype)
     axes = as_axes(axis, x.ndim)
-    variance = moments(x if dtype == x.dtype else x.astype(dtype), axes).variance
-    if lost := ddof if correction is None else correction:
+    values: Any = x if dtype == x.dtype else x.astype(dtype)
+    if mean is None:
+        variance = moments(values, axes, where).variance
+    else:
+        variance = np.mean(np.square(values - mean), axes, dtype, keepdims=True, where=where)
+    if (lost := ddof if correction is None else correction) and where is True:
         count = math.prod(x.shape[axis] for axis in axes)
         variance = variance * (float(count / (count - lost)) if count > lost else math.inf)
+    elif lost:
+        counts = np.sum(np.ones_like(values), axes, keepdims=True, where=where)
+        variance = variance * (counts / np.maximum(counts - float(lost), 0))
     return variance if keepdims else variance.squeeze(axes)
 
 

@@ -27,6 +27,9 @@ RULES: dict[str, Callable[..., Any]] = {}
 # Masks and tables are what functions fill in as they go. Comparing whole weights would slow each trace.
 _MAX_WATCHED_BYTES = 1 << 20
 
+# Results are row-major in any case, and a conversion that a stricter rule allows is the same conversion.
+_NO_EFFECT = frozenset({("order", "C"), ("casting", "same_kind"), ("casting", "unsafe")})
+
 _METHODS = frozenset(
     {"all", "any", "astype", "clip", "copy", "dot", "flatten", "max", "mean", "min", "prod", "ravel"}
     | {"repeat", "round", "squeeze", "std", "sum", "swapaxes", "var"}
@@ -76,18 +79,23 @@ class Trace:
             raise TraceError(
                 f"{name} cannot be traced. Compute it outside the fused function, and pass it in."
             )
+        kwargs = {key: x for key, x in kwargs.items() if not (isinstance(x, str) and (key, x) in _NO_EFFECT)}
+        is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
+        where = kwargs.pop("where", True) if is_ufunc else True
         try:
             _signature(rule).bind(self, *args, **kwargs)
         except TypeError as error:
             raise TraceError(f"this call of {name} cannot be traced: {error}") from None
         result = rule(self, *args, **kwargs)
         if out is None:
-            return result
+            return result  # NumPy leaves undefined what `where` excludes
         target = out[0] if isinstance(out, tuple) else out
         if not isinstance(target, Tracer):
             raise TraceError("a traced value cannot be written into an ordinary array: return it instead")
         if target.dtype not in FLOATS and not np.can_cast(result.dtype, target.dtype, "same_kind"):
             raise TraceError(f"the {result.dtype} result of {name} cannot be written into {target.dtype}")
+        if where is not True:
+            result = self.apply("where", where, result, target)
         target.overwrite(self.node(result, target.dtype, target.shape))
         return target
 
