@@ -73,3 +73,13 @@ def test_empty_work_has_no_kernels():
 def test_bad_requests(call, message):
     with pytest.raises(tw.Error, match=message):
         call(tw.spec((3, 4), "float32"))
+
+
+def test_a_plan_takes_its_arguments_by_position_or_by_name():
+    x = np.ones((2, 4), np.float32)
+    assert tw.plan(tw.softmax, x, axis=0)(x, 0)[0, 0] == tw.plan(tw.softmax, x, 0)(x)[0, 0] == 0.5
+    assert tw.plan(tw.broadcast_to, x, (3, 2, 4))(x=x).shape == (3, 2, 4)
+    affine = tw.plan(tw.fuse(lambda x, scale, shift: x * scale + shift), x, 1.0, shift=2.0)
+    assert [y[0, 0] for y in (affine(x, 2.0, 3.0), affine(x, shift=5.0, scale=2.0), affine(x))] == [5, 7, 3]
+    with pytest.raises(tw.ArgumentTypeError, match="has no data"):
+        affine()

@@ -253,6 +253,23 @@ def test_pitfalls(target):
     assert plan.template == "split"
 
 
+@on_both
+def test_short_rows_leave_their_neighbours_alone(target):
+    x, storage = np.arange(375, dtype=np.float32).reshape(3, 125), np.full((3, 400), -1, np.float32)
+    column, rows = x[0, :5].reshape(5, 1), x.reshape(5, 75)
+    expected, row_sums = storage.copy(), tw.fuse(lambda x: x.sum(1, keepdims=True), target=target)
+    for row, (call, result) in enumerate(
+        [
+            (lambda out: tw.copy(out, x, target=target), x),
+            (lambda out: tw.broadcast_to(column, (5, 64), out=out, target=target), column.repeat(64, 1)),
+            (lambda out: row_sums(rows, out=out), rows.sum(1)[:, None]),
+        ]
+    ):
+        call(storage[row, 3 : 3 + result.size].reshape(result.shape))
+        expected[row, 3 : 3 + result.size] = result.ravel()
+    np.testing.assert_array_equal(storage, expected)
+
+
 @on_small
 @pytest.mark.parametrize(("shape", "axis"), [((1, 2**20), 1), ((2**13, 64), 0)])
 def test_long_sums_do_not_drift(chip, shape, axis):

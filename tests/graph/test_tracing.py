@@ -1,5 +1,6 @@
 """Traced code means what it means to NumPy: values, shapes and dtypes."""
 
+import copy
 import math
 import pickle
 from collections import OrderedDict, namedtuple
@@ -379,7 +380,23 @@ def test_methods_can_be_fused():
         def apply(self, x):
             return x * self.factor
 
-    assert Scaler().apply(np.ones(2)).tolist() == [3, 3]
+    scaler, x = Scaler(), np.ones(2)
+    assert scaler.apply(x).tolist() == tw.plan(scaler.apply, x)(x).tolist() == [3, 3]
+
+
+def test_torch_code_is_pointed_to_the_backend():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(tw.TraceError, match=r"torch\.compile"):
+        tw.fuse(lambda x: torch.exp(x))(torch.ones(2))
+
+
+def test_the_copy_module_copies():
+    def update(x):
+        y, z = copy.copy(x), copy.deepcopy(x)
+        y += 1
+        return x, y, z
+
+    check(update, np.ones(2))
 
 
 def test_fused_functions_pickle():

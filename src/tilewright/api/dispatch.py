@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple, cast
 
 from tilewright.api.formulas import Formula, lower_formula
@@ -111,6 +112,8 @@ def forget_all_plans() -> None:
 
 def capture(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """The call that `op(*args, **kwargs)` would make."""
+    if isinstance(op, MethodType):
+        return capture(op.__func__, (op.__self__, *args), kwargs)
     bind = getattr(op, "_bind", None)  # a fused function's keywords are all the user's own
     is_ours = str(getattr(op, "__module__", "")).startswith("tilewright.api.")
     if bind is None and not (is_ours and any(operator.name == op.__name__ for operator in list(_operators))):

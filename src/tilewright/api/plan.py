@@ -1,9 +1,11 @@
 """`tw.plan`: what a call would do, as an object that can be printed, inspected and run."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,8 @@ def plan(
 
 
 def as_optimisations(names: str | Iterable[str]) -> frozenset[str]:
+    if not isinstance(names, Iterable):
+        raise ArgumentTypeError(f"disable must be a name or a sequence of names, not {names!r}")
     chosen = frozenset([names] if isinstance(names, str) else names)
     if unknown := chosen.difference(OPTIMISATIONS):
         raise ArgumentError(f"disable={sorted(unknown)}: the optimisations are {', '.join(OPTIMISATIONS)}")
@@ -72,7 +76,9 @@ class Plan:
         self._runners: dict[tuple[Any, ...], Runner] = {}
 
     def __call__(self, *args: Any, out: Any = None, **op_kwargs: Any) -> Any:
-        """Run on real arrays. Keywords that are not repeated here keep their planned values."""
+        """Run on real arrays. Other arguments that are not repeated here keep their planned values."""
+        if len(args) != len(self._specs[0]):
+            args, op_kwargs = self._spelled_as_planned(args, op_kwargs)
         kwargs = self._op_kwargs | op_kwargs | ({} if out is None else {"out": out})
         call = capture(self._op, args, kwargs)
         arrays = call.inputs + call.outs
@@ -87,6 +93,25 @@ class Plan:
                 self._runners.clear()
             self._runners[key] = runner
         return runner(arrays, handles, call.scalars)
+
+    def _spelled_as_planned(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """The same call, with as many positional arguments as the planned one had."""
+        planned, names, kwargs = self._specs[0], self._positional_names, dict(kwargs)
+        if max(len(args), len(planned)) > len(names) or kwargs.keys() & names[: len(args)]:
+            return args, kwargs
+        kwargs |= zip(names[len(planned) :], args[len(planned) :], strict=False)
+        missing = [kwargs.pop(names[i], planned[i]) for i in range(len(args), len(planned))]
+        return (*args[: len(planned)], *missing), kwargs
+
+    @cached_property
+    def _positional_names(self) -> list[str]:
+        try:
+            parameters = inspect.signature(self._op).parameters.values()
+        except (TypeError, ValueError):  # a built-in without a signature
+            return []
+        return [x.name for x in takewhile(lambda x: x.kind is x.POSITIONAL_OR_KEYWORD, parameters)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A plan travels as its request, and is made again for the machine that it arrives on."""
@@ -103,6 +128,11 @@ class Plan:
         planned = self._request
         structure = getattr(self._op, "_structure", lambda statics: statics)
         is_alike = structure(request.statics) == structure(planned.statics)
+        if not is_alike and hasattr(self._op, "_structure"):
+            raise ArgumentError(
+                f"this plan of {self._operator.name} is for other structural arguments. Only the arrays and "
+                "numbers that it was planned with may change: make another plan"
+            )
         if not is_alike or len(request.inputs) != len(planned.inputs):
             raise ArgumentError(
                 f"this plan is for {len(planned.inputs)} arrays and the structural arguments "

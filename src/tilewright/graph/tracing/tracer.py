@@ -247,6 +247,18 @@ class Tracer(NDArrayOperatorsMixin, TracedArray):
         package = function.__module__.removeprefix("numpy").lstrip(".")
         return self.trace.apply(f"{package}.{function.__name__}".lstrip("."), *args, **kwargs)
 
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *details: Any, **options: Any) -> NoReturn:
+        raise TraceError(
+            f"torch's {function.__name__} cannot be traced: a fused function is NumPy code, even on tensors. "
+            'For PyTorch code, use torch.compile(..., backend="tilewright").'
+        )
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TraceError(
             "a traced array has no data, so it cannot go to np.asarray, np.array, an index, or a function "
