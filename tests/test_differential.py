@@ -84,7 +84,8 @@ class Operand:
             self.storage = random_bytes(size + 2 * GUARD_BYTES, rng.getrandbits(32))
         start = rng.randint(0, self.storage.size - size)
         start -= start % dtype.itemsize if rng.random() < 0.9 else 0
-        self.view = np.ndarray(shape, dtype, self.storage, start + first, strides)
+        self.offset = start + first
+        self.view = np.ndarray(shape, dtype, self.storage, self.offset, strides)
 
 
 # Copies
@@ -132,7 +133,12 @@ def copy_case(rng, target):
     dst = Operand(rng, shape, dtype, random_kind(rng))
     src_shape = rng.choice([shape, broadcastable(rng, shape)])
     src = Operand(rng, src_shape, dtype, random_kind(rng), rng.choice([None, dst]))
-    expected = after_copy(dst.storage, dst.view, src.storage, np.broadcast_to(src.view, shape))
+    # np.broadcast_to would also zero the strides of axes of extent 1, and those bear on the write order.
+    added = len(shape) - len(src_shape)
+    axes = zip(src_shape, shape[added:], src.view.strides, strict=True)
+    strides = [0] * added + [stride if own == extent else 0 for own, extent, stride in axes]
+    repeated = np.ndarray(shape, dtype, src.storage, src.offset, strides)
+    expected = after_copy(dst.storage, dst.view, src.storage, repeated)
     assert tw.copy(dst.view, src.view, target=target) is dst.view
     assert dst.storage.tobytes() == expected.tobytes()
 
@@ -182,9 +188,7 @@ def with_out(rng, call, shape, dtype, kind, first):
     expected = out.storage.copy()
     results = call(out=out.view)
     assert (results[0] if isinstance(results, tuple) else results) is out.view
-    if out.view.size:
-        offset = out.view.ctypes.data - out.storage.ctypes.data
-        np.ndarray(shape, dtype, expected, offset, out.view.strides)[...] = out.view
+    np.ndarray(shape, dtype, expected, out.offset, out.view.strides)[...] = out.view
     assert out.storage.tobytes() == expected.tobytes()
     return results
 
