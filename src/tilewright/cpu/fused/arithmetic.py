@@ -6,20 +6,26 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.core.dtypes import BOOL, FLOATS, DType
+from tilewright.core.dtypes import BOOL, FLOATS, DType, unsigned
 from tilewright.core.ops import Op
 from tilewright.cpu.builder import Value, convert
 from tilewright.cpu.fused import transcendentals
 
 
 def _maximum(x: Value, y: Value) -> Value:
-    larger = x.builder.maximum(x, y)
-    return x.builder.select(x.ne(x), x, larger) if x.is_float else larger
+    return _with_nan_of(x, x.builder.maximum(x, y))
 
 
 def _minimum(x: Value, y: Value) -> Value:
-    smaller = x.builder.minimum(x, y)
-    return x.builder.select(x.ne(x), x, smaller) if x.is_float else smaller
+    return _with_nan_of(x, x.builder.minimum(x, y))
+
+
+def _with_nan_of(x: Value, result: Value) -> Value:
+    """Setting every bit makes a NaN. A select would be merged with the comparison into a slow blend."""
+    if not x.is_float:
+        return result
+    bits = unsigned(x.dtype.itemsize)
+    return (result.bitcast(bits) | -convert(x.ne(x), bits)).bitcast(x.dtype)
 
 
 def _absolute(x: Value) -> Value:

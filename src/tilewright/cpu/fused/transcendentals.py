@@ -63,11 +63,16 @@ def _power_of_two(exponent: Value, dtype: DType) -> Value:
     return ((exponent + form.bias) << form.fraction_bits).bitcast(dtype)
 
 
+def _has_scale_instruction(x: Value) -> bool:
+    isa = x.builder.isa
+    return isa.is_x86 and isa.vector_bytes == 64 and x.lanes >= isa.lanes(x.dtype)
+
+
 def _scale(x: Value, exponent: _Rounded) -> Value:
     """x 2^exponent, overflowing and underflowing as a single product would."""
     b = x.builder
     lanes = b.isa.lanes(x.dtype)
-    if b.isa.is_x86 and b.isa.vector_bytes == 64 and x.lanes >= lanes:  # AVX-512 has an instruction
+    if _has_scale_instruction(x):
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype == FLOAT32 else 'pd'}.512"
         every_lane, current_rounding = b.const(-1, unsigned(lanes // 8)).ir, b.const(4, INT32).ir
         scaled = [
@@ -101,7 +106,8 @@ def _exp_range(dtype: DType) -> tuple[float, float]:
 def exp(x: Value) -> Value:
     b = x.builder
     low, high = _exp_range(x.dtype)
-    n, r, q = _reduce_exponent(b.clamp(x, low, high))
+    # The instruction scales 0 to 0 by any exponent, so only building a power of two needs a lower bound.
+    n, r, q = _reduce_exponent(b.minimum(high, x) if _has_scale_instruction(x) else b.clamp(x, low, high))
     # Masked attention scores all land here, and reaching 0 by underflow is slow on many processors.
     return _scale(b.select(x < low, 0.0, b.fma(r, q, 1.0)), n)
 
