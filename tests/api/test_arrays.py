@@ -129,3 +129,21 @@ def test_several_outs_may_swap_with_the_inputs():
     x, y = np.arange(100.0), -np.arange(100.0)
     results = tw.fuse(lambda x, y: (y + 1, x + 2))(x, y, out=(x, y))
     assert (results[0] is x, results[1] is y, x[5], y[5]) == (True, True, -4, 7)
+
+
+def test_a_repeated_call_still_sees_new_flags_and_new_aliases():
+    storage = np.arange(30.0)
+    for _ in range(3):
+        tw.copy(storage[20:], storage[9::-1])
+    tw.copy(storage[:10], storage[9::-1])
+    assert storage[:10].tolist() == list(range(10))[::-1]
+    frozen = storage[20:]
+    frozen.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        tw.copy(frozen, storage[9::-1])
+
+
+def test_short_lived_dtypes_are_not_confused():
+    for width in [*range(1, 40)] * 3:
+        x = np.array([b"z" * width] * 3)
+        assert tw.contiguous(x).tolist() == x.tolist()

@@ -361,7 +361,9 @@ def test_a_plans_scalars_may_change_in_value_and_type():
 
 def test_out_may_be_a_captured_array():
     weight = np.arange(100.0)
-    tw.fuse(lambda x: x + weight[::-1])(np.zeros(100), out=weight)
+    fused = tw.fuse(lambda x: x + weight[::-1])
+    for out in (np.empty(100), np.empty(100), weight):
+        fused(np.zeros(100), out=out)
     assert weight.tolist() == list(range(100))[::-1]
 
 

@@ -23,7 +23,9 @@ _DST, _SRC = 0, 1  # the buffer numbers of `copy`'s and `view_copy`'s first two 
 
 def broadcast_to(x: Array, shape: int | Sequence[int], *, out: Array = None, target: Target = "cpu") -> Array:
     """`x` repeated to fill `shape`, as a dense array and not a view. An extent of -1 keeps `x`'s."""
-    return _BROADCAST_TO((x,), as_integers("shape", shape), (), out, target)
+    return _BROADCAST_TO(
+        (x,), shape if type(shape) is tuple else as_integers("shape", shape), (), out, target
+    )
 
 
 def tile(x: Array, reps: int | Sequence[int], *, out: Array = None, target: Target = "cpu") -> Array:
@@ -100,10 +102,11 @@ def _as_index_array(name: str, values: Any, dtype: DType) -> Array:
 
 def _lower_broadcast_to(request: Request) -> Program:
     (x,) = request.inputs
-    return _materialise(request, x.broadcast_to(_broadcast_shape(x.shape, cast(Shape, request.statics)), "x"))
+    return _materialise(request, x.broadcast_to(_broadcast_shape(x.shape, request.statics), "x"))
 
 
-def _broadcast_shape(own: Shape, wanted: Shape) -> Shape:
+def _broadcast_shape(own: Shape, given: Any) -> Shape:
+    wanted = as_integers("shape", given)
     kept = (-1,) * (len(wanted) - len(own)) + own
     shape = tuple(mine if extent == -1 else extent for extent, mine in zip(wanted, kept, strict=False))
     if any(extent < 0 for extent in shape):

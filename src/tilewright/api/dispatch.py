@@ -12,8 +12,10 @@ from tilewright.api.runner import Runner
 from tilewright.api.targets import Target, backend_for
 from tilewright.core.arrays import Array, is_tensor, layout_of, take_in
 from tilewright.core.backend import Options
+from tilewright.core.dtypes import DType
 from tilewright.core.errors import ArgumentTypeError, TraceError
 from tilewright.core.program import Scalar
+from tilewright.cpu.runtime import native
 from tilewright.graph.tracing import Tracer, pinned
 
 MAX_PLANS_PER_OPERATOR = 1024
@@ -54,6 +56,8 @@ class Operator:
         self.lower = lower or partial(lower_formula, cast(Formula, formula))
         self._formula = formula
         self._runners: dict[Hashable, Runner] = {}
+        # By fingerprint, the calls that need no checks: a runner, and the dtypes to keep alive.
+        self._shortcuts: dict[Hashable, tuple[Runner, list[DType]]] = {}
         _operators.add(self)
 
     def __call__(
@@ -67,9 +71,17 @@ class Operator:
     ) -> Any:
         """Run on `inputs`. An operator is always given the same `options`, so they are not in the key."""
         outs = () if out is None else out if type(out) is tuple else (out,)
+        arrays = inputs + outs
+        shortcut = None
+        if (fingerprint := native.fingerprint(*arrays)) is not None:
+            try:
+                known = self._shortcuts.get(shortcut := (target, statics, len(outs), fingerprint))
+            except TypeError:
+                known = None
+            if known is not None:
+                return known[0].run(arrays, [*arrays], scalars)
         if target is CAPTURE:
             return Call(self, inputs, outs, statics, scalars)
-        arrays = inputs + outs
         try:
             handles, layouts = take_in(arrays)
         except TraceError:
@@ -84,10 +96,11 @@ class Operator:
             ) from None
         if runner is None:
             runner = Call(self, inputs, outs, statics, scalars).runner(target, options)
-            if len(self._runners) >= MAX_PLANS_PER_OPERATOR:
-                self._evict()
-            self._runners[key] = runner
-        return runner(arrays, handles, scalars)
+            _remember(self._runners, key, runner)
+        safe = runner.made_safe(arrays, handles)
+        if shortcut is not None and safe is runner and not runner.may_write_its_constants:
+            _remember(self._shortcuts, shortcut, (runner, [array.dtype for array in arrays]))
+        return safe.run(arrays, handles, scalars)
 
     def _trace(self, inputs: tuple[Any, ...], statics: Hashable, scalars: Any, outs: tuple[Any, ...]) -> Any:
         trace = next((x.trace for x in inputs if isinstance(x, Tracer)), None)
@@ -96,13 +109,17 @@ class Operator:
             raise TraceError(f"{what} writes in place, so it cannot be called in a fused function") from None
         return self._formula([trace.lift(x) for x in inputs], statics, scalars)
 
-    def _evict(self) -> None:
-        """Forget the older half. Keeping no order of use leaves a hit at one dictionary look-up."""
-        for key in list(self._runners)[: MAX_PLANS_PER_OPERATOR // 2]:
-            self._runners.pop(key, None)
-
     def forget_plans(self) -> None:
         self._runners.clear()
+        self._shortcuts.clear()
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    """A full cache forgets its older half. Keeping no order of use leaves a hit at one look-up."""
+    if len(cache) >= MAX_PLANS_PER_OPERATOR:
+        for old in list(cache)[: MAX_PLANS_PER_OPERATOR // 2]:
+            cache.pop(old, None)
+    cache[key] = value
 
 
 def forget_all_plans() -> None:

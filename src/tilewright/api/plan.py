@@ -92,7 +92,7 @@ class Plan:
             if len(self._runners) >= _MAX_RUNNERS:
                 self._runners.clear()
             self._runners[key] = runner
-        return runner(arrays, handles, call.scalars)
+        return runner.made_safe(arrays, handles).run(arrays, handles, call.scalars)
 
     def _spelled_as_planned(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
-from operator import itemgetter
+from operator import call, itemgetter
 from typing import Any
 
 import numpy as np
@@ -48,19 +48,24 @@ class Runner:
         self._variants: dict[tuple[Alias, ...], Runner] = {}
         self._launches: list[tuple[Callable[..., object], Callable[[list[Any]], Any]]] | None = None
 
-    def __call__(self, arrays: Sequence[Array], handles: list[Handle], scalars: Sequence[Scalar]) -> Any:
+    def made_safe(self, arrays: Sequence[Array], handles: list[Handle]) -> "Runner":
+        """Check the destinations. If one shares memory with another buffer, a variant has to run instead."""
         if self._destinations:
             for buffer, name in self._destinations:
                 claim_for_writing(name, arrays[buffer], handles[buffer])
             if aliases := self._find_aliases(handles):
-                return self._variant(aliases).run(arrays, handles, scalars)
-        return self.run(arrays, handles, scalars)
+                return self._variant(aliases)
+        return self
+
+    @property
+    def may_write_its_constants(self) -> bool:
+        return bool(self._destinations and self._constants)
 
     def run(self, arrays: Sequence[Array], handles: list[Any], scalars: Sequence[Scalar]) -> Any:
         """Run with no checks. `handles` is extended. All that can fail comes before the first launch."""
         launches = self._launches or self._load()
         try:
-            made = [make() for make in self._makers]
+            made = [*map(call, self._makers)] if self._makers else ()
         except MemoryError as error:
             raise AllocationError(f"out of memory for a result or a temporary: {error}") from None
         handles += made
@@ -73,7 +78,7 @@ class Runner:
                 launch(*pick_operands(handles))
         except MemoryError:
             raise AllocationError("out of memory for a kernel's workspace") from None
-        everything = [*arrays, *made]
+        everything = [*arrays, *made] if made else arrays
         if self._pack_results is None:
             return everything[self._results[0]]
         return self._pack_results([everything[buffer] for buffer in self._results])

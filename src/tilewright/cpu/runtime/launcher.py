@@ -2,44 +2,28 @@
 
 ctypes alone would cost more than a small kernel does. This is a METH_FASTCALL function whose `self` is a
 NumPy array holding a `Launch` record. It turns its arguments into words, releases the GIL, and runs the
-stages. It is the only code that reads Python objects' memory, at the two offsets below.
+stages.
 """
 
-import ctypes
-
-import numpy as np
-
 from tilewright.core.dtypes import FLOAT64, INT32
-from tilewright.core.errors import UnsupportedError
 from tilewright.cpu.builder import Builder, Module, Pointer, Value
 from tilewright.cpu.machine import PAGE_BYTES
+from tilewright.cpu.runtime.objects import DATA_OFFSET, TYPE_OFFSET
 from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field
 from tilewright.cpu.runtime.records import Launch, Pool, StageRecord
 
 LAUNCH_SYMBOL = "launch"
 MAX_OPERANDS = 2048
 
-TYPE_OFFSET_BYTES = object.__basicsize__ - 8  # PyObject.ob_type
-DATA_OFFSET_BYTES = object.__basicsize__  # PyArrayObject.data
-
 # A thread keeps its workspace between launches, so that its pages stay mapped, unless it is this large.
 _MAX_KEPT_ARENA_BYTES = 64 << 20
-
-
-def check_object_layout() -> None:
-    probe = np.empty(1)
-    found = [
-        ctypes.c_size_t.from_address(id(probe) + n).value for n in (TYPE_OFFSET_BYTES, DATA_OFFSET_BYTES)
-    ]
-    if found != [id(np.ndarray), probe.ctypes.data]:
-        raise UnsupportedError("this Python or NumPy lays out arrays in an unknown way; use 64-bit CPython")
 
 
 def emit_launcher(module: Module) -> None:
     """The function returns None, or raises MemoryError if there is no room for the workspace."""
     b = module.function(LAUNCH_SYMBOL, "ppi", returns=True)
     holder, arguments, argument_count = b.arguments
-    record = (holder + DATA_OFFSET_BYTES).load_pointer()
+    record = (holder + DATA_OFFSET).load_pointer()
     operands, has_tensor = _read_operands(b, record, arguments, argument_count)
     threads = field(b, Pool.THREADS).atomic_load()
     scratch_bytes, shared_bytes = (
@@ -97,14 +81,14 @@ def _read_operands(b: Builder, record: Pointer, arguments: Pointer, count: Value
     with b.loop(0, count) as index:
         argument, place = arguments.word(index).load_pointer(), operands.word(index)
         is_buffer = index < buffer_count
-        for is_int in b.either((argument + TYPE_OFFSET_BYTES).load().eq(field(b, Pool.INT_TYPE).load())):
+        for is_int in b.either((argument + TYPE_OFFSET).load().eq(field(b, Pool.INT_TYPE).load())):
             if is_int:
                 place.store(b.call("PyLong_AsUnsignedLongLongMask", argument))
                 tensor_count.value += b.select(is_buffer, 1, 0)
                 continue
             for is_array in b.either(is_buffer):
                 if is_array:
-                    place.store((argument + DATA_OFFSET_BYTES).load())
+                    place.store((argument + DATA_OFFSET).load())
                 else:
                     place.store(b.call("PyFloat_AsDouble", argument, returns=FLOAT64))
         with b.when(is_buffer):

@@ -8,12 +8,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
+
 from tilewright.core.arrays import NDArray
 from tilewright.cpu import code_cache
 from tilewright.cpu.builder import Module
 from tilewright.cpu.host import default_thread_count
 from tilewright.cpu.isa import Isa, runnable_isas
-from tilewright.cpu.runtime import launcher
+from tilewright.cpu.runtime import objects
+from tilewright.cpu.runtime.fingerprint import FINGERPRINT_SYMBOL, emit_fingerprint
+from tilewright.cpu.runtime.launcher import LAUNCH_SYMBOL, emit_launcher
 from tilewright.cpu.runtime.pool import emit_pool
 from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, Pool
 
@@ -36,7 +40,8 @@ class _MethodDef(ctypes.Structure):
 def build_runtime(isa: Isa) -> tuple[Module, Sequence[str]]:
     module = Module("runtime", isa)
     emit_pool(module)
-    launcher.emit_launcher(module)
+    emit_launcher(module)
+    emit_fingerprint(module)
     return module, ()
 
 
@@ -48,14 +53,16 @@ class Runtime:
     """The loaded launcher and pool."""
 
     def __init__(self) -> None:
-        launcher.check_object_layout()
+        objects.check_object_layout()
         isa = runnable_isas()[-1]
-        name = f"runtime for objects of {launcher.DATA_OFFSET_BYTES} bytes"
-        symbols = launcher.LAUNCH_SYMBOL, POOL_SYMBOL
+        name = f"runtime for objects of {objects.DATA_OFFSET} bytes"
+        symbols = LAUNCH_SYMBOL, FINGERPRINT_SYMBOL, POOL_SYMBOL
         self._library = code_cache.get(name, isa, symbols, lambda: build_runtime(isa)).library
-        self._method = _MethodDef(
-            b"launch", self._library.address(launcher.LAUNCH_SYMBOL), _METH_FASTCALL, None
+        self._launch, self._fingerprint = (
+            _MethodDef(symbol.encode(), self._library.address(symbol), _METH_FASTCALL, None)
+            for symbol in (LAUNCH_SYMBOL, FINGERPRINT_SYMBOL)
         )
+        self.fingerprint = _new_builtin(ctypes.addressof(self._fingerprint), self, None)
         self._pool = (ctypes.c_uint64 * (POOL_BYTES // 8)).from_address(self._library.address(POOL_SYMBOL))
         self._may_adopt_openmp = True
 
@@ -64,6 +71,7 @@ class Runtime:
             raise MemoryError("the process has no thread-local storage key left")
         self._pool[Pool.ARENA_KEY] = arena_key.value
         self._pool[Pool.INT_TYPE] = id(int)
+        self._pool[Pool.ARRAY_TYPE] = id(np.ndarray)
         self._pool[Pool.NONE] = id(None)
         self._pool[Pool.THREADS] = thread_count()
         os.register_at_fork(after_in_child=self._forget_threads)
@@ -73,7 +81,7 @@ class Runtime:
     def bind(self, record: NDArray) -> Callable[..., object]:
         """The launcher for one kernel. It keeps `record` alive."""
         self._adopt_openmp()
-        launch: Callable[..., object] = _new_builtin(ctypes.addressof(self._method), record, None)
+        launch: Callable[..., object] = _new_builtin(ctypes.addressof(self._launch), record, None)
         return launch
 
     def set_thread_count(self, count: int) -> None:
@@ -99,6 +107,8 @@ class Runtime:
 
 _lock = threading.Lock()
 _runtime: Runtime | None = None
+# Native from the first CPU kernel on. It is only a shortcut, and not worth loading the runtime for.
+fingerprint: Callable[..., bytes | None] = lambda *arrays: None  # noqa: E731
 _chosen_thread_count: int | None = None
 _default_thread_count = cache(default_thread_count)
 
@@ -106,9 +116,10 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def runtime() -> Runtime:
-    global _runtime
+    global _runtime, fingerprint
     with _lock:
         _runtime = _runtime or Runtime()
+        fingerprint = _runtime.fingerprint
         return _runtime
 
 

@@ -31,7 +31,8 @@ class Pool(IntEnum):
     OPENMP_PARALLEL = 2
     OPENMP_THREAD_NUMBER = 3
     INT_TYPE = 4
-    NONE = 5
+    ARRAY_TYPE = 5
+    NONE = 6
     # The running job, written by the caller that holds BUSY.
     BUSY = 16
     STARTED_WORKERS = 17
