@@ -156,21 +156,31 @@ class Calls:
     ) -> None:
         """Cover so many lanes of every line, in as few calls as the tile's shape allows."""
         k, lines, blocks = self.k, self.tile.lines, [view.block_step for view in views]
+
+        def down_lines(group: Scalar, mask: Scalar) -> None:
+            steps = [view.line_step for view in views]
+            call(*(view.at(0, group) for view in views), Repeats(mask, lines, steps, blocks))
+
+        def along_lines(group: Scalar, mask: Scalar, times: Scalar) -> None:
+            steps = [view.group_step for view in views]
+            with k.loop("line", lines, independent=True) as line:
+                call(*(view.at(line, group) for view in views), Repeats(mask, times, steps, blocks))
+
         if not self.style.by_line:
             with k.loop("group", ceil_div(lanes, LANES), independent=not accumulates) as group:
-                extent = Repeats(
-                    minimum(LANES, lanes - group * LANES), lines, [v.line_step for v in views], blocks
-                )
-                call(*(view.at(0, group) for view in views), extent)
+                down_lines(group, minimum(LANES, lanes - group * LANES))
         elif all(view.group_step for view in views):
             with k.loop("line", lines, independent=True) as line:
                 call(*(view.at(line, 0) for view in views), lanes)
         else:
-            steps, whole, rest = [view.group_step for view in views], lanes // LANES, lanes % LANES
-            parts: list[tuple[Scalar, Scalar, Scalar]] = [(0, LANES, whole), (whole, rest, 1)]
-            for first, mask, times in parts:
-                with k.when(mask * times > 0), k.loop("line", lines, independent=True) as line:
-                    call(*(view.at(line, first) for view in views), Repeats(mask, times, steps, blocks))
+            whole, rest = lanes // LANES, lanes % LANES
+            with k.when(whole > 0):
+                along_lines(0, LANES, whole)
+            with k.when(rest > 0):
+                if self.style.is_wide:
+                    along_lines(whole, rest, 1)
+                else:
+                    down_lines(whole, rest)
 
     def reduce_lanes(self, dst: Tensor, node: Node, partial: Tensor | None) -> None:
         """Reduce each line. One that can exceed 64 lanes is first combined into that many, in `partial`."""

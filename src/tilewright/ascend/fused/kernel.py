@@ -183,7 +183,8 @@ class _Kernel:
         return buffer
 
     def _house(self, stores: Iterable[Node]) -> None:
-        self.values.homes.update((node, self.buffers[node].slot(self.turn)) for node in stores)
+        for node in stores:
+            self.values.house(node, self.buffers[node].slot(self.turn))
 
     def _store(self, stores: Iterable[Node]) -> None:
         for node in stores:

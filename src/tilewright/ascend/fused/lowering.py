@@ -111,9 +111,7 @@ class Lowering:
                 return flow.apply(self._divide, *args)
             case Op.RSQRT:
                 return (
-                    args[0](Prim.RSQRT)
-                    if flow.in_registers
-                    else flow.apply(self._divide, 1, args[0](Prim.SQRT))
+                    args[0](Prim.RSQRT) if flow.in_registers else flow.apply(Prim.DIV, 1, args[0](Prim.SQRT))
                 )
             case Op.ADD if flow.in_registers and (fused := self._multiply_add(*positions)):
                 return fused

@@ -18,7 +18,8 @@ from tilewright.core.dtypes import FLOAT32, UINT8
 MAX_OPERATIONS = 30
 MAX_TENSORS = 8
 """The limits of CANN's own partitioner."""
-_MAX_CONSTANTS = 14
+_MAX_CONSTANTS = 12
+_MAX_SHARED_REGISTERS = 8
 _MAX_WAITING = 256
 """Operations times their longest chain, in a loop over a whole tile. Past it, the instructions that wait for
 their operands hold up the next trips, and two loops are faster than one."""
@@ -64,19 +65,15 @@ def is_within_limits(group: Sequence[Node], outputs: Collection[Node]) -> bool:
     chains: dict[Node, int] = {}
     for node in group:
         chains[node] = max(chains.get(arg, 0) for arg in node.args) + (
-            PRECISE_DIV_CHAIN if _divides(node) else 1
+            PRECISE_DIV_CHAIN if node.op is Prim.PRECISE_DIV else 1
         )
-    instructions = sum(PRECISE_DIV_INSTRUCTIONS if _divides(node) else 1 for node in group)
+    instructions = sum(PRECISE_DIV_INSTRUCTIONS if node.op is Prim.PRECISE_DIV else 1 for node in group)
     return (
         len(group) <= MAX_OPERATIONS
         and (span(group[0]) is not Form.FULL or instructions * max(chains.values()) <= _MAX_WAITING)
         and len(inputs) + len(outputs) <= MAX_TENSORS
         and len(_repeated_scalars(group)) <= _MAX_CONSTANTS
     )
-
-
-def _divides(node: Node) -> bool:
-    return node.op in (Prim.PRECISE_DIV, Prim.RSQRT)
 
 
 def _repeated_scalars(group: Sequence[Node]) -> list[Node]:
@@ -109,6 +106,8 @@ class _Body:
         self._group = [node for node in group if node.op is not Prim.REDUCE]
         self._args = [arg for node in group for arg in node.args]
         self._outputs = outputs
+        self._shared: dict[int, dict[Node, Register]] = {}
+        """By lane, the registers of what all lines share."""
         self._invariant = {
             node: v.duplicate_bits(node.detail)
             if is_bit_pattern(node)
@@ -133,6 +132,10 @@ class _Body:
 
         # Lines of one length are short only in their very last register.
         fixed = None if style.is_chunked and last_registers > 1 else masks(last_registers - 1)
+        shared = dict.fromkeys(arg for arg in self._args if arg.form is Form.LANES)
+        if not style.is_long and len(shared) * last_registers <= _MAX_SHARED_REGISTERS:
+            for lane in range(0, last_registers * LANES, LANES):
+                self._shared[lane] = {node: v.load(tensor(node, self._places)[lane]) for node in shared}
         with v.loop("line", tile.lines) as line:
             for node in dict.fromkeys(arg for arg in self._args if arg.op is Prim.SPREAD):
                 self._invariant[node] = v.load_broadcast(tensor(node.args[0], self._places)[line])
@@ -179,7 +182,7 @@ class _Body:
         self, start: Scalar, lane: Scalar, mask: Mask | None, reductions: Sequence[Node] = ()
     ) -> list[Register]:
         """Compute and store one register of each node, and return what the reductions take."""
-        v, known = self._v, dict(self._invariant)
+        v, known = self._v, self._invariant | (self._shared.get(lane, {}) if isinstance(lane, int) else {})
 
         def at(place: Tensor, form: Form) -> Tensor:
             return place[start + lane if form is Form.FULL else lane]

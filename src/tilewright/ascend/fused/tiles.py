@@ -29,6 +29,8 @@ class Style(NamedTuple):
     """How many of them, 1 to `UNROLL`, follow the whole groups."""
     by_line: bool
     """Whether a strided call repeats along one line, and not down one group of 64 lanes."""
+    is_wide: bool
+    """Whether lines are too far apart for a strided call to go from one to the next."""
     is_padded: bool
     """Whether some lines end before their place in UB does."""
 

@@ -122,12 +122,14 @@ class Search:
         lines, lanes = shape if geometry.along_rows else reversed(shape)
         registers, is_chunked = ceil_div(lanes, LANES), geometry.lanes % lanes != 0
         is_long = registers > UNROLL
-        too_wide = round_up(lanes, self._unit) * 4 > MAX_REPEAT_STRIDE * BLOCK_BYTES
+        is_plain = not self._lowering.flow.in_registers
+        is_wide = is_plain and round_up(lanes, self._unit) * 4 > MAX_REPEAT_STRIDE * BLOCK_BYTES
         style = Style(
             is_chunked=is_chunked,
             is_long=is_long,
             last_registers=UNROLL if is_chunked and is_long else (registers - 1) % UNROLL + 1,
-            by_line=not self._lowering.flow.in_registers and (too_wide or lines < registers),
+            by_line=is_wide or (is_plain and lines < registers),
+            is_wide=is_wide,
             is_padded=geometry.lanes % self._unit != 0,
         )
         is_cascaded = self._template == "split" and self._chunks(shape) > _MAX_SERIAL_CHUNKS

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tilewright.ascend.builder import Builder
 from tilewright.ascend.expr import Expr, Scalar, align_up
@@ -22,6 +22,17 @@ _MAX_RECOMPUTED = 3
 """A later VF repeats up to so many cheap operations sooner than have their result stored and loaded."""
 
 
+@dataclass(frozen=True, eq=False)
+class _Spare:
+    """A buffer for temporaries."""
+
+    kind: Hashable
+    tensor: Tensor
+    only_for: Collection[Node] | None = None
+    is_lent: bool = False
+    """Whether it is an operand's, and only to be had within the current scope."""
+
+
 class Values:
     """`largest` is the tile that buffers are sized for, and `load` brings an operand's tile from GM."""
 
@@ -36,8 +47,8 @@ class Values:
         self.functions: list[Sequence[Node]] = []
         """The nodes of each VF so far."""
         self._pinned: set[Node] = set()
-        self._borrowed: dict[Hashable, tuple[Hashable, Tensor]] = {}
-        self._free: dict[Hashable, list[Tensor]] = defaultdict(list)
+        self._borrowed: dict[Hashable, _Spare] = {}
+        self._free: list[_Spare] = []
 
     def elems(self, node: Node) -> Expr:
         """The room that a node needs. A VF reads whole registers, and so past the end."""
@@ -61,10 +72,13 @@ class Values:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Around a loop's or a guard's body: what is known stays, and what it computes is forgotten."""
-        outer, self._pinned = self._pinned, set(self.places)
+        outer, self._pinned, lent = self._pinned, set(self.places), list(self._free)
         yield
         self._forget(set(self.places))
-        self._pinned = outer
+        self._pinned, self._free = (
+            outer,
+            [spare for spare in self._free if not spare.is_lent or spare in lent],
+        )
 
     def load_all(self, roots: Collection[Node], besides: Collection[Node] = ()) -> None:
         """Start the loads that the roots need, apart from those behind `besides`."""
@@ -135,31 +149,45 @@ class Values:
             self._give_back(number)
         return dst
 
+    def house(self, node: Node, home: Tensor) -> None:
+        """Give a node a place of its own. Until it is computed, plain calls may use that as a temporary."""
+        self.homes[node] = home
+        if not self._flow.in_registers and node.form is Form.FULL:
+            before = set(self._flow.ancestry([node], lambda _: False))
+            outlive = {arg for user in self._flow.nodes if user not in before for arg in user.args}
+            self._free.append(_Spare(_kind(node), home, before - outlive - {node}, is_lent=True))
+
     def _allocate(self, node: Node) -> Tensor:
         return self.homes[node] if node in self.homes else self._borrow(node, node)
 
     def _borrow(self, holder: Hashable, like: Node | None) -> Tensor:
         """A temporary that could hold the node `like` or, without one, 64 partial results for each line."""
         kind = like and _kind(like)
-        if self._free[kind]:
-            tensor = self._free[kind].pop()
+        fits = [s for s in self._free if s.kind == kind and (s.only_for is None or like in s.only_for)]
+        if fits:
+            self._free.remove(spare := fits[-1])
         elif like is None:
-            tensor = self._declare("partial", FLOAT32, self._largest.lines * LANES, 1, is_tile=False)
+            spare = _Spare(
+                kind, self._declare("partial", FLOAT32, self._largest.lines * LANES, 1, is_tile=False)
+            )
         else:
-            tensor = self.buffer("blocks" if like.op is Prim.SPREAD else _NAMES[like.form], like)
-        self._borrowed[holder] = kind, tensor
-        return tensor
+            spare = _Spare(kind, self.buffer("blocks" if like.op is Prim.SPREAD else _NAMES[like.form], like))
+        self._borrowed[holder] = spare
+        return spare.tensor
 
     def _give_back(self, holder: Hashable) -> None:
-        kind, tensor = self._borrowed.pop(holder)
-        self._free[kind].append(tensor)
+        self._free.append(self._borrowed.pop(holder))
 
     def _forget(self, nodes: Collection[Node]) -> None:
-        """Free their temporaries, unless an outer scope holds them."""
-        for node in sorted(set(nodes) - self._pinned, key=lambda node: node.number):
-            self.places.pop(node, None)
+        """Free their buffers, unless an outer scope holds them."""
+        for node in sorted(self.places.keys() & set(nodes) - self._pinned, key=lambda node: node.number):
+            place = self.places.pop(node)
             if node in self._borrowed:
                 self._give_back(node)
+            elif node.op is Prim.LOAD and node.form is Form.FULL and not self._flow.in_registers:
+                # Last in line, since the next load into it has to wait.
+                assert isinstance(place, Tensor)
+                self._free.insert(0, _Spare(_kind(node), place, is_lent=True))
 
 
 _NAMES = {Form.LINES: "per_line", Form.LANES: "per_lane", Form.FULL: "tile"}

@@ -225,7 +225,7 @@ class VectorFunction:
 
     def rsqrt(self, a: Register) -> Register:
         """1 / sqrt, for lack of an instruction: zero gives infinity, infinity zero, and negatives NaN."""
-        return self.div(self.duplicate(1.0), self.sqrt(a), precise=True)
+        return self.div(self.duplicate(1.0), self.sqrt(a))
 
     def floor(self, a: Register) -> Register:
         return self._on_registers(_plain("Truncate<float, RoundMode::CAST_FLOOR>", np.floor), a)
