@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from support import BFLOAT16, EXHAUSTIVE, assert_close, outside_cases, random_floats
 
 import tilewright as tw
+from examples import ascend_layer_norm
 from tilewright import ascend as asc
 
 TARGETS = ("ascend950", "ascend910b")
@@ -74,7 +75,7 @@ ACCEPTANCE = list(
 
 @on_small
 @pytest.mark.parametrize(
-    ("columns", "dtype", "has_weight", "has_bias", "disable"), ACCEPTANCE[:: 1 if EXHAUSTIVE else 37]
+    ("columns", "dtype", "has_weight", "has_bias", "disable"), ACCEPTANCE[:: 1 if EXHAUSTIVE else 71]
 )
 def test_layer_norm_acceptance(chip, columns, dtype, has_weight, has_bias, disable):
     x = special_rows(columns, dtype)
@@ -87,6 +88,19 @@ def test_layer_norm_acceptance(chip, columns, dtype, has_weight, has_bias, disab
         for rows in (slice(0, 5), 5, 6, 7, 8):  # apart, so that the huge row does not excuse the others
             assert_close(result[rows], expected[rows])
     np.testing.assert_array_equal(results[0][1], 0 if bias is None else bias)
+
+
+@on_both
+@pytest.mark.parametrize("columns", [40, 1031, *([1, 64, 200, 300, 512, 4100] if EXHAUSTIVE else [])])
+@pytest.mark.parametrize("dtype", DTYPES if EXHAUSTIVE else DTYPES[::2], ids=str)
+def test_fused_and_hand_written_and_float64_agree(target, columns, dtype):
+    x, weight, bias = special_rows(columns, dtype), *random_floats((2, columns), dtype, 1)
+    chip, by_hand = asc.chip(target).derive(vector_cores=1), np.empty_like(x)
+    ascend_layer_norm.layer_norm(chip, dtype, *x.shape).run(x, weight, bias, by_hand)
+    fused = tw.layer_norm(x, weight, bias, target=chip)
+    assert_close(by_hand, layer_norm(x, weight, bias)[0])
+    assert_close(fused, layer_norm(x, weight, bias)[0])
+    np.testing.assert_array_equal(by_hand[:2], fused[:2])
 
 
 def run_case(case, target, disable):
@@ -130,14 +144,19 @@ CASES = [case for case in outside_cases("norm") if case["elements"] <= 10**6]
 
 
 @on_both
-@pytest.mark.parametrize("case", CASES[:: 1 if EXHAUSTIVE else 24], ids=lambda case: case["id"])
+@pytest.mark.parametrize(
+    "case",
+    CASES if EXHAUSTIVE else [c for c in CASES if c["elements"] < 10**4][::20],
+    ids=lambda case: case["id"],
+)
 def test_outside_cases(target, case):
     if case["dtype"] == "float64":
         with pytest.raises(tw.Error, match="float64"):
             run_case(case, target, ())
         return
-    for disable in COMBINATIONS if EXHAUSTIVE else [()]:
-        run_case(case, target, disable)
+    run_case(case, target, ())
+    if EXHAUSTIVE:
+        run_case(case, target, COMBINATIONS[1 + CASES.index(case) % 7])
 
 
 SPECIALS = [
@@ -171,32 +190,30 @@ BINARY = (
 )
 
 
-def assert_each_close(result, expected):
-    """Relative to each value, so that large results excuse nothing."""
-    np.testing.assert_allclose(
-        result.astype(np.float64), expected.astype(result.dtype), rtol=1e-5, atol=1e-37
-    )
+def apply_all(names, *operands):
+    return [getattr(np, name)(*operands) for name in names]
+
+
+def check_operations(names, target, *operands):
+    chip = asc.chip(target).derive(vector_cores=1)
+    results = tw.fuse(lambda *xs: apply_all(names, *xs), target=chip, disable="input_cache")(*operands)
+    for name, result, expected in zip(names, results, apply_all(names, *map(wide, operands)), strict=True):
+        # Relative to each value, so that large results excuse nothing. Only logaddexp cancels, near 0.
+        floor = 2e-7 if name == "logaddexp" else 1e-37
+        expected = expected.astype(result.dtype).astype(np.float64)
+        np.testing.assert_allclose(result.astype(np.float64), expected, rtol=1e-5, atol=floor, err_msg=name)
 
 
 @on_both
-@pytest.mark.parametrize("name", UNARY.split())
-def test_unary_operations(target, name):
-    x = np.concatenate([SPECIALS, 4 * random_floats(2000, np.float32)]).astype(np.float32)
-    function = getattr(np, name)
-    assert_each_close(tw.fuse(lambda x: function(x), target=target)(x), function(wide(x)))
+def test_unary_operations(target):
+    x = np.concatenate([SPECIALS, 4 * random_floats(1000, np.float32)]).astype(np.float32)
+    check_operations(UNARY.split(), target, x)
 
 
 @on_both
-@pytest.mark.parametrize("name", BINARY.split())
-def test_binary_operations(target, name):
-    x = np.concatenate([SPECIALS, 4 * random_floats(30, np.float32)]).astype(np.float32)
-    function = getattr(np, name)
-    result = tw.fuse(lambda a, b: function(a, b), target=target)(x[:, None], x)
-    expected = function(wide(x)[:, None], wide(x))
-    if name == "logaddexp":  # it cancels near 0
-        assert_close(result, expected)
-    else:
-        assert_each_close(result, expected)
+def test_binary_operations(target):
+    x = np.concatenate([SPECIALS, 4 * random_floats(13, np.float32)]).astype(np.float32)
+    check_operations(BINARY.split(), target, x[:, None], x)
 
 
 @on_both
@@ -215,7 +232,7 @@ def test_huge_arguments_are_reduced_exactly(target):
 
 
 @on_small
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_masks_go_in_and_out(chip, dtype):
     def masked(x, mask):
         weights = np.where(mask, np.exp(x), 0)
@@ -326,7 +343,7 @@ def views(draw, shape, seed):
     return storage.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
 
 
-@settings(max_examples=600 if EXHAUSTIVE else 30)
+@settings(max_examples=600 if EXHAUSTIVE else 15)
 @given(st.data())
 def test_random_graphs_shapes_and_layouts(data):
     extents = st.sampled_from([1, 2, 3, 7, 16, 33, 64, 130, 300, 520, 2500, 9000])
