@@ -7,6 +7,7 @@ reads back its own stores needs a `pipe_barrier()`, and the simulator says so.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 
 from tilewright.ascend.errors import SyncError
@@ -55,8 +56,11 @@ def _allocate_ids(program: Program) -> dict[Resource, int]:
         for resource in find_resources(program)
         if len(resource.pipes(body)) > 1
     ]
+    # Each merge starts the numbering anew, and must not have to read the whole program again.
+    pipes_of = functools.cache(lambda resource: resource.pipes(body))
+    pattern_of = functools.cache(lambda resource: resource.pattern(body))
     while True:
-        pipes = {resource: resource.pipes(body) for resource in resources}
+        pipes = {resource: pipes_of(resource) for resource in resources}
         first_ids: dict[Resource, int] = {}
         for resource in resources:
             # Flag ids are counted per pair of pipes, so only resources that share a pair compete for them.
@@ -66,7 +70,7 @@ def _allocate_ids(program: Program) -> dict[Resource, int]:
                 break
         else:
             return first_ids
-        patterns = {candidate: candidate.pattern(body) for candidate in (*rivals, resource)}
+        patterns = {candidate: pattern_of(candidate) for candidate in (*rivals, resource)}
         a, b = max(
             itertools.combinations(patterns, 2),
             key=lambda pair: (
