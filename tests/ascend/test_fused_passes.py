@@ -219,6 +219,13 @@ def test_a_long_chain_is_cut_at_the_limits_of_a_vf():
     assert max(len(call.tensors()) for call in calls) == 8
 
 
+def test_too_many_live_registers_fall_back_to_separate_calls():
+    function = tw.fuse(lambda x: [mean(x * step + 1) for step in range(2, 14)])
+    plan = tw.plan(function, tw.spec((5, 700), np.float32), target=WITH_VFS)
+    assert not functions_of(plan)
+    assert "run out of registers" in note(plan, "vf_fusion")
+
+
 def test_register_rsqrt_treats_the_edges_as_the_plain_path_does():
     x = np.repeat(np.array([0.0, -0.0, -1, np.inf, -np.inf, np.nan, 4], np.float32), 64).reshape(-1, 64)
     function = tw.fuse(lambda x: tw.rsqrt(x.max(-1) * 1.0))

@@ -63,6 +63,13 @@ def build(lowering: Lowering, recipe: Recipe, chip: Chip) -> Built:
 
 
 class _Kernel:
+    # Known once the loop over a core's tiles is open.
+    counts: list[Expr]
+    """The extent of each of a tile's coordinates."""
+    first: Expr
+    index: Expr
+    kept_count: Expr
+
     def __init__(self, k: Builder, lowering: Lowering, recipe: Recipe) -> None:
         self.k, self.recipe, self.flow = k, recipe, lowering.flow
         self.geometry = geometry = self.flow.geometry
@@ -87,7 +94,10 @@ class _Kernel:
         self.stores = {node: self.ports[slot] for slot, node in enumerate(lowering.stores)}
         self.needed = self.flow.ancestry(self.stores, lambda node: False)
         self.cached = [node for node in lowering.cached if node in self.needed]
+        self.refreshed: set[Node] = set()
+        """The cached nodes that an earlier sweep has produced."""
         self.corner: dict[int, Expr] = {}
+        """The coordinates of the tile's first element, by position of the axis."""
         self.turn: Expr = Const(0)
         """Picks the slot of a double buffer."""
         self.inner_chunks = ceil_div(self.swept[-1], self.tile_swept)
@@ -234,7 +244,7 @@ class _Kernel:
     def _split(self) -> None:
         row_stores = [node for node in self.stores if not node.is_streamed]
         self._house([*row_stores, *(node for node in self.cached if not node.is_streamed)])
-        stages, self.refreshed = self._stages(stores_last=True), set[Node]()
+        stages = self._stages(stores_last=True)
         for number, (row_values, sweep) in enumerate(stages):
             later = [node for stage in stages[number + 1 :] for nodes in stage for node in nodes]
             self.values.compute(row_values, later=[*sweep, *later])
