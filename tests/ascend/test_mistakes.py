@@ -1,5 +1,7 @@
 """Slips that a Python programmer makes in the tile language. Each is refused with the way to write it."""
 
+import contextlib
+import functools
 import math
 import operator
 from types import SimpleNamespace
@@ -18,6 +20,20 @@ def build(body):
     return k.build()
 
 
+def nest(s, depth):
+    with contextlib.ExitStack() as loops:
+        for _ in range(depth):
+            loops.enter_context(s.k.loop("i", 1))
+        asc.duplicate(s.tile, sum([s.n] * 150), 64)
+
+
+def test_a_kernel_at_the_limits_runs_and_prints():
+    launch = asc.Launch(build(lambda s: nest(s, 20)), 1, n=1)
+    launch.run(np.zeros(1, np.float32))
+    assert launch.profile().instructions["Duplicate"] == 1
+    assert launch.source().count("for (") == 20
+
+
 @pytest.mark.parametrize(
     ("body", "advice"),
     [
@@ -32,6 +48,9 @@ def build(body):
         (lambda s: list(s.k.loop("i", s.n)), "with k.loop"),
         (lambda s: range(s.n), "Builder.loop for range"),
         (lambda s: math.ceil(s.n / 2), "ceil_div"),
+        (lambda s: s.k.let("total", sum([s.n] * 3000)), "name its parts"),
+        (lambda s: s.k.let("power", functools.reduce(lambda v, _: v * v, range(60), s.n)), "name its parts"),
+        (lambda s: nest(s, 21), "at most 20 deep"),
         (lambda s: s.x[0:64], "one offset"),
         (lambda s: operator.setitem(s.tile, 0, 1.0), "set_value"),
         (lambda s: asc.muls(s.tile, s.tile, s.tile, 64), "get_value"),

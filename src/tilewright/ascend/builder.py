@@ -28,8 +28,8 @@ from tilewright.ascend.expr import (
 from tilewright.ascend.passes import AUTOMATIC, MANUAL
 from tilewright.ascend.program import Assign, Comment, Declare, If, Loop, Program, While, assigned_names
 from tilewright.ascend.tensors import Buffer, Global, Tensor, as_dtype
-from tilewright.ascend.tracing import CURRENT, Scope, Trace, block, caller
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.ascend.tracing import CURRENT, MAX_LOOP_DEPTH, Scope, Trace, block, caller
+from tilewright.core.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 
 class Builder:
@@ -165,8 +165,10 @@ class Builder:
         self._trace.add(Comment(caller(), str(text)))
 
     @contextmanager
-    def _scope(self) -> Iterator[Scope]:
-        self._trace.scopes.append(Scope())
+    def _scope(self, *, is_loop: bool = False) -> Iterator[Scope]:
+        if is_loop and sum(scope.is_loop for scope in self._trace.scopes) == MAX_LOOP_DEPTH:
+            raise UnsupportedError(f"{caller()}: loops nest at most {MAX_LOOP_DEPTH} deep; merge some")
+        self._trace.scopes.append(Scope(is_loop=is_loop))
         try:
             yield self._trace.scopes[-1]
         finally:
@@ -189,7 +191,7 @@ class Builder:
         """
         source = caller()
         bounds = [as_int(bound) for bound in ((0, start, step) if stop is None else (start, stop, step))]
-        with self._scope() as scope:
+        with self._scope(is_loop=True) as scope:
             index = self._trace.declare(Var(self._trace.claim(name)))
             yield index
         body = tuple(scope.statements)
@@ -201,7 +203,7 @@ class Builder:
     def while_(self, condition: Scalar) -> Iterator[None]:
         """Repeat the block as long as the condition holds."""
         source = caller()
-        with self._scope() as scope:
+        with self._scope(is_loop=True) as scope:
             yield
         self._trace.add(While(source, tuple(scope.statements), as_int(condition)))
 

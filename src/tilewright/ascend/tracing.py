@@ -18,10 +18,15 @@ from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Expr, Var
 from tilewright.ascend.instruction import Instruction
 from tilewright.ascend.program import Call, Statement
 from tilewright.ascend.tensors import Global, Storage
-from tilewright.core.errors import ArgumentError
+from tilewright.core.errors import ArgumentError, UnsupportedError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# The simulator runs a program as Python, which nests at most 20 loops and 200 parentheses.
+MAX_LOOP_DEPTH = 20
+MAX_EXPRESSION_DEPTH = 150
+MAX_EXPRESSION_TERMS = 10_000
 
 _PACKAGE = os.path.dirname(__file__)
 _LANGUAGE_FILES = (
@@ -40,10 +45,26 @@ def caller() -> Source:
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
+def _require_small(expr: Expr, source: Source) -> None:
+    """An expression is a tree, so one that a Python loop builds on itself can double with every turn."""
+    level, terms = [expr], 0
+    for _ in range(MAX_EXPRESSION_DEPTH):
+        terms += len(level)
+        if terms > MAX_EXPRESSION_TERMS:
+            break
+        if not (level := [child for node in level for child in node.children]):
+            return
+    raise UnsupportedError(
+        f"{source}: an expression may have {MAX_EXPRESSION_TERMS:,} terms and be "
+        f"{MAX_EXPRESSION_DEPTH} deep: name its parts with let"
+    )
+
+
 @dataclass
 class Scope:
     statements: list[Statement] = field(default_factory=list)
     variables: dict[str, Var] = field(default_factory=dict)
+    is_loop: bool = False
 
 
 class Trace:
@@ -76,6 +97,8 @@ class Trace:
                 raise ArgumentError(f"{caller()}: {node.name} is used outside the block that declares it")
 
     def add(self, statement: Statement) -> None:
+        for expr in statement.expressions():
+            _require_small(expr, statement.source)
         self.require_in_scope(*statement.expressions())
         self.scopes[-1].statements.append(statement)
 

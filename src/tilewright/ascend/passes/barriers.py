@@ -7,6 +7,7 @@ parts of it, and the simulator reports them if they do not.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
@@ -48,8 +49,10 @@ class _BarrierPlacer:
             for resource in resources
             if len({use.slot.key for use in resource.uses(program.body)}) == 1
         }
+        # A loop is visited until nothing new is pending, which doubles the work at every level of a nest.
+        self.block = functools.cache(self._block)
 
-    def block(self, body: Body, pending: _Pending) -> tuple[Body, _Pending]:
+    def _block(self, body: Body, pending: _Pending) -> tuple[Body, _Pending]:
         result: list[Statement] = []
         for statement in body:
             # Asking before a loop, and not only inside it, spares every later iteration the barrier.
