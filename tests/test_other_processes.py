@@ -62,6 +62,10 @@ def test_a_plan_keeps_metadata_that_came_as_arrays(device_metadata):
     np.testing.assert_array_equal(plan(*args), X[:2, :3].T.ravel())
 
 
+def test_a_plan_of_a_number_that_is_also_an_extent():
+    assert round_trip(tw.plan(tw.broadcast_to, 2, (2,)))(2, (2,)).tolist() == [2, 2]
+
+
 SCRIPT = """
 import multiprocessing
 import numpy as np

@@ -99,6 +99,7 @@ def test_every_operator_is_offered():
         ("plan softmax 8x8 target=cpu", "--target cpu"),
         ("plan softmax 8xx8", "neither a shape"),
         ("plan softmax '[8, 8'", "neither a shape"),
+        ("plan softmax 1,024x768", "neither a shape"),
         ("plan softmax 8x-8", "negative extent"),
         ("plan softmax 2^40x2^40", "too large"),
         ("plan softmax 8x8:fp15", "'fp15' is not a dtype"),

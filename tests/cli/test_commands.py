@@ -1,10 +1,12 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import tilewright as tw
 
@@ -78,6 +80,23 @@ def test_clearing_the_cache_removes_only_kernels(cli, monkeypatch, tmp_path):
     assert json.loads(cli("cache show --json").stdout)["bytes"] == 100
     assert "removed 1 kernel, 100 B" in cli("cache clear").stdout
     assert [path.name for path in Path("cache").iterdir()] == ["notes.txt"]
+
+
+def test_the_manuals_examples(cli):
+    np.save("x.npy", np.ones((4, 8), np.float32))
+    safetensors.numpy.save_file({"norm.weight": np.full(8, 2, np.float16)}, "model.safetensors")
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    for line in re.findall(r"(?m)^tilewright (.*)", manual):
+        cli(line)
+    np.testing.assert_allclose(np.load("y.npy"), 2, rtol=1e-5)
+
+
+def test_an_interrupt_is_not_an_error_message(cli, monkeypatch):
+    def interrupted(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tw, "plan", interrupted)
+    assert cli("plan softmax 8x8", exit_code=130).output.strip() == ""
 
 
 def test_version(cli):

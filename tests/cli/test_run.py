@@ -134,6 +134,8 @@ def test_a_file_cut_short_anywhere(refusal, name):
         ("softmax two.npz -o y.npy", "two.npz:NAME, with one of a, b", 2),
         ("softmax two.npz:c -o y.npy", "no array 'c'", 2),
         ("softmax one.npz:c -o y.npy", "no array 'c'", 2),
+        ("softmax complex.npy:fp32 -o y.npy", "cannot be converted", 2),
+        ("f.py:f one.npz -o y.npz", "returns no arrays", 2),
         ("softmax 8x8 -o y.npy", "needs data", 2),
         ("softmax x.csv -o y.npy", ".safetensors", 2),
         ("softmax one.npz -o y.pt", "must end in", 2),
@@ -141,6 +143,8 @@ def test_a_file_cut_short_anywhere(refusal, name):
     ],
 )
 def test_mistakes(refusal, line, message, exit_code):
+    np.save("complex.npy", X * 1j)
+    Path("f.py").write_text("def f(x):\n    x + 1")
     np.savez("one.npz", a=X)
     np.savez("two.npz", a=X, b=X)
     assert message in refusal(f"run {line}", exit_code)

@@ -9,6 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilewright.api.dispatch import Call, capture
 from tilewright.api.request import Request
 from tilewright.api.runner import Runner
@@ -277,7 +279,8 @@ class Plan:
 
 def _as_specs(call: Call, arguments: Any) -> Any:
     """`arguments` with a spec in place of each of the call's arrays, so that they are not kept alive."""
-    identities = {id(array) for array in call.inputs + call.outs}
+    # A plain number may serve as an array too, but it is small, and may be the same object as an extent.
+    identities = {id(array) for array in call.inputs + call.outs if not np.isscalar(array)}
     arrays: list[Any] = []
     tree = flatten(arguments, lambda value: id(value) in identities, arrays)
     return unflatten(tree, map(layout_of, arrays))

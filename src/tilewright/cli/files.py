@@ -6,7 +6,7 @@ import secrets
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, TypeAlias
@@ -109,10 +109,12 @@ def _as_dtype(array: Array, dtype: DType | None, reference: str) -> Array:
         if dtype is None or dtype.itemsize != 2:
             raise ArgumentError(f"{reference} holds raw 2-byte items, as NumPy saves bfloat16: add :bf16")
         return array.view(dtype)
-    try:
-        return array if dtype is None else array.astype(dtype, copy=False)
-    except (TypeError, ValueError):
-        raise ArgumentError(f"an array of {array.dtype} cannot be converted to {dtype}") from None
+    if dtype is None:
+        return array
+    if array.dtype.kind != "c" or dtype.kind == "c":
+        with suppress(TypeError, ValueError):
+            return array.astype(dtype, copy=False)
+    raise ArgumentError(f"{reference}: an array of {array.dtype} cannot be converted to {dtype}")
 
 
 def check_writable(path: Path, suffixes: Collection[str] = ()) -> None:

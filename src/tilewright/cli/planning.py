@@ -66,6 +66,8 @@ def run(
     if call.operator is tw.layer_norm and isinstance(results, tuple):
         results = dict(zip(("y", "mean", "var", "rstd"), results, strict=True))
     arrays = dict(_named(results, "" if isinstance(results, dict) else "result"))
+    if not arrays:
+        raise tw.ArgumentError(f"{operator} returns no arrays, so there is nothing to write")
     with working(f"Writing {output}"):
         files.write(output, arrays)
     if as_json:

@@ -44,6 +44,8 @@ def integers(text: str) -> tuple[int, ...] | None:
         inner = inner[1:-1].strip()
         if not inner:
             return ()
+    if "," in inner.removesuffix(",") and re.search("[xX]", inner):
+        return None  # 1,024x768 has a thousands separator, not three axes
     numbers = []
     for part in _SEPARATOR.split(inner.removesuffix(",")):
         if not (match := _INTEGER.fullmatch(part)):
