@@ -5,6 +5,7 @@ import re
 from importlib import import_module
 
 from benchmarks import harness, tables
+from benchmarks.chart import chart
 
 # Each class is the list of rows of that name, in capitals, in its module.
 CLASSES = {
@@ -57,6 +58,7 @@ def main() -> None:
                 name, "\n".join([tables.HEADER, *map(tables.line, results), tables.summary(results)])
             )
             tables.publish("hardware", tables.hardware())
+            chart()
 
 
 if __name__ == "__main__":
