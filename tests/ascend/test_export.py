@@ -109,6 +109,7 @@ def test_a_failed_export_changes_nothing(obstacle, tmp_path):
         ({"expected": X}, "give its args too"),
         ({"args": [X], "expected": X.T}, r"expected has shape \[60, 100\]"),
         ({"args": [X], "expected": (X, X)}, "expected holds 2 arrays"),
+        ({"args": [X], "expected": np.full(X.shape, "x")}, "expected has dtype"),
         ({"name": 3}, "name must be a string"),
     ],
 )
@@ -223,6 +224,7 @@ def test_scalar_code_means_the_same_in_c(tmp_path):
     pairs = list(itertools.product([0, 5, 2**20], [1, 9]))
     expected = np.ravel([formulas(a, b, lambda c, x, y: x if c else y, min) for a, b in pairs])
     with asc.Builder("scalars", "ascend910b") as k:
+        k.param("unused")
         a, b = (k.param(name, length=len(pairs)) for name in "ab")
         out = k.output("out", np.int64, expected.size)
         k.comment("Neither a backslash \\\nnor a new line ends a comment early. \\")
@@ -230,5 +232,5 @@ def test_scalar_code_means_the_same_in_c(tmp_path):
             for position, value in enumerate(formulas(a[i], b[i], asc.select, asc.minimum)):
                 asc.set_value(out[6 * i + position], value)
         asc.flush_scalar_cache(out)
-    launch = asc.Launch(k.build(), 1, a=[a for a, _ in pairs], b=[b for _, b in pairs])
+    launch = asc.Launch(k.build(), 1, unused=-(2**63), a=[a for a, _ in pairs], b=[b for _, b in pairs])
     host_model.passes(launch.export(tmp_path, [np.zeros_like(expected)], expected=expected))

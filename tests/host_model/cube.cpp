@@ -1,5 +1,5 @@
-// A fractal is 16 rows of 32 B. In the names of layouts, the first letter is the order of the fractals (Z: along
-// rows; N: down columns) and the second that of the elements in each.
+// A fractal is 16 rows of 32 B. In the names of layouts, the first letter is the order of the fractals (Z:
+// along rows; N: down columns) and the second that of the elements in each.
 #include "internal.h"
 
 namespace AscendC {
@@ -11,7 +11,10 @@ namespace {
 int64_t C0(const Place& place) { return 32 / place.type.bytes; }
 
 // ZN of a matrix is NZ of its transpose.
-int64_t Nz(int64_t row, int64_t column, int64_t c0, int64_t rows) { return (column / c0 * rows + row) * c0 + column % c0; }
+int64_t Nz(int64_t row, int64_t column, int64_t c0, int64_t rows)
+{
+    return (column / c0 * rows + row) * c0 + column % c0;
+}
 
 int64_t Zz(int64_t row, int64_t column, int64_t c0, int64_t columns)
 {
@@ -65,7 +68,8 @@ void DataCopy(const Local& dst, const Global& src, const Nd2NzParams& p)
     Issue(PIPE_MTE2, [=] {
         for (int64_t i = 0; i < p.ndNum; ++i) {
             ForEach(p.nValue, RoundUp(p.dValue, C0(dst)), [&](int64_t row, int64_t column) {
-                const int64_t to = i * p.dstNzMatrixStride + Nz(row * p.dstNzNStride, column, C0(dst), p.dstNzC0Stride);
+                const int64_t to =
+                    i * p.dstNzMatrixStride + Nz(row * p.dstNzNStride, column, C0(dst), p.dstNzC0Stride);
                 column < p.dValue ? Move(dst, to, src, i * p.srcNdMatrixStride + row * p.srcDValue + column)
                                   : dst.Set(to, 0);
             });
@@ -91,9 +95,11 @@ void LoadData(const Local& dst, const Local& src, const LoadData2DParams& p)
     Issue(PIPE_MTE1, [=] {
         const int64_t c0 = C0(dst);
         for (int64_t i = 0; i < p.repeatTimes; ++i) {
-            const int64_t to = i * (1 + p.dstGap) * 16 * c0, from = (p.startIndex + i * p.srcStride) * 16 * c0;
+            const int64_t to = i * (1 + p.dstGap) * 16 * c0,
+                          from = (p.startIndex + i * p.srcStride) * 16 * c0;
             ForEach(16, c0, [&](int64_t row, int64_t column) {
-                Move(dst, to + (p.ifTranspose ? column * 16 + row : row * c0 + column), src, from + row * c0 + column);
+                Move(dst, to + (p.ifTranspose ? column * 16 + row : row * c0 + column), src,
+                     from + row * c0 + column);
             });
         }
     });
@@ -107,8 +113,10 @@ void LoadData(const Local& dst, const Local& src, const LoadData2DParamsV2& p)
     Issue(PIPE_MTE1, [=] {
         const int64_t c0 = C0(dst);
         ForEach(p.mStep * 16, p.kStep * c0, [&](int64_t m, int64_t k) {
-            const int64_t to = p.ifTranspose ? Nz(k, m, c0, p.dstStride * 16) : Nz(m, k, c0, p.dstStride * 16);
-            Move(dst, to, src, Nz(p.mStartPosition * 16 + m, p.kStartPosition * c0 + k, c0, p.srcStride * 16));
+            const int64_t to =
+                p.ifTranspose ? Nz(k, m, c0, p.dstStride * 16) : Nz(m, k, c0, p.dstStride * 16);
+            Move(dst, to, src,
+                 Nz(p.mStartPosition * 16 + m, p.kStartPosition * c0 + k, c0, p.srcStride * 16));
         });
     });
 }
@@ -122,7 +130,7 @@ void LoadData(const Local& dst, const Local& src, const ImageToColumn& p)
         const int64_t c0 = C0(dst);
         ForEach(p.mExtension, p.kExtension, [&](int64_t m, int64_t k) {
             const int64_t to = dst.position == TPosition::B2 ? Nz(k, m, c0, RoundUp(p.kExtension, 16))
-                : p.enTranspose                              ? Zz(k, m, c0, RoundUp(p.mExtension, 16))
+                               : p.enTranspose               ? Zz(k, m, c0, RoundUp(p.mExtension, 16))
                                                              : Zz(m, k, c0, RoundUp(p.kExtension, c0));
             Move(dst, to, src, Nz(p.mStartPt + m, p.kStartPt + k, c0, p.l1H * p.l1W));
         });
@@ -145,7 +153,8 @@ void Mmad(const Local& c, const Local& a, const Local& b, const Local& bias, con
 void FixpipeToRows(const Global& dst, const Local& src, const FixpipeParamsV220& p)
 {
     const int fraction_bits[] = {23, 10, 7};  // by QuantMode_t
-    REQUIRE(IsAt(src, TPosition::CO1, 64) && dst.type.fraction_bits == fraction_bits[p.quantPre] && !p.reluEn);
+    REQUIRE(IsAt(src, TPosition::CO1, 64) && dst.type.fraction_bits == fraction_bits[p.quantPre] &&
+            !p.reluEn);
     REQUIRE(p.nSize <= 4095 && p.mSize <= 8192 && p.dstStride > 0 && p.unitFlag == 0);
     REQUIRE(p.ndNum <= 1 || (1 <= p.srcNdStride && p.srcNdStride <= 512 && p.dstNdStride >= 1));
     Issue(PIPE_FIX, [=] {

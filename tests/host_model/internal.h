@@ -19,7 +19,10 @@ void ResetMemory();
 bool IsInUb(const void* address, int64_t size);
 bool HasDirtyScalars();
 
-inline int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+inline int64_t RoundUp(int64_t value, int64_t multiple)
+{
+    return (value + multiple - 1) / multiple * multiple;
+}
 
 inline bool IsAt(const Place& place, TPosition position, int64_t alignment_bytes)
 {

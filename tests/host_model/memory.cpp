@@ -38,9 +38,10 @@ float Decode(uint16_t bits, int fraction_bits)
 {
     const int bias = (1 << (14 - fraction_bits)) - 1, one = 1 << fraction_bits;
     const int exponent = (bits & 0x7FFF) >> fraction_bits, fraction = bits % one;
-    const double magnitude = exponent == 2 * bias + 1
-        ? (fraction ? NAN : INFINITY)
-        : std::ldexp(exponent ? one + fraction : fraction, std::max(exponent, 1) - bias - fraction_bits);
+    const double magnitude =
+        exponent == 2 * bias + 1
+            ? (fraction ? NAN : INFINITY)
+            : std::ldexp(exponent ? one + fraction : fraction, std::max(exponent, 1) - bias - fraction_bits);
     return float(bits >> 15 ? -magnitude : magnitude);
 }
 
@@ -66,7 +67,7 @@ double Place::Get(int64_t index) const
 void Place::Set(int64_t index, double value) const
 {
     const Value element = type.fraction_bits == 0 ? Value(int64_t(value))
-        : type.bytes == 4                         ? Value(float(value))
+                          : type.bytes == 4       ? Value(float(value))
                                                   : Value(Encode(value, type.fraction_bits));
     std::memcpy(Element(index), element.bytes, type.bytes);
 }
@@ -106,7 +107,8 @@ void StoreScalar(const Place& place, const void* value)
     for (int i = 0; i < place.type.bytes; ++i) {
         uint8_t* address = place.Bytes(i, 1);
         if (place.position == TPosition::GM) {
-            const int64_t writer = line_writers.emplace(uintptr_t(address) / 64, AscendC::GetBlockIdx()).first->second;
+            const int64_t writer =
+                line_writers.emplace(uintptr_t(address) / 64, AscendC::GetBlockIdx()).first->second;
             REQUIRE(writer == AscendC::GetBlockIdx());
             address = &dirty_bytes[address];
         }
@@ -122,7 +124,10 @@ void FlushScalarCache()
     dirty_bytes.clear();
 }
 
-bool IsInUb(const void* address, int64_t size) { return address >= memories[0] && address <= memories[0] + 248 * KIB - size; }
+bool IsInUb(const void* address, int64_t size)
+{
+    return address >= memories[0] && address <= memories[0] + 248 * KIB - size;
+}
 
 bool HasDirtyScalars() { return !dirty_bytes.empty(); }
 

@@ -139,8 +139,9 @@ void Unlock(pipe_t pipe, uint8_t id)
     Issue(pipe, [&mutex] { ++mutex.raised; });
 }
 
-// Draining the stores first exposes a read that does not wait for its data. Draining the loads first exposes a
-// write that does not wait for the last reader. A pipe keeps its own order here, so its barrier does nothing.
+// Draining the stores first exposes a read that does not wait for its data. Draining the loads first exposes
+// a write that does not wait for the last reader. A pipe keeps its own order here, so its barrier does
+// nothing.
 void Barrier(pipe_t pipe)
 {
     static const bool loads_first = std::getenv("MODEL_LOADS_FIRST") != nullptr;

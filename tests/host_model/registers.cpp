@@ -19,7 +19,8 @@ double Flushed(double value) { return std::fabs(value) < FLT_MIN ? std::copysign
 
 // An element follows the mask bit of its lowest byte.
 template <typename T, typename Function>
-void Map(RegTensor<T>& dst, const MaskReg& mask, Function function, MaskMergeMode mode = MaskMergeMode::ZEROING)
+void Map(RegTensor<T>& dst, const MaskReg& mask, Function function,
+         MaskMergeMode mode = MaskMergeMode::ZEROING)
 {
     RegTensor<T> result = dst;
     for (int i = 0; i < LANES; ++i) {
@@ -57,7 +58,7 @@ void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, 
     for (int i = 0; i < 256; ++i) {
         const bool is_packed = dist == StoreDist::DIST_PACK_B32;
         const bool is_stored = dist == StoreDist::DIST_FIRST_ELEMENT_B32 ? i < 4
-            : is_packed                                                  ? i % 4 < 2 && mask.bits[i / 4 * 4]
+                               : is_packed                               ? i % 4 < 2 && mask.bits[i / 4 * 4]
                                                                          : mask.bits[i - i % element_bytes];
         if (is_stored) {
             uint8_t* to = static_cast<uint8_t*>(dst) + (is_packed ? i / 4 * 2 + i % 4 : i);
@@ -116,8 +117,13 @@ void Div(Floats& dst, const Floats& a, const Floats& b, const MaskReg& mask)
 #define DEFINE(name, meaning) \
     void name(Floats& dst, const Floats& src0, const Floats& src1, const MaskReg& mask, MaskMergeMode mode) \
     { \
-        Map(dst, mask, [&](int i) { const double a = Lane(src0, i), b = Lane(src1, i), d = Lane(dst, i); \
-                                    return meaning; }, mode); \
+        Map( \
+            dst, mask, \
+            [&](int i) { \
+                const double a = Lane(src0, i), b = Lane(src1, i), d = Lane(dst, i); \
+                return meaning; \
+            }, \
+            mode); \
     }
 MODEL_REG_BINARY(DEFINE)
 #undef DEFINE
@@ -153,14 +159,20 @@ void Or(Words& dst, Words& a, Words& b, MaskReg& mask)
 #define DEFINE(name, meaning) \
     void name(Floats& dst, Floats& src, MaskReg& mask) \
     { \
-        Map(dst, mask, [&](int i) { const double a = Lane(src, i); return meaning; }); \
+        Map(dst, mask, [&](int i) { \
+            const double a = Lane(src, i); \
+            return meaning; \
+        }); \
     }
 MODEL_REG_UNARY(DEFINE)
 #undef DEFINE
 #define DEFINE(name, meaning) \
     void name(Floats& dst, Floats& src, float b, MaskReg& mask) \
     { \
-        Map(dst, mask, [&](int i) { const double a = Lane(src, i); return meaning; }); \
+        Map(dst, mask, [&](int i) { \
+            const double a = Lane(src, i); \
+            return meaning; \
+        }); \
     }
 MODEL_WITH_SCALAR(DEFINE)
 #undef DEFINE

@@ -15,7 +15,8 @@ bool InUb(const Place& place) { return IsAt(place, TPosition::VECCALC, 32); }
 void CheckRows(const Place& ub, const DataCopyExtParams& p, int64_t gm_gap, int64_t ub_gap, PaddingMode mode)
 {
     REQUIRE(InUb(ub) && p.blockCount <= 4095 && p.blockLen < 1 << 21 && p.blockLen % ub.type.bytes == 0);
-    REQUIRE(gm_gap < int64_t{1} << (Is950() ? 40 : 32) && 0 <= ub_gap && ub_gap < int64_t{1} << (Is950() ? 16 : 32));
+    REQUIRE(gm_gap < int64_t{1} << (Is950() ? 40 : 32) && 0 <= ub_gap &&
+            ub_gap < int64_t{1} << (Is950() ? 16 : 32));
     REQUIRE(Is950() || mode == PaddingMode::Normal);
 }
 
@@ -38,7 +39,10 @@ struct Operand {
         const int64_t per_block = 32 / tensor.type.bytes;
         return (repeat * repeat_stride + lane / per_block * block_stride) * per_block + lane % per_block;
     }
-    double Get(int64_t repeat, int64_t lane) const { return scalar ? *scalar : tensor.Get(Index(repeat, lane)); }
+    double Get(int64_t repeat, int64_t lane) const
+    {
+        return scalar ? *scalar : tensor.Get(Index(repeat, lane));
+    }
 
     Local tensor;
     int64_t block_stride = 1, repeat_stride = 8;
@@ -46,8 +50,8 @@ struct Operand {
 };
 
 // Without `repeats`, `lanes` is a plain count.
-void Apply(double (*meaning)(double, double), const Operand& dst, const Operand& a, const Operand& b, int64_t lanes,
-           std::optional<int64_t> repeats = {})
+void Apply(double (*meaning)(double, double), const Operand& dst, const Operand& a, const Operand& b,
+           int64_t lanes, std::optional<int64_t> repeats = {})
 {
     REQUIRE(!repeats || lanes * dst.tensor.type.bytes <= 256);
     const auto compute = [=](int64_t i) {
@@ -64,7 +68,8 @@ bool CanMove(const Place& place) { return Is950() || place.type.bytes == 2 || pl
 void Load(const Local& dst, const Global& src, DataCopyExtParams p, AscendC::DataCopyPadExtParams<Value> pad,
           PaddingMode mode)
 {
-    const int64_t e = dst.type.bytes, length = p.blockLen, left = pad.leftPadding * e, right = pad.rightPadding * e;
+    const int64_t e = dst.type.bytes, length = p.blockLen, left = pad.leftPadding * e,
+                  right = pad.rightPadding * e;
     CheckRows(dst, p, p.srcStride, p.dstStride, mode);
     REQUIRE(p.srcStride >= (Is950() ? -length : 0) && left <= 32 && right <= 32);
     Issue(PIPE_MTE2, [=] {
@@ -76,7 +81,9 @@ void Load(const Local& dst, const Global& src, DataCopyExtParams p, AscendC::Dat
             const int64_t size = is_compact ? RoundUp(start + length, 32) - start : padded;
             uint8_t* to = dst.Bytes(start, size);
             const Value arbitrary(int64_t{-1});
-            const uint8_t* filler = left + right == 0 ? from : pad.isPad ? pad.paddingValue.bytes : arbitrary.bytes;
+            const uint8_t* filler = left + right == 0 ? from
+                                    : pad.isPad       ? pad.paddingValue.bytes
+                                                      : arbitrary.bytes;
             for (int64_t i = 0; i < size; i += e) {
                 std::memcpy(to + i, left <= i && i < left + length ? from + i - left : filler, e);
             }
@@ -92,7 +99,8 @@ void Store(const Global& dst, const Local& src, DataCopyExtParams p, PaddingMode
         const int64_t length = p.blockLen;
         const int64_t pitch = mode == PaddingMode::Compact ? length : RoundUp(length, 32) + p.srcStride * 32;
         for (int64_t row = 0; row < p.blockCount && length; ++row) {
-            std::memcpy(dst.Bytes(row * (length + p.dstStride), length), src.Bytes(row * pitch, length), length);
+            std::memcpy(dst.Bytes(row * (length + p.dstStride), length), src.Bytes(row * pitch, length),
+                        length);
         }
     });
 }
@@ -109,7 +117,10 @@ double Round(double value, AscendC::RoundMode mode)
     return mode == AscendC::RoundMode::CAST_FLOOR ? std::floor(value) : std::nearbyint(value);
 }
 
-float Identity(ReduceType type) { return type == ReduceType::SUM ? 0 : type == ReduceType::MAX ? -INFINITY : INFINITY; }
+float Identity(ReduceType type)
+{
+    return type == ReduceType::SUM ? 0 : type == ReduceType::MAX ? -INFINITY : INFINITY;
+}
 
 float ReduceTree(std::vector<float> lanes, ReduceType type)
 {
@@ -125,7 +136,8 @@ float ReduceTree(std::vector<float> lanes, ReduceType type)
 void Reduce(ReduceType type, const Local& dst, const Local& src, int32_t mask, int32_t repeats,
             int32_t dst_repeat_stride, int32_t block_stride, int32_t repeat_stride)
 {
-    REQUIRE(IsAt(dst, TPosition::VECCALC, 4) && src.type.bytes == 4 && 1 <= mask && mask <= 64 && repeats <= 255);
+    REQUIRE(IsAt(dst, TPosition::VECCALC, 4) && src.type.bytes == 4 && 1 <= mask && mask <= 64 &&
+            repeats <= 255);
     const auto reduce = [=, rows = Operand{src, block_stride, repeat_stride}](int64_t repeat) {
         std::vector<float> lanes(64, Identity(type));
         for (int lane = 0; lane < mask; ++lane) {
@@ -144,7 +156,8 @@ using namespace model;
 
 void DataCopy(const Local& dst, const Global& src, uint32_t count)
 {
-    Load(dst, src, {1, count * dst.type.bytes / 32 * 32, 0, 0, 0}, {false, 0, 0, Value(0)}, PaddingMode::Normal);
+    Load(dst, src, {1, count * dst.type.bytes / 32 * 32, 0, 0, 0}, {false, 0, 0, Value(0)},
+         PaddingMode::Normal);
 }
 
 void DataCopy(const Global& dst, const Local& src, uint32_t count)
@@ -170,7 +183,8 @@ void Brcb(const Local& dst, const Local& src, uint8_t repeats, const BrcbRepeatP
     Map(dst, 8 * repeats, spread, src);
 }
 
-void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& offsets, uint32_t base, uint32_t count)
+void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& offsets, uint32_t base,
+            uint32_t count)
 {
     const int64_t e = dst.type.bytes;
     REQUIRE(CanMove(dst) && base % e == 0);
@@ -185,7 +199,8 @@ void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& off
 // Between floats, the mode rounds to the destination's precision; within one float type, to whole numbers.
 void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count)
 {
-    const bool to_integer = dst.type.fraction_bits == 0, to_whole = dst.type.fraction_bits == src.type.fraction_bits;
+    const bool to_integer = dst.type.fraction_bits == 0,
+               to_whole = dst.type.fraction_bits == src.type.fraction_bits;
     const RoundMode nearest = dst.type.bytes > src.type.bytes ? RoundMode::CAST_NONE : RoundMode::CAST_RINT;
     REQUIRE(to_integer || to_whole || mode == nearest);
     const double span = std::ldexp(1, 8 * dst.type.bytes), least = dst.type.is_signed ? -span / 2 : 0;
@@ -198,29 +213,40 @@ void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count)
 
 #define MEANING(meaning) [](double a, double b) -> double { return meaning; }
 #define UNARY(name, meaning) \
-    void name(const Local& dst, const Local& src, int32_t count) { Apply(MEANING(meaning), {dst}, {src}, {src}, count); } \
-    void name(const Local& dst, const Local& src, uint64_t mask, uint8_t repeats, const UnaryRepeatParams& p) \
+    void name(const Local& dst, const Local& src, int32_t count) \
+    { \
+        Apply(MEANING(meaning), {dst}, {src}, {src}, count); \
+    } \
+    void name(const Local& dst, const Local& src, uint64_t mask, uint8_t repeats, \
+              const UnaryRepeatParams& p) \
     { \
         const Operand a{src, p.srcBlkStride, p.srcRepStride}; \
         Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, a, a, mask, repeats); \
     }
 #define BINARY(name, meaning) \
-    void name(const Local& dst, const Local& a, const Local& b, int32_t count) { Apply(MEANING(meaning), {dst}, {a}, {b}, count); } \
-    void name(const Local& dst, const Local& a, const Local& b, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& p) \
+    void name(const Local& dst, const Local& a, const Local& b, int32_t count) \
     { \
-        Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, {a, p.src0BlkStride, p.src0RepStride}, \
-              {b, p.src1BlkStride, p.src1RepStride}, mask, repeats); \
+        Apply(MEANING(meaning), {dst}, {a}, {b}, count); \
+    } \
+    void name(const Local& dst, const Local& a, const Local& b, uint64_t mask, uint8_t repeats, \
+              const BinaryRepeatParams& p) \
+    { \
+        Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, \
+              {a, p.src0BlkStride, p.src0RepStride}, {b, p.src1BlkStride, p.src1RepStride}, mask, repeats); \
     }
 #define WITH_SCALAR(name, meaning) \
     void name(const Local& dst, const Local& src, double scalar, int32_t count) \
     { \
         Apply(MEANING(meaning), {dst}, {src}, {src, 1, 8, scalar}, count); \
     } \
-    void name(const Local& dst, const Local& src, double scalar, uint64_t mask, uint8_t repeats, const UnaryRepeatParams& p) \
+    void name(const Local& dst, const Local& src, double scalar, uint64_t mask, uint8_t repeats, \
+              const UnaryRepeatParams& p) \
     { \
-        Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, {src, p.srcBlkStride, p.srcRepStride}, \
-              {src, 1, 8, scalar}, mask, repeats); \
+        Apply(MEANING(meaning), {dst, p.dstBlkStride, p.dstRepStride}, \
+              {src, p.srcBlkStride, p.srcRepStride}, {src, 1, 8, scalar}, mask, repeats); \
     }
-MODEL_UNARY(UNARY) MODEL_BINARY(BINARY) MODEL_WITH_SCALAR(WITH_SCALAR)
+MODEL_UNARY(UNARY)
+MODEL_BINARY(BINARY)
+MODEL_WITH_SCALAR(WITH_SCALAR)
 
 }  // namespace AscendC

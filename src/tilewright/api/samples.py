@@ -12,7 +12,7 @@ from tilewright.api.targets import backend_for
 from tilewright.api.trees import flatten
 from tilewright.core.arrays import Array, NDArray, bytes_at, layout_of, take_in
 from tilewright.core.backend import Options
-from tilewright.core.errors import ArgumentError
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.core.layout import Layout
 from tilewright.core.program import Program, Scalar
 
@@ -52,7 +52,10 @@ def _lay_out(expected: Any, program: Program, given: Sequence[NDArray]) -> list[
         if value.shape != layout.shape:
             raise ArgumentError(f"expected has shape {list(value.shape)}, the result {list(layout.shape)}")
         results.append(_snapshot(given[buffer]) if buffer < program.given else _blank(layout))
-        results[-1][...] = value
+        try:
+            results[-1][...] = value
+        except (TypeError, ValueError):
+            raise ArgumentTypeError(f"expected has dtype {value.dtype}, the result {layout.dtype}") from None
     return results
 
 

@@ -101,7 +101,8 @@ class Speller:
         """The text, and the precedence of its outermost operator."""
         match expr:
             case Const(value, is_float):
-                text = _float_literal(value) if is_float else str(value)
+                # C reads a minus sign as an operator, and 2^63 does not fit.
+                text = _float_literal(value) if is_float else "INT64_MIN" if value == -(2**63) else str(value)
                 return text, _UNARY if text.startswith("-") else _ATOM
             case Var():
                 return f"tiling.{self.name(expr.name)}" if expr.is_param else self.name(expr.name), _ATOM

@@ -1,8 +1,8 @@
 // Tilewright's own host model of the Ascend C calls that it emits. It is test support, and not Huawei's code.
 // It was written from the API reference and shares nothing with the simulator, so each checks the other.
 //
-// Calls are declared here and defined once in the .cpp files, so that a kernel compiles in a moment. For that,
-// a tensor carries its element type as a value.
+// Calls are declared here and defined once in the .cpp files, so that a kernel compiles in a moment. For
+// that, a tensor carries its element type as a value.
 #pragma once
 #include "model/cube.h"
 #include "model/pipes.h"

@@ -74,32 +74,30 @@ def _data(arrays: Sequence[Array], values: Sequence[NDArray[Any]] | None, suffix
 
 def _cmake_lists(job: Job, kernels: KernelFiles, launcher: LauncherFiles) -> str:
     library = f"{job.name}_kernels"
-    return render(
-        [
-            "# With CANN's set_env.sh sourced:  cmake -B build && cmake --build build && build/check data",
-            "cmake_minimum_required(VERSION 3.16)",
-            "",
-            'set(CMAKE_ASC_RUN_MODE "npu" CACHE STRING "Where the kernels run: npu, sim or cpu")',
-            f'set(CMAKE_ASC_ARCHITECTURES "dav-{job.chip.architecture}" CACHE STRING "The NPU architecture")',
-            "",
-            "find_package(ASC REQUIRED)",
-            "",
-            f"project({library} LANGUAGES ASC CXX)",
-            "",
-            "set(CMAKE_CXX_STANDARD 17)",
-            "include_directories(SYSTEM $ENV{ASCEND_HOME_PATH}/include)",
-            "",
-            f"add_library({library} SHARED {kernels.source_name} {launcher.source_name})",
-            f"target_compile_options({library} PRIVATE",
-            '    "$<$<COMPILE_LANGUAGE:ASC>:--npu-arch=${CMAKE_ASC_ARCHITECTURES};-fPIC>"',
-            ")",
-            "",
-            "add_executable(check main.cpp harness.cpp)",
-            f"target_link_libraries(check PRIVATE {library})",
-            "",
-            f"set_target_properties({library} check PROPERTIES LINKER_LANGUAGE ASC)",
-        ]
-    )
+    return f"""\
+# With CANN's set_env.sh sourced:  cmake -B build && cmake --build build && build/check data
+cmake_minimum_required(VERSION 3.16)
+
+set(CMAKE_ASC_RUN_MODE "npu" CACHE STRING "Where the kernels run: npu, sim or cpu")
+set(CMAKE_ASC_ARCHITECTURES "dav-{job.chip.architecture}" CACHE STRING "The NPU architecture")
+
+find_package(ASC REQUIRED)
+
+project({library} LANGUAGES ASC CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+include_directories(SYSTEM $ENV{{ASCEND_HOME_PATH}}/include)
+
+add_library({library} SHARED {kernels.source_name} {launcher.source_name})
+target_compile_options({library} PRIVATE
+    "$<$<COMPILE_LANGUAGE:ASC>:--npu-arch=${{CMAKE_ASC_ARCHITECTURES}};-fPIC>"
+)
+
+add_executable(check main.cpp harness.cpp)
+target_link_libraries(check PRIVATE {library})
+
+set_target_properties({library} check PROPERTIES LINKER_LANGUAGE ASC)
+"""
 
 
 def _main(job: Job, launcher: LauncherFiles) -> str:

@@ -7,7 +7,8 @@ enum QuantMode_t { NoQuant, F322F16, F322BF16 };
 namespace AscendC {
 
 struct Nd2NzParams {
-    uint16_t ndNum, nValue, dValue, srcNdMatrixStride, srcDValue, dstNzC0Stride, dstNzNStride, dstNzMatrixStride;
+    uint16_t ndNum, nValue, dValue, srcNdMatrixStride, srcDValue, dstNzC0Stride, dstNzNStride,
+        dstNzMatrixStride;
 };
 
 struct DataCopyParams {

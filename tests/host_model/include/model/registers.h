@@ -64,19 +64,28 @@ using namespace AscendC::Reg;
 MaskReg FirstBytes(int64_t count);
 void Load(Register& dst, const void* src, LoadDist dist);
 void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, int element_bytes);
-void Cast(Register& dst, Type to, const Register& src, Type from, const MaskReg& mask, const CastTrait& trait);
+void Cast(Register& dst, Type to, const Register& src, Type from, const MaskReg& mask,
+          const CastTrait& trait);
 void Truncate(Floats& dst, const Floats& src, const MaskReg& mask, RoundMode mode);
 void Reduce(Floats& dst, const Floats& src, const MaskReg& mask, ReduceType type);
 void Compare(MaskReg& dst, const Floats& a, const Floats& b, const MaskReg& mask, CMPMODE mode);
 void Div(Floats& dst, const Floats& a, const Floats& b, const MaskReg& mask);
 
 // Each operation, as its name and its meaning for doubles a and b, and d from the destination.
-#define MODEL_REG_UNARY(X) X(Abs, std::fabs(a)) X(Exp, std::exp(a)) X(Ln, std::log(a)) X(Sqrt, std::sqrt(Flushed(a)))
+#define MODEL_REG_UNARY(X) \
+    X(Abs, std::fabs(a)) X(Exp, std::exp(a)) X(Ln, std::log(a)) X(Sqrt, std::sqrt(Flushed(a)))
 #define MODEL_REG_BINARY(X) \
-    X(Add, a + b) X(Sub, a - b) X(Mul, a * b) X(Max, model::Max(a, b)) X(Min, model::Min(a, b)) \
-    X(ExpSub, std::exp(float(a - b))) X(MulAddDst, a * b + d) X(MulDstAdd, d * a + b)
+    X(Add, a + b) \
+    X(Sub, a - b) \
+    X(Mul, a * b) \
+    X(Max, model::Max(a, b)) \
+    X(Min, model::Min(a, b)) \
+    X(ExpSub, std::exp(float(a - b))) \
+    X(MulAddDst, a * b + d) \
+    X(MulDstAdd, d * a + b)
 
-#define DECLARE(name, meaning) void name(Floats& dst, const Floats& a, const Floats& b, const MaskReg&, MaskMergeMode);
+#define DECLARE(name, meaning) \
+    void name(Floats& dst, const Floats& a, const Floats& b, const MaskReg&, MaskMergeMode);
 MODEL_REG_BINARY(DECLARE)
 #undef DECLARE
 
@@ -100,14 +109,22 @@ MaskReg UpdateMask(uint32_t& count)
 }
 
 template <typename T, LoadDist dist = LoadDist::DIST_NORM>
-void LoadAlign(RegTensor<T>& dst, T* src) { model::reg::Load(dst, src, dist); }
+void LoadAlign(RegTensor<T>& dst, T* src)
+{
+    model::reg::Load(dst, src, dist);
+}
 
 template <typename T, StoreDist dist = StoreDist::DIST_NORM>
-void StoreAlign(T* dst, RegTensor<T>& src, MaskReg& mask) { model::reg::Store(dst, src, mask, dist, sizeof(T)); }
+void StoreAlign(T* dst, RegTensor<T>& src, MaskReg& mask)
+{
+    model::reg::Store(dst, src, mask, dist, sizeof(T));
+}
 
 // A VF keeps its own order here.
 template <MemType, MemType>
-void LocalMemBar() {}
+void LocalMemBar()
+{
+}
 
 template <typename T>
 void Duplicate(RegTensor<T>& dst, T value)
@@ -124,16 +141,28 @@ void Cast(RegTensor<T>& dst, RegTensor<U>& src, MaskReg& mask)
 }
 
 template <typename T, RoundMode mode>
-void Truncate(Floats& dst, Floats& src, MaskReg& mask) { model::reg::Truncate(dst, src, mask, mode); }
+void Truncate(Floats& dst, Floats& src, MaskReg& mask)
+{
+    model::reg::Truncate(dst, src, mask, mode);
+}
 
 template <ReduceType type>
-void Reduce(Floats& dst, Floats src, MaskReg mask) { model::reg::Reduce(dst, src, mask, type); }
+void Reduce(Floats& dst, Floats src, MaskReg mask)
+{
+    model::reg::Reduce(dst, src, mask, type);
+}
 
 template <typename T, CMPMODE mode>
-void Compare(MaskReg& dst, Floats& a, Floats& b, MaskReg& mask) { model::reg::Compare(dst, a, b, mask, mode); }
+void Compare(MaskReg& dst, Floats& a, Floats& b, MaskReg& mask)
+{
+    model::reg::Compare(dst, a, b, mask, mode);
+}
 
 template <typename T = float, const DivSpecificMode* = nullptr>
-void Div(Floats& dst, Floats& a, Floats& b, MaskReg& mask) { model::reg::Div(dst, a, b, mask); }
+void Div(Floats& dst, Floats& a, Floats& b, MaskReg& mask)
+{
+    model::reg::Div(dst, a, b, mask);
+}
 
 inline void Move(Floats& dst, Floats& src) { dst = src; }
 void Duplicate(Floats& dst, Floats& src, MaskReg& mask);
@@ -149,7 +178,10 @@ MODEL_WITH_SCALAR(DECLARE)
 #undef DECLARE
 #define DECLARE(name, meaning) \
     template <typename T = float, MaskMergeMode mode = MaskMergeMode::ZEROING> \
-    void name(Floats& dst, Floats& a, Floats& b, MaskReg& mask) { model::reg::name(dst, a, b, mask, mode); }
+    void name(Floats& dst, Floats& a, Floats& b, MaskReg& mask) \
+    { \
+        model::reg::name(dst, a, b, mask, mode); \
+    }
 MODEL_REG_BINARY(DECLARE)
 #undef DECLARE
 

@@ -97,14 +97,18 @@ template <typename T>
 struct LocalTensor : model::Tensor<LocalTensor<T>, T, model::Local> {
     LocalTensor(TPosition position, uint32_t address, uint32_t count)
         : LocalTensor(model::Allocate(position, model::type_of<T>, address, count))
-    {}
+    {
+    }
     explicit LocalTensor(const model::Place& place)
     {
         static_cast<model::Place&>(*this) = place;
         this->type = model::type_of<T>;
     }
     template <typename U>
-    LocalTensor<U> ReinterpretCast() const { return LocalTensor<U>(*this); }
+    LocalTensor<U> ReinterpretCast() const
+    {
+        return LocalTensor<U>(*this);
+    }
     T* GetPhyAddr() const { return reinterpret_cast<T*>(this->memory + this->address); }
 };
 
@@ -112,13 +116,16 @@ template <typename T>
 struct GlobalTensor : model::Tensor<GlobalTensor<T>, T, model::Global> {
     void SetGlobalBuffer(T* start, int64_t count)
     {
-        static_cast<model::Place&>(*this) = {
-            TPosition::GM, model::type_of<T>, reinterpret_cast<uint8_t*>(start), 0, 0, count * int64_t{sizeof(T)}};
+        model::Place& place = *this;
+        place = {TPosition::GM, model::type_of<T>, (uint8_t*)start, 0, 0, count * int64_t{sizeof(T)}};
     }
     void SetL2CacheHint(CacheMode) {}
 };
 
 template <typename T, CacheLine, DcciDst>
-void DataCacheCleanAndInvalid(const GlobalTensor<T>&) { model::FlushScalarCache(); }
+void DataCacheCleanAndInvalid(const GlobalTensor<T>&)
+{
+    model::FlushScalarCache();
+}
 
 }  // namespace AscendC

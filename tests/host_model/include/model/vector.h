@@ -51,12 +51,15 @@ namespace model {
 // An element of any type.
 struct Value {
     template <typename T>
-    explicit Value(T value) { __builtin_memcpy(bytes, &value, sizeof value); }
+    explicit Value(T value)
+    {
+        __builtin_memcpy(bytes, &value, sizeof value);
+    }
     uint8_t bytes[8] = {};
 };
 
-void Load(const Local& dst, const Global& src, AscendC::DataCopyExtParams, AscendC::DataCopyPadExtParams<Value>,
-          AscendC::PaddingMode);
+void Load(const Local& dst, const Global& src, AscendC::DataCopyExtParams,
+          AscendC::DataCopyPadExtParams<Value>, AscendC::PaddingMode);
 void Store(const Global& dst, const Local& src, AscendC::DataCopyExtParams, AscendC::PaddingMode);
 void Fill(const Local& dst, Value value, int32_t count);
 void Reduce(AscendC::ReduceType, const Local& dst, const Local& src, int32_t mask, int32_t repeats,
@@ -73,7 +76,8 @@ template <typename T, PaddingMode mode = PaddingMode::Normal>
 void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const DataCopyExtParams& rows,
                  const DataCopyPadExtParams<T>& pad)
 {
-    model::Load(dst, src, rows, {pad.isPad, pad.leftPadding, pad.rightPadding, model::Value(pad.paddingValue)}, mode);
+    model::Load(dst, src, rows,
+                {pad.isPad, pad.leftPadding, pad.rightPadding, model::Value(pad.paddingValue)}, mode);
 }
 
 template <typename T, PaddingMode mode = PaddingMode::Normal>
@@ -83,18 +87,32 @@ void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const Da
 }
 
 template <typename T>
-void Duplicate(const LocalTensor<T>& dst, const T& value, int32_t count) { model::Fill(dst, model::Value(value), count); }
+void Duplicate(const LocalTensor<T>& dst, const T& value, int32_t count)
+{
+    model::Fill(dst, model::Value(value), count);
+}
 void Duplicate(const Local& dst, const Local& src, int32_t count);
 void Brcb(const Local& dst, const Local& src, uint8_t repeats, const BrcbRepeatParams& strides);
-void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& offsets, uint32_t base, uint32_t count);
+void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& offsets, uint32_t base,
+            uint32_t count);
 void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count);
 
 // Each operation, as its name and its meaning for doubles a and b.
 #define MODEL_UNARY(X) X(Abs, std::fabs(a)) X(Exp, std::exp(a)) X(Ln, std::log(a)) X(Sqrt, std::sqrt(a))
 #define MODEL_BINARY(X) \
-    X(Add, a + b) X(Sub, a - b) X(Mul, a * b) X(Div, a / b) X(Max, model::Max(a, b)) X(Min, model::Min(a, b)) \
-    X(And, int64_t(a) & int64_t(b)) X(Or, int64_t(a) | int64_t(b))
-#define MODEL_WITH_SCALAR(X) X(Adds, a + b) X(Muls, a * b) X(Maxs, model::Max(a, b)) X(Mins, model::Min(a, b))
+    X(Add, a + b) \
+    X(Sub, a - b) \
+    X(Mul, a * b) \
+    X(Div, a / b) \
+    X(Max, model::Max(a, b)) \
+    X(Min, model::Min(a, b)) \
+    X(And, int64_t(a) & int64_t(b)) \
+    X(Or, int64_t(a) | int64_t(b))
+#define MODEL_WITH_SCALAR(X) \
+    X(Adds, a + b) \
+    X(Muls, a * b) \
+    X(Maxs, model::Max(a, b)) \
+    X(Mins, model::Min(a, b))
 
 // Each takes either a count, or a mask of so many elements, a number of repeats and their strides.
 #define DECLARE(name, Strides, ...) \
@@ -103,7 +121,9 @@ void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count);
 #define UNARY(name, meaning) DECLARE(name, UnaryRepeatParams, const Local& src)
 #define BINARY(name, meaning) DECLARE(name, BinaryRepeatParams, const Local& src0, const Local& src1)
 #define WITH_SCALAR(name, meaning) DECLARE(name, UnaryRepeatParams, const Local& src, double scalar)
-MODEL_UNARY(UNARY) MODEL_BINARY(BINARY) MODEL_WITH_SCALAR(WITH_SCALAR)
+MODEL_UNARY(UNARY)
+MODEL_BINARY(BINARY)
+MODEL_WITH_SCALAR(WITH_SCALAR)
 #undef UNARY
 #undef BINARY
 #undef WITH_SCALAR
@@ -111,7 +131,10 @@ MODEL_UNARY(UNARY) MODEL_BINARY(BINARY) MODEL_WITH_SCALAR(WITH_SCALAR)
 
 // Every division here is correctly rounded, so the high-precision mode is the plain one.
 template <typename T, const DivConfig&>
-void Div(const Local& dst, const Local& src0, const Local& src1, int32_t count) { Div(dst, src0, src1, count); }
+void Div(const Local& dst, const Local& src0, const Local& src1, int32_t count)
+{
+    Div(dst, src0, src1, count);
+}
 template <typename T, bool, const DivConfig&>
 void Div(const Local& dst, const Local& src0, const Local& src1, uint64_t mask, uint8_t repeats,
          const BinaryRepeatParams& strides)
