@@ -161,6 +161,11 @@ class TestPitfalls:
             1,
         ]
 
+    def test_a_mean_near_zero_is_not_spoiled_by_its_correction(self, disable):
+        half = np.random.default_rng(0).integers(-128, 129, 20_000) / 64
+        x = np.r_[half, -half, 3].astype(np.float32)
+        assert_close(run(tw.layer_norm, x, return_stats=True, disable=disable)[1], [3 / x.size])
+
     def test_a_deliberate_cast_stays(self, disable):
         there_and_back = tw.fuse(lambda x: x.astype(np.float16).astype(np.float32), disable=disable)
         assert there_and_back(np.array([2049], np.float32)).tolist() == [2048]

@@ -119,7 +119,9 @@ def moments(x: Any, axis: Any, where: Any = True) -> Moments:
     # If the squares overflow, the variance is to be infinite, and not inf - inf.
     excess = np.minimum(error * error, float(np.finfo(working_dtype(x.dtype)).max))
     variance = np.maximum(mean(deviation * deviation) - excess, 0)
-    return Moments(deviation - error, np.where(error == error, estimate + error, estimate), variance)
+    # The deviations are rounded too. For a mean that is small beside the spread, that outweighs the gain.
+    is_far = estimate * estimate > variance
+    return Moments(deviation - error, np.where(is_far, estimate + error, estimate), variance)
 
 
 @traces("var")
