@@ -1,4 +1,4 @@
-"""Every call of the tile language as Ascend C: the host model and the simulator must agree on its meaning."""
+"""A vector core's calls as Ascend C: the host model and the simulator must agree on the meaning of each."""
 
 from typing import NamedTuple
 
