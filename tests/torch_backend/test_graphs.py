@@ -232,6 +232,17 @@ def test_attention_goes_to_pytorch_once_it_grows_long(compiled, monkeypatch):
         assert report.in_pytorch.total() == left
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_large_bfloat16_products_go_to_a_processor_that_has_them(compiled, monkeypatch, dynamic):
+    monkeypatch.setattr(eligibility, "_has_bfloat16", lambda: True)
+    layers = torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8)
+    model, x = torch.nn.Sequential(*layers).bfloat16(), torch.randn(2, 20, 256).bfloat16()
+    with torch.no_grad():
+        result, report = reported(compiled(model, dynamic=dynamic), x)
+        assert_close(result, model(x), rtol=0.02, atol=0.01)
+    assert report.in_pytorch.total() == report.in_tilewright["aten.addmm.default"] == 1
+
+
 def test_a_gradient_with_no_memory_behind_it(compiled):
     x = torch.randn(5, requires_grad=True)
     compiled(lambda x: x * x)(x).sgn().sum().backward()

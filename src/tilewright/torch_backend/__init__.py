@@ -6,7 +6,6 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from tilewright.api.targets import backend_for
 from tilewright.core.errors import ArgumentError
 from tilewright.torch_backend.execution import CompiledGraph
 from tilewright.torch_backend.report import KernelRuns, Report, record
@@ -26,7 +25,6 @@ def backend(
     target = settings.pop("target", "cpu")
     if settings:
         raise ArgumentError(f"options={sorted(settings)} are unknown: the only option is 'target'")
-    backend_for(target)  # a wrong name is reported now, and not by the first kernel
 
     def compile_aten(aten_module: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
         return CompiledGraph(aten_module, aten_module.graph, target)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tilewright.core.dtypes import BFLOAT16
+from tilewright.core.dtypes import BFLOAT16, as_dtype
 from tilewright.torch_backend.rules import RULES
 
 aten = torch.ops.aten
@@ -26,6 +26,8 @@ _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.
 MAX_SCORES = 2 << 20
 # Under this many rows, a product waits for its weights to arrive from memory, and not for arithmetic.
 _MIN_NATIVE_BFLOAT16_ROWS = 24
+# Under this many multiply-adds, starting PyTorch's product costs more than its speed saves.
+_MIN_NATIVE_BFLOAT16_TERMS = 1 << 22
 
 
 def is_view(node: fx.Node) -> bool:
@@ -64,9 +66,20 @@ def advantage_of_pytorch(target: Any, arguments: Sequence[Any]) -> str | None:
             return "long attention is faster in blocks"
     if target in (aten.mm.default, aten.addmm.default):
         a, b = arguments[-2:]
-        if a.dtype == BFLOAT16 and min(*a.shape, *b.shape) >= _MIN_NATIVE_BFLOAT16_ROWS and _has_bfloat16():
+        sizes = (*a.shape, b.shape[1])
+        is_large = min(sizes) >= _MIN_NATIVE_BFLOAT16_ROWS and math.prod(sizes) >= _MIN_NATIVE_BFLOAT16_TERMS
+        if is_large and as_dtype(a.dtype) == BFLOAT16 and _has_bfloat16():
             return "it has the processor's bfloat16 products"
     return None
+
+
+def foreseen_advantage(node: fx.Node) -> str | None:
+    """The same before any call, if the sizes are fixed. That spares each call a region within a region."""
+    if any(
+        type(n) is not int for source in node.all_input_nodes for x in tensors_of(source) for n in x.shape
+    ):
+        return None
+    return advantage_of_pytorch(node.target, fx.map_arg(node.args, lambda source: source.meta["val"]))
 
 
 @cache

@@ -14,9 +14,9 @@ from tilewright.core.arrays import ALIGNMENT_BYTES, Handle, layout_of, take_in
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.core.integers import round_up
 from tilewright.core.layout import Layout
-from tilewright.torch_backend.eligibility import is_view
+from tilewright.torch_backend.eligibility import foreseen_advantage, is_view, obstacle
 from tilewright.torch_backend.regions import cut, structure
-from tilewright.torch_backend.report import current_report
+from tilewright.torch_backend.report import note_in_pytorch, note_in_tilewright
 from tilewright.torch_backend.rules import RULES
 from tilewright.torch_backend.translation import Refusal, Translated, translate
 
@@ -32,17 +32,21 @@ class CompiledGraph:
         self, root: Any, graph: fx.Graph, target: Target, refused: Mapping[fx.Node, str] | None = None
     ) -> None:
         self._boxed_call = True  # AOTAutograd's name for that way of calling
+        on_cpu = backend_for(target).name == "cpu"
         regions: dict[Hashable, Region] = {}
 
         def adopt(region: fx.Graph) -> Callable[..., Any]:
             return regions.setdefault(structure(region), Region(region, target)).run
 
-        outer, self._in_pytorch = cut(graph, refused or {}, adopt)
+        def reason_to_leave(node: fx.Node) -> str | None:
+            reason = (refused or {}).get(node) or obstacle(node)
+            return reason or (foreseen_advantage(node) if on_cpu else None)
+
+        outer, self._in_pytorch = cut(graph, reason_to_leave, adopt)
         self._forward = fx.GraphModule(root, outer).forward
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if (report := current_report()) is not None:
-            report.in_pytorch.update(self._in_pytorch)
+        note_in_pytorch(self._in_pytorch)
         return self._forward(inputs)
 
 
@@ -71,8 +75,7 @@ class Region:
         if isinstance(plan, CompiledGraph):
             results: Sequence[Any] = plan([*tensors, *numbers])
             return results
-        if (report := current_report()) is not None:
-            report.add(self._operators, plan.schedule)
+        note_in_tilewright(self._operators, plan.schedule)
         return plan.run(handles)
 
     def _plan(self, layouts: list[Layout], numbers: tuple[Any, ...]) -> "_Launches | CompiledGraph":

@@ -6,13 +6,13 @@ alias each other and the inputs as they do in eager mode.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from tilewright.torch_backend.eligibility import aten, is_view, memory_order, obstacle, tensors_of
+from tilewright.torch_backend.eligibility import aten, is_view, memory_order, tensors_of
 
 
 class Cut(NamedTuple):
@@ -23,21 +23,24 @@ class Cut(NamedTuple):
 
 
 def cut(
-    graph: fx.Graph, refused: Mapping[fx.Node, str], adopt: Callable[[fx.Graph], Callable[..., Any]]
+    graph: fx.Graph,
+    reason_to_leave: Callable[[fx.Node], str | None],
+    adopt: Callable[[fx.Graph], Callable[..., Any]],
 ) -> Cut:
     """`adopt` turns a region into a function from a list of tensors and a tuple of numbers to its results."""
     reasons = {
         node: reason
         for node in graph.nodes
         if node.op == "call_function" and node.target is not operator.getitem
-        if (reason := refused.get(node) or obstacle(node))
+        if (reason := reason_to_leave(node))
     }
     views, work = set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:
         if node.target is operator.getitem:
-            for kind in (views, work):
-                kind.update([node] if node.args[0] in kind else [])
-        elif node.op == "call_function" and node not in reasons:
+            is_ours = node.args[0] in views or node.args[0] in work
+        else:
+            is_ours = node.op == "call_function" and node not in reasons
+        if is_ours:
             (views if is_view(node) else work).add(node)
 
     outer = _Outer(graph, views)
@@ -76,7 +79,8 @@ def _units(graph: fx.Graph, views: set[fx.Node], work: set[fx.Node]) -> Iterator
     for node in graph.nodes:
         waits = not unfinished.isdisjoint(node.all_input_nodes)
         if node in views:
-            unfinished.update([node] * waits)
+            if waits:
+                unfinished.add(node)
             continue
         if node in work:
             if node.target is not operator.getitem:

@@ -44,11 +44,6 @@ class Report:
         times = [runs.calls * runs.time_us for runs in self.kernels if runs.time_us is not None]
         return sum(times) if times else None
 
-    def add(self, operators: Iterable[str], schedule: Schedule) -> None:
-        self.in_tilewright.update(operators)
-        for step, kernel in zip(schedule.program.steps, schedule.kernels, strict=True):
-            self._kernels.setdefault(id(kernel), KernelRuns(str(step.work), kernel)).calls += 1
-
     def __str__(self) -> str:
         launches = sum(runs.calls for runs in self.kernels)
         lines = [f"Tilewright ran {self.in_tilewright.total()} operators in {launches} launches"]
@@ -72,7 +67,18 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 _current: ContextVar[Report | None] = ContextVar("report", default=None)
-current_report = _current.get
+
+
+def note_in_pytorch(operators: Iterable[tuple[str, str]]) -> None:
+    if (report := _current.get()) is not None:
+        report.in_pytorch.update(operators)
+
+
+def note_in_tilewright(operators: Iterable[str], schedule: Schedule) -> None:
+    if (report := _current.get()) is not None:
+        report.in_tilewright.update(operators)
+        for step, kernel in zip(schedule.program.steps, schedule.kernels, strict=True):
+            report._kernels.setdefault(id(kernel), KernelRuns(str(step.work), kernel)).calls += 1
 
 
 @contextmanager

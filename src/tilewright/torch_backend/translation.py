@@ -1,7 +1,7 @@
 """From a region and the layouts of its inputs to a schedule of kernels."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -53,8 +53,10 @@ def translate(
         raise
 
 
-def _plan(formula: Any, layouts: Sequence[Layout], backend: Backend) -> Schedule:
-    return backend.plan(lower_trace(formula, Request(tuple(layouts))), Options())
+def _plan(formula: Callable[[Trace], Any], layouts: Sequence[Layout], backend: Backend) -> Schedule:
+    program = lower_trace(formula, Request(tuple(layouts)))
+    program.dumps.clear()  # they hold every version of the graph, and a region keeps many plans
+    return backend.plan(program, Options())
 
 
 def _trace_region(trace: Trace, region: fx.Graph, values: dict[fx.Node, Any], *, on_cpu: bool) -> None:
