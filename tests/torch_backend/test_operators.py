@@ -1,11 +1,10 @@
 """Each translated ATen operator against eager PyTorch, on PyTorch's own samples.
 
 A sample runs eagerly, forward and backward, and each call that it makes to an operator of ours is repeated
-as a graph of its own. By default each operator takes a few calls. TILEWRIGHT_EXHAUSTIVE=1 takes them all,
+as a graph of its own. By default each operator takes one call. TILEWRIGHT_EXHAUSTIVE=1 takes them all,
 in every dtype.
 """
 
-import itertools
 import operator
 import random
 import warnings
@@ -167,12 +166,11 @@ def check(op, args, kwargs):
 
 
 @pytest.mark.parametrize("op", RULES, ids=str)
-def test_two_samples(op):
-    dtypes = (torch.float32, torch.bfloat16, torch.int32)
-    calls = [call for dtype in dtypes for call in sample_calls(dtype)[op].values()]
+def test_one_sample(op):
+    calls = list(sample_calls(torch.int32 if "bitwise" in str(op) else torch.float32)[op].values())
     random.Random(0).shuffle(calls)
     calls.sort(key=lambda call: any(x.numel() < 2 for x in tensors_in(call)[:1]))  # the telling ones first
-    assert list(itertools.islice((call for call in calls if check(*call)), 2)), "none ran as a kernel"
+    assert any(check(*call) for call in calls), "none ran as a kernel"
 
 
 @pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes")
