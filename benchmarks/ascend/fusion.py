@@ -1,9 +1,10 @@
 """Fused kernels in the timing model: against the hand-scheduled LayerNorm, and what each pass gains.
 
-python -m benchmarks.ascend.fusion [baseline] [passes] [--target NAME]
+python -m benchmarks.ascend.fusion [baseline] [passes]
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -103,27 +104,33 @@ def time_us(case: Case, target: str, disable: tuple[str, ...] = ()) -> float:
     return tw.plan(case.op, *case.arguments, target=target, disable=disable, **case.options).profile().time_us
 
 
-def baseline_table(target: str) -> Iterator[str]:
-    yield "| Shape | Fused µs | By hand µs | Speed | Within 95% or 2 µs |\n|---|---:|---:|---:|---|"
+def baseline_table() -> Iterator[str]:
+    """A speed that misses the target is in bold."""
+    yield "| Shape | 950, fused µs | By hand µs | Speed | 910B, fused µs | By hand µs | Speed |"
+    yield "|---|" + "---:|" * 6
     for rows, columns, dtype in SHAPES:
-        fused_us, by_hand_us = against_baseline(target, rows, columns, dtype)
-        figures = f"{fused_us:.1f} | {by_hand_us:.1f} | {by_hand_us / fused_us:.0%}"
-        verdict = "yes" if meets_target(fused_us, by_hand_us) else "NO"
-        yield f"| {rows} x {columns} {dtype} | {figures} | {verdict} |"
+        cells = [f"{rows} x {columns} {dtype}"]
+        for target in TARGETS:
+            fused_us, by_hand_us = against_baseline(target, rows, columns, dtype)
+            speed = f"{by_hand_us / fused_us:.0%}"
+            cells += [f"{fused_us:.1f}", f"{by_hand_us:.1f}"]
+            cells.append(speed if meets_target(fused_us, by_hand_us) else f"**{speed}**")
+        yield f"| {' | '.join(cells)} |"
 
 
-def passes_table(target: str) -> Iterator[str]:
+def passes_table() -> Iterator[str]:
     """A pass's gain is the time with it alone disabled, over the time with all of them."""
-    yield f"| Kernel | Shape | µs | {' | '.join(OPTIMISATIONS)} |\n|---|---|---:|---:|---:|---:|"
+    yield f"| Kernel | Shape | Chip | µs | {' | '.join(OPTIMISATIONS)} |\n|---|---|---|---:|---:|---:|---:|"
     slowest_s = 0.0
-    for case in CASES:
+    for target, case in itertools.product(TARGETS, CASES):
         times_us = []
         for disable in [(), *((name,) for name in OPTIMISATIONS)]:
             started_s = time.process_time()
             times_us.append(time_us(case, target, disable))
             slowest_s = max(slowest_s, time.process_time() - started_s)
         gains = " | ".join(f"{without_us / times_us[0]:.3f}x" for without_us in times_us[1:])
-        yield f"| {case.name} | {case.arguments[0]} | {times_us[0]:.1f} | {gains} |"
+        chip = target.removeprefix("ascend").upper()
+        yield f"| {case.name} | {case.arguments[0]} | {chip} | {times_us[0]:.1f} | {gains} |"
     yield f"\nThe slowest of these took {slowest_s:.1f} s to plan and profile."
 
 
@@ -133,15 +140,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("tables", nargs="*", metavar="TABLE", help="baseline or passes; default both")
-    parser.add_argument("--target", choices=TARGETS, help="default both")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - tables.keys():
         parser.error(f"no table {unknown.pop()!r}")
     for name in arguments.tables or tables:
-        for target in [arguments.target] if arguments.target else TARGETS:
-            print(f"\n{name} on {target} (modelled)\n")
-            for line in tables[name](target):
-                print(line, flush=True)
+        print(f"\n{name} (modelled)\n")
+        for line in tables[name]():
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
