@@ -17,6 +17,7 @@ TITLES = {
     "batched_16bit": "Batched matmul, 16-bit",
     "large": "Large matmul",
     "fused": "Fused norms",
+    "models": "Whole models",
 }
 
 _COLUMN = "Over fastest peer"

@@ -313,7 +313,7 @@ def test_other_dtypes_are_refused(target, dtype):
 
 @on_both
 def test_a_forced_template_that_does_not_fit_says_so(target):
-    with pytest.raises(ValueError, match="too large for UB"):
+    with pytest.raises(ValueError, match=r"needs \d+ B of UB \(.*in0_tile 600064 B.*\), and there are \d+ B"):
         tw.plan(tw.softmax, tw.spec((2, 150000), BFLOAT16), target=target, template="resident")
 
 

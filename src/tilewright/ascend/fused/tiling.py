@@ -90,7 +90,7 @@ class Search:
         elems = self._chip.ub_bytes // 4
         while (excess := self._excess(shape := self._shape(elems, cores))) > 1:
             if elems == 1:
-                raise Ineligible(f"the smallest tile, {shape.kept} x {shape.swept}, is too large for UB")
+                raise Ineligible(self._why_too_large(shape))
             elems = max(1, int(min(elems, shape.kept * shape.swept) / max(excess, 1.03)))
         yield shape
         elems = min(elems, shape.kept * shape.swept)
@@ -158,9 +158,19 @@ class Search:
         lines, lanes = shape if self._geometry.along_rows else reversed(shape)
         if lines > self._max_lines or lanes > self._max_lanes:
             return math.inf
+        return sum(self._buffer_bytes(shape).values()) / self._chip.ub_bytes
+
+    def _buffer_bytes(self, shape: Shape) -> dict[str, int]:
         built = self._build(self._recipe(shape))
         tiling = self._tiling(shape, built)
-        return float(sum(evaluate(b.size_bytes, tiling) for b in built.program.buffers) / self._chip.ub_bytes)
+        return {buffer.name: int(evaluate(buffer.size_bytes, tiling)) for buffer in built.program.buffers}
+
+    def _why_too_large(self, shape: Shape) -> str:
+        tile, buffer_bytes = f"the smallest tile, {shape.kept} x {shape.swept},", self._buffer_bytes(shape)
+        if (needed_bytes := sum(buffer_bytes.values())) <= self._chip.ub_bytes:
+            return f"{tile} is past a vector call's {self._max_lines} lines of {self._max_lanes} lanes"
+        sizes = ", ".join(f"{name} {size_bytes} B" for name, size_bytes in buffer_bytes.items())
+        return f"{tile} needs {needed_bytes} B of UB ({sizes}), and there are {self._chip.ub_bytes} B"
 
     def _tiled(self, shape: Shape, cores: int) -> Tiled:
         tiles = self._geometry.outer_rows * ceil_div(self._kept, shape.kept)
