@@ -154,9 +154,8 @@ def test_outside_cases(target, case):
         with pytest.raises(tw.Error, match="float64"):
             run_case(case, target, ())
         return
-    run_case(case, target, ())
-    if EXHAUSTIVE:
-        run_case(case, target, COMBINATIONS[1 + CASES.index(case) % 7])
+    for disable in COMBINATIONS if EXHAUSTIVE else [()]:
+        run_case(case, target, disable)
 
 
 SPECIALS = [
