@@ -4,6 +4,7 @@ It suits a reduction over a leading or middle axis, and rows too short to fill a
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.core.mapreduce import Level
 from tilewright.core.ops import Op
@@ -27,27 +28,41 @@ class Columns:
         _ColumnsEmitter(frame, self.recipe, self.is_nested).emit()
 
 
+class _Tile(NamedTuple):
+    """Elements `start` to `stop` of a run, in `lanes` rows from `row` on, or in `count` if that is fewer."""
+
+    run: Run
+    start: Value
+    stop: Value
+    row: Value
+    lanes: int
+    count: Value | None = None
+
+
 class _ColumnsEmitter(Emitter):
     def sweep(self, sweep: int, segment: Value) -> None:
         b, lanes = self.b, self.lanes
+        # Gathers gain nothing from being wide, and take long to compile.
+        wide = lanes if Access.STRIDED in self.recipe.accesses else lanes * self.recipe.unroll(sweep)
         with b.loop(0, self.row_count, lanes) as row:
             for position, reduction in enumerate(self.recipe.reductions(sweep)):
                 self.partial(reduction, position, segment, row).store(self.identity(reduction, lanes))
         with self.runs(segment) as run, b.loop(0, run.length, TILE_ELEMS) as start:
             stop = b.minimum(start + TILE_ELEMS, run.length)
-            whole = self.row_count & -lanes
-            with b.loop(0, whole, lanes) as row:
-                self._tile(sweep, segment, run, start, stop, row, None)
-            with b.when(whole < self.row_count):
-                self._tile(sweep, segment, run, start, stop, whole, self.row_count - whole)
+            done = b.const(0)
+            for width in sorted({wide, lanes}, reverse=True):
+                whole = self.row_count & -width
+                with b.loop(done, whole, width) as row:
+                    self._tile(sweep, segment, _Tile(run, start, stop, row, width))
+                done = whole
+            with b.when(done < self.row_count):
+                self._tile(sweep, segment, _Tile(run, start, stop, done, lanes, self.row_count - done))
 
-    def _tile(
-        self, sweep: int, segment: Value, run: Run, start: Value, stop: Value, row: Value, count: Value | None
-    ) -> None:
-        recipe, lanes = self.recipe, self.lanes
+    def _tile(self, sweep: int, segment: Value, tile: _Tile) -> None:
+        recipe, (run, start, stop, row, lanes, count) = self.recipe, tile
         (values, buffered), reductions = recipe.sweeps[sweep], recipe.reductions(sweep)
         broadcasts = {
-            value: self._broadcast(value, row) for value in values if recipe.body[value].op is Op.BROADCAST
+            value: self._broadcast(value, tile) for value in values if recipe.body[value].op is Op.BROADCAST
         }
         totals = [Var(self.identity(reduction, lanes)) for reduction in reductions]
         stores = recipe.stores_at(Level.ELEMENT) if sweep == recipe.depth else {}
@@ -65,8 +80,8 @@ class _ColumnsEmitter(Emitter):
                 return stash(value).load(dtype, lanes)
             if op is not Op.LOAD:
                 return broadcasts.get(value)
-            if recipe.accesses[operand] is Access.DENSE:
-                (element(operand) + TILE_ELEMS * self.run_strides[operand]).prefetch(level=2)
+            for line in self.lines(operand, element(operand) + TILE_ELEMS * self.run_strides[operand], lanes):
+                line.prefetch(level=2)
             return self.load(value, element(operand), self.row_strides[operand], lanes, count)
 
         with self.b.loop(start, stop) as index:
@@ -78,16 +93,16 @@ class _ColumnsEmitter(Emitter):
             places = {operand: element(operand) for operand in stores}
             # Each vector goes to another row, so it has to be a whole line to be worth streaming.
             addresses = [place.address for place in places.values()] if count is None else []
-            streams = self.may_stream(addresses, min_bytes=CACHE_LINE_BYTES)
+            streams = self.may_stream(addresses, lanes, min_bytes=CACHE_LINE_BYTES)
             self.store_elements(known, places, self.row_strides, count, streams)
         for position, (reduction, total) in enumerate(zip(reductions, totals, strict=True)):
             place = self.partial(reduction, position, segment, row)
             place.store(self.combiner(reduction)(total.value, place.load(total.value.dtype, lanes)))
 
-    def _broadcast(self, value: int, row: Value) -> Value:
+    def _broadcast(self, value: int, tile: _Tile) -> Value:
         _, dtype, _, (source,), _ = self.recipe.body[value]
         return (
             self.uniforms[source]
             if source in self.uniforms
-            else self.slot(source, row).load(dtype, self.lanes)
+            else self.slot(source, tile.row).load(dtype, tile.lanes)
         )

@@ -146,14 +146,20 @@ class Emitter(ABC):
         else:
             pointer.scatter(vector, stride_bytes, count)
 
-    def may_stream(self, aligned: list[Value], min_bytes: int) -> Value | None:
+    def lines(self, operand: int, first: Pointer, lanes: int) -> list[Pointer]:
+        """What to prefetch for a vector: an address in each of its cache lines, if it has no gaps."""
+        is_dense = self.recipe.accesses[operand] is Access.DENSE
+        size_bytes = lanes * self.recipe.operands[operand].dtype.itemsize * is_dense
+        return [first + offset for offset in range(0, size_bytes, CACHE_LINE_BYTES)]
+
+    def may_stream(self, aligned: list[Value], lanes: int, min_bytes: int) -> Value | None:
         """Whether elements go around the caches, given what must be multiples of a line. None for never."""
         for operand in self.recipe.stores_at(Level.ELEMENT):
             dtype = self.recipe.operands[operand].dtype
             if (
                 self.recipe.accesses[operand] is not Access.DENSE
                 or dtype == BOOL
-                or dtype.itemsize * self.lanes < min_bytes
+                or dtype.itemsize * lanes < min_bytes
             ):
                 return None
         return self._streams & (fold(aligned, operator.or_) & CACHE_LINE_BYTES - 1).eq(0) if aligned else None

@@ -108,6 +108,16 @@ class Recipe:
         accesses = (self.accesses[operand] for operand in self.stores_at(Level.ELEMENT))
         return total + sum(STRIDED_COST if access is Access.STRIDED else 2 for access in accesses)
 
+    def unroll(self, sweep: int) -> int:
+        """How many registers wide a sweep's vectors are.
+
+        LLVM cuts a wide vector's every operation into one per register, which interleaves independent
+        chains. Unrolled one after another, they would fill the processor's scheduler before they overlapped.
+        """
+        # Stashing depends on the number of threads, so it must not bear on the order of a sum.
+        cost = replace(self, stashed=()).sweep_cost(sweep)
+        return 4 if cost <= 48 else 2 if cost <= 120 else 1
+
     def with_stash(self) -> "Recipe":
         """The same, with the values stashed that a later sweep would find costly to compute again."""
         computed, buffered = set[int](), set(self.cached)

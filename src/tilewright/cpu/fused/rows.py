@@ -14,19 +14,6 @@ from tilewright.cpu.builder import Int, Pointer, Value, Var, fold
 from tilewright.cpu.frame import Frame
 from tilewright.cpu.fused.emitter import Emitter, Run
 from tilewright.cpu.fused.recipe import Access, Recipe
-from tilewright.cpu.isa import Isa
-from tilewright.cpu.machine import CACHE_LINE_BYTES
-
-
-def unroll_of(recipe: Recipe, sweep: int, isa: Isa) -> int:
-    """How many registers wide a sweep's vectors are.
-
-    LLVM cuts a wide vector's every operation into one per register, which interleaves independent chains.
-    Unrolled one after another, they would overflow the processor's scheduler long before they overlapped.
-    """
-    # Stashing depends on the number of threads, so it must not bear on the order of a sum.
-    cost = replace(recipe, stashed=()).sweep_cost(sweep) * 32 // isa.registers
-    return 4 if cost <= 48 else 2 if cost <= 120 else 1
 
 
 @dataclass(frozen=True)
@@ -106,7 +93,7 @@ class _RowsEmitter(Emitter):
         """Wide vectors while they fit, then single ones under a mask. Returns a vector per reduction."""
         b, recipe, lanes = self.b, self.recipe, self.lanes
         (values, buffered), reductions = recipe.sweeps[sweep], recipe.reductions(sweep)
-        wide = lanes * unroll_of(recipe, sweep, b.isa)
+        wide = lanes * recipe.unroll(sweep)
         wide_totals, tail_totals = ([Var(self.identity(r, n)) for r in reductions] for n in (wide, lanes))
         broadcasts = {v: self._broadcast(v, row) for v in values if recipe.body[v].op is Op.BROADCAST}
         stores = recipe.stores_at(Level.ELEMENT) if sweep == recipe.depth else {}
@@ -123,7 +110,7 @@ class _RowsEmitter(Emitter):
 
         with self.runs(segment) as run:
             first = _Span(run, row, b.const(0), wide)
-            streams = self.may_stream([self._element(x, first).address for x in stores], min_bytes=16)
+            streams = self.may_stream([self._element(x, first).address for x in stores], lanes, min_bytes=16)
             whole = run.length & -wide
             with b.loop(0, whole, wide) as start:
                 span = _Span(run, row, start, wide)
@@ -177,10 +164,7 @@ class _RowsEmitter(Emitter):
         recipe = self.recipe
 
         def lines(operand: int, span: _Span) -> list[Pointer]:
-            is_dense = recipe.accesses[operand] is Access.DENSE
-            size_bytes = span.lanes * recipe.operands[operand].dtype.itemsize * is_dense
-            first = self._element(operand, span)
-            return [first + offset for offset in range(0, size_bytes, CACHE_LINE_BYTES)]
+            return self.lines(operand, self._element(operand, span), span.lanes)
 
         if sweep == 1:
             values, buffered = recipe.sweeps[0]

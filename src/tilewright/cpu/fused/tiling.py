@@ -9,7 +9,6 @@ from tilewright.core.mapreduce import Level, MapReduce
 from tilewright.core.ops import Op
 from tilewright.cpu.fused.columns import TILE_ELEMS
 from tilewright.cpu.fused.recipe import Recipe
-from tilewright.cpu.fused.rows import unroll_of
 from tilewright.cpu.machine import Machine
 
 # Vector instructions that take about 10 microseconds, the least that is worth handing to another thread.
@@ -21,6 +20,8 @@ _CHAIN_TERMS = 128
 _TILES_PER_SEGMENT = 32
 # Narrower blocks read too little of each page, and wider ones push their own arrays out of L1.
 _MIN_BLOCK_COLUMNS, _MAX_BLOCK_COLUMNS = 64, 1024
+# A virtual machine reports the whole of an L3 that it shares with others.
+_MAX_L3_SHARE_BYTES = 3 << 20
 
 
 def inner_axes(work: MapReduce) -> tuple[Axis, Axis]:
@@ -60,7 +61,7 @@ class Tiling:
 
     @cached_property
     def _unrolls(self) -> list[int]:
-        return [unroll_of(self.recipe, sweep, self.machine.isa) for sweep in range(self.recipe.depth)]
+        return [self.recipe.unroll(sweep) for sweep in range(self.recipe.depth)]
 
     @cached_property
     def runs_per_segment(self) -> int:
@@ -152,11 +153,17 @@ class Tiling:
 
     @property
     def can_stash(self) -> bool:
-        return not self.is_split and self.block_bytes <= 2 * self.machine.caches.l2_bytes
+        return not self.is_split and self.block_bytes <= self._cached_bytes
 
     @property
     def prefetch_rows(self) -> int:
-        return self.block_rows if 4 * self.block_bytes <= self.machine.caches.l2_bytes else 0
+        return self.block_rows if 2 * self.block_bytes <= self._cached_bytes else 0
+
+    @property
+    def _cached_bytes(self) -> int:
+        """What each thread can expect to find again in some cache."""
+        caches = self.machine.caches
+        return caches.l2_bytes + min(caches.l3_bytes // (2 * self.machine.threads), _MAX_L3_SHARE_BYTES)
 
     @cached_property
     def stored_bytes(self) -> int:

@@ -48,14 +48,16 @@ class _Rounded(NamedTuple):
 
     real: Value
     integer: Value
+    twice_biased: Value  # in its low bits, the integer plus twice the format's bias
 
 
 def _round_product(x: Value, factor: float) -> _Rounded:
     """Adding a number whose last place is 1 rounds, and leaves the integer in the low bits."""
     form = _FORMATS[x.dtype]
-    shifter = x.builder.const(1.5 * 2.0**form.fraction_bits, x.dtype, x.lanes)
+    shifter = x.builder.const(1.5 * 2.0**form.fraction_bits + 2 * form.bias, x.dtype, x.lanes)
     shifted = x.builder.fma(x, factor, shifter)
-    return _Rounded(shifted - shifter, shifted.bitcast(form.integer) - shifter.bitcast(form.integer))
+    bits = shifted.bitcast(form.integer)
+    return _Rounded(shifted - shifter, bits - shifter.bitcast(form.integer), bits)
 
 
 def _power_of_two(exponent: Value, dtype: DType) -> Value:
@@ -80,8 +82,10 @@ def _scale(x: Value, exponent: _Rounded) -> Value:
             for part, n in zip(x.parts(lanes), exponent.real.parts(lanes), strict=True)
         ]
         return concatenate(scaled)
-    half = exponent.integer >> 1
-    return x * _power_of_two(half, x.dtype) * _power_of_two(exponent.integer - half, x.dtype)
+    # Two powers, each with one bias and half of the exponent, stay normal where a single one would not.
+    both, shift = exponent.twice_biased, _FORMATS[x.dtype].fraction_bits
+    first = both >> 1 << shift
+    return x * first.bitcast(x.dtype) * ((both << shift) - first).bitcast(x.dtype)
 
 
 def _exp_series(power: int) -> Fraction:
