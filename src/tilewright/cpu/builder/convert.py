@@ -82,8 +82,8 @@ def _round_to_odd(value: Value) -> Value:
 def _to_bfloat16(single: Value) -> Value:
     bits = single.bitcast(UINT32)
     rounded = bits + 0x7FFF + ((bits >> 16) & 1)
-    # Rounding could carry a NaN's payload into the exponent and sign, so it is made quiet instead.
-    kept = single.builder.select(single.ne(single), bits | 0x0040_0000, rounded)
+    # Rounding could carry a NaN's payload into the exponent and sign. Setting every bit makes a NaN again.
+    kept = rounded | -convert(single.ne(single), UINT32)
     return convert(kept >> 16, UINT16).bitcast(BFLOAT16)
 
 
