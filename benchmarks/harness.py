@@ -12,7 +12,7 @@ PEERS = ("NumPy", "PyTorch", "Inductor", "XLA")
 
 Run = Callable[[], object]
 
-ROUNDS = 7
+ROUNDS = 15
 ROUND_SECONDS = 0.01
 # Long enough for OpenMP's and XLA's threads to stop spinning. OpenBLAS's go on for about 0.1 s.
 PAUSE_SECONDS = 0.02
