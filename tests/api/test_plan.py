@@ -83,3 +83,8 @@ def test_a_plan_takes_its_arguments_by_position_or_by_name():
     assert [y[0, 0] for y in (affine(x, 2.0, 3.0), affine(x, shift=5.0, scale=2.0), affine(x))] == [5, 7, 3]
     with pytest.raises(tw.ArgumentTypeError, match="has no data"):
         affine()
+
+
+def test_a_plan_refuses_a_scalar_that_its_call_would():
+    with pytest.raises(tw.ArgumentTypeError, match="real numbers"):
+        tw.plan(tw.layer_norm, tw.spec((4, 8), "float32"), eps="small")

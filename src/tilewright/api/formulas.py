@@ -42,6 +42,7 @@ def lower_trace(build: Callable[[Trace], Any], request: Request) -> Program:
     except Error as error:
         _point_at_users_line(error)
         raise
+    trace.tape.replay(request.scalars)  # so that a plan refuses the scalars that its call would
     results: list[Any] = []
     tree = flatten(returned, _is_result, results)
     graph = Graph([trace.lift(result).rounded() for result in results])

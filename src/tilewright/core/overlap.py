@@ -42,7 +42,7 @@ def _phantom(layout: Layout, offset_bytes: int) -> np.ndarray[Any, Any]:
         "data": (2**62 + offset_bytes, True),
         "shape": layout.shape,
         "strides": layout.strides,
-        "typestr": f"V{layout.dtype.itemsize}",
+        "typestr": f"S{layout.dtype.itemsize}",  # "V" crashes NumPy 2.1.0
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
