@@ -90,7 +90,7 @@ class _RowsEmitter(Emitter):
         return self._tile + (row + position * self.lanes) * self.b.isa.vector_bytes
 
     def _sweep_row(self, sweep: int, segment: Value, row: Value) -> list[Value]:
-        """Wide vectors while they fit, then single ones under a mask. Returns a vector per reduction."""
+        """Wide vectors, then single ones, the last under a mask. Returns a vector per reduction."""
         b, recipe, lanes = self.b, self.recipe, self.lanes
         (values, buffered), reductions = recipe.sweeps[sweep], recipe.reductions(sweep)
         wide = lanes * recipe.unroll(sweep)
@@ -98,7 +98,7 @@ class _RowsEmitter(Emitter):
         broadcasts = {v: self._broadcast(v, row) for v in values if recipe.body[v].op is Op.BROADCAST}
         stores = recipe.stores_at(Level.ELEMENT) if sweep == recipe.depth else {}
 
-        def compute(span: _Span, totals: list[Var[Value]]) -> dict[int, Value]:
+        def compute(span: _Span, totals: list[Var[Value]], streams: Value | None = None) -> None:
             known = self._vector(values, buffered, broadcasts, span)
             for value in set(values).intersection(recipe.stashed) - buffered:
                 self._buffered(value, span).store(known[value])
@@ -106,25 +106,23 @@ class _RowsEmitter(Emitter):
                 grown = self.combiner(reduction)(known[recipe.body[reduction].args[0]], total.value)
                 is_live = None if span.count is None else b.first_lanes(span.count, lanes)
                 total.value = grown if is_live is None else b.select(is_live, grown, total.value)
-            return known
+            places = {operand: self._element(operand, span) for operand in stores}
+            self.store_elements(known, places, self.run_strides, span.count, streams)
 
         with self.runs(segment) as run:
             first = _Span(run, row, b.const(0), wide)
             streams = self.may_stream([self._element(x, first).address for x in stores], lanes, min_bytes=16)
-            whole = run.length & -wide
-            with b.loop(0, whole, wide) as start:
+            done = run.length & -wide
+            with b.loop(0, done, wide) as start:
                 span = _Span(run, row, start, wide)
                 self._prefetch(sweep, span)
-                known = compute(span, wide_totals)
-                self.store_elements(
-                    known, {x: self._element(x, span) for x in stores}, self.run_strides, None, streams
-                )
-            with b.loop(whole, run.length, lanes) as start:
-                span = _Span(run, row, start, lanes, run.length - start)
-                known = compute(span, tail_totals)
-                self.store_elements(
-                    known, {x: self._element(x, span) for x in stores}, self.run_strides, span.count
-                )
+                compute(span, wide_totals, streams)
+            if wide > lanes and not b.isa.has_masks(1):  # only AVX-512 stores as fast under a mask
+                with b.loop(done, run.length & -lanes, lanes) as start:
+                    compute(_Span(run, row, start, lanes), tail_totals)
+                done = run.length & -lanes
+            with b.loop(done, run.length, lanes) as start:
+                compute(_Span(run, row, start, lanes, run.length - start), tail_totals)
         return [
             fold([*total.value.parts(lanes), tail.value], self.combiner(reduction))
             for reduction, total, tail in zip(reductions, wide_totals, tail_totals, strict=True)
