@@ -60,7 +60,7 @@ class Job:
     def exceeds_cache(self) -> bool:
         """Whether the result would leave the caches anyway, so that stores may as well go around them."""
         caches, threads = self.machine.caches, self.machine.threads
-        return self.written_bytes + self.read_bytes > max(caches.l3_bytes * 3 // 2, threads * caches.l2_bytes)
+        return self.written_bytes + self.read_bytes >= max(caches.l3_bytes, threads * caches.l2_bytes)
 
     def flipped(self, index: int) -> "Job":
         """The same pairs of places, with one axis walked from its other end."""

@@ -220,8 +220,10 @@ def _plan_strided(job: Job, routine: Strided, note: str) -> Planned:
     candidates = range(len(axes))[::-1][:3]
     index = max(candidates, key=lambda index: min(axes[index].extent, _MIN_SWEEP_TRIPS))
     outer, swept, inner = axes[:index], axes[index], axes[index + 1 :]
-    trip_bytes = max(job.run_bytes, min(max(swept.dst_stride, abs(swept.src_stride)), CACHE_LINE_BYTES))
-    cut = Cut.evenly(swept.extent, job.machine.caches.l1_bytes // 4 // trip_bytes, 1, 1)
+    lines_bytes = math.prod(axis.extent for axis in inner) * CACHE_LINE_BYTES
+    trip_bytes = max(job.run_bytes, min(max(swept.dst_stride, abs(swept.src_stride)), lines_bytes))
+    trips = max(job.machine.caches.l1_bytes // 4 // trip_bytes, 2 * _MIN_SWEEP_TRIPS)
+    cut = Cut.evenly(swept.extent, trips, 1, 1)
     params, sweeps = plan_sweeps(outer, swept, cut, inner)
     params |= {"run_bytes": job.run_bytes, "dst_step": swept.dst_stride, "src_step": swept.src_stride}
     tiling = {"sweeps": sweeps, "sweep_runs": cut.size, "run_bytes": job.run_bytes}
