@@ -2,6 +2,7 @@
 
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.torch_backend import eligibility, record
+from tilewright.torch_backend import eligibility, execution, record
 
 
 def reported(function, *args):
@@ -27,7 +28,10 @@ def test_importing_tilewright_does_not_import_torch():
     assert run_python("import sys, tilewright; print('torch' in sys.modules)") == "False"
 
 
-@pytest.mark.parametrize(("options", "named"), [({"tagret": "cpu"}, "tagret"), ({"target": "gpu"}, "gpu")])
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"tagret": "cpu"}, "tagret"), ({"target": "gpu"}, "gpu"), ("cpu", "'cpu' must be a dict")],
+)
 def test_a_wrong_option_is_named(options, named):
     with pytest.raises(BackendCompilerFailed, match=named):
         torch.compile(lambda x: x + 1, backend="tilewright", options=options)(torch.ones(2))
@@ -71,6 +75,30 @@ def test_arguments_that_no_kernel_takes_leave_only_their_operator_to_pytorch(com
     assert left_to_pytorch(report) == {"aten.mm.default"}
 
 
+def test_a_loop_of_refused_operators_is_cut_once(compiled, monkeypatch):
+    def function(x, exponent):
+        for _ in range(10):
+            x = x**exponent
+        return x
+
+    attempts = Mock(wraps=execution.translate)
+    monkeypatch.setattr(execution, "translate", attempts)
+    args = torch.tensor([-1, 2, 3]), torch.tensor([2, 0, 1])
+    assert_close(compiled(function)(*args), function(*args))
+    assert attempts.call_count == 1
+
+
+def test_a_layout_that_the_target_refuses_is_left_to_pytorch(compiled):
+    def function(x):
+        return x.permute(8, 7, 6, 5, 4, 3, 2, 1, 0) + x
+
+    x = torch.randn([2] * 9)
+    result, report = reported(compiled(function, "ascend950"), x)
+    assert_close(result, function(x))
+    assert left_to_pytorch(report) == {"aten.add.Tensor"}
+    assert "9 axes" in str(report)
+
+
 def test_promotion_is_pytorchs(compiled):
     def function(half, integer, double):
         return half * double, integer / 2, integer + 0.5, half + integer, half > 0.1, integer * True
@@ -82,6 +110,20 @@ def test_promotion_is_pytorchs(compiled):
 
 def test_a_deliberate_cast_rounds(compiled):
     assert compiled(lambda x: x.half().float())(torch.tensor([2049.0])).item() == 2048
+
+
+def test_sixteen_bit_values_are_rounded_before_they_become_whole(compiled):
+    def function(x):
+        y = x * 1.5
+        return y.floor(), y.ceil(), y.trunc(), y.round(), y.long()
+
+    x = torch.linspace(-100, 100, 500).bfloat16()
+    assert_close(compiled(function)(x), function(x), rtol=0, atol=0)
+
+
+def test_integers_take_a_fractional_factor_as_in_eager(compiled):
+    x = torch.tensor([2, 3])
+    assert compiled(lambda x: torch.addcmul(x, x, x, value=2.5))(x).tolist() == [10, 21]
 
 
 @pytest.mark.parametrize(
@@ -247,6 +289,14 @@ def test_a_gradient_with_no_memory_behind_it(compiled):
     x = torch.randn(5, requires_grad=True)
     compiled(lambda x: x * x)(x).sgn().sum().backward()
     assert_close(x.grad, torch.zeros(5))
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(compiled):
+    run, x = compiled(lambda x: x * 2), torch.ones(1000)
+    run(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(tw.Error, match="no data in memory"):
+        run(x)
 
 
 def test_dropout_draws_eagers_random_numbers(compiled):

@@ -58,6 +58,26 @@ def test_ten_steps_match_eager(compiled):
     assert_products_and_norms_were_ours(report)
 
 
+def test_group_norm_gradients_in_channels_last(compiled):
+    def function(x):
+        return F.hardswish(F.group_norm(x, 2)).mean((2, 3)).square().sum()
+
+    x = torch.randn(2, 4, 3, 3).contiguous(memory_format=torch.channels_last).requires_grad_()
+    assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(function), function)))
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(8), nn.GroupNorm(2, 4), nn.BatchNorm1d(4).eval()], ids=["layer", "group", "batch"]
+)
+def test_float32_norms_of_bfloat16_data_keep_float32_statistics(compiled, norm):
+    """Autocast leads to these. Far from zero, a mean in bfloat16 would spoil the weight's gradient."""
+    x, grad = (torch.randn(2, 4, 8) + 50).bfloat16(), torch.randn(2, 4, 8).bfloat16()
+    result, expected = compiled(norm)(x), norm(x.float())
+    assert_close(result, expected.bfloat16())
+    gradients = (torch.autograd.grad(y, norm.weight, grad.to(y.dtype)) for y in (result, expected))
+    assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
 def test_forward_and_backward_on_the_simulator(compiled):
     eager, ids = Transformer(16, layers=1), torch.randint(VOCABULARY, (2, 5))
     with record() as report:

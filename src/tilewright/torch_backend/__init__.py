@@ -6,7 +6,8 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from tilewright.core.errors import ArgumentError
+from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.torch_backend.decompositions import DECOMPOSITIONS
 from tilewright.torch_backend.execution import CompiledGraph
 from tilewright.torch_backend.report import KernelRuns, Report, record
 
@@ -21,13 +22,16 @@ def backend(
     **_: Any,
 ) -> Callable[..., Any]:
     """What Dynamo calls with each graph that it captures. `mode=` is accepted, and changes nothing."""
-    settings = dict(options or {})
-    target = settings.pop("target", "cpu")
-    if settings:
-        raise ArgumentError(f"options={sorted(settings)} are unknown: the only option is 'target'")
+    options = options or {}
+    if not isinstance(options, Mapping):
+        raise ArgumentTypeError(f"options={options!r} must be a dict, such as {{'target': 'ascend950'}}")
+    if unknown := [name for name in options if name != "target"]:
+        raise ArgumentError(f"the options {unknown} are unknown: the only one is 'target'")
+    target = options.get("target", "cpu")
 
     def compile_aten(aten_module: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
         return CompiledGraph(aten_module, aten_module.graph, target)
 
-    compiled: Callable[..., Any] = aot_autograd(fw_compiler=compile_aten)(module, example_inputs)
+    compile_module = aot_autograd(fw_compiler=compile_aten, decompositions=DECOMPOSITIONS)
+    compiled: Callable[..., Any] = compile_module(module, example_inputs)
     return compiled

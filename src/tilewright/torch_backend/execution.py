@@ -14,11 +14,10 @@ from tilewright.core.arrays import ALIGNMENT_BYTES, Handle, layout_of, take_in
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.core.integers import round_up
 from tilewright.core.layout import Layout
-from tilewright.torch_backend.eligibility import foreseen_advantage, is_view, obstacle
+from tilewright.torch_backend.eligibility import foreseen_advantage, obstacle
 from tilewright.torch_backend.regions import cut, structure
 from tilewright.torch_backend.report import note_in_pytorch, note_in_tilewright
-from tilewright.torch_backend.rules import RULES
-from tilewright.torch_backend.translation import Refusal, Translated, translate
+from tilewright.torch_backend.translation import Refusal, Translated, translate, work_of
 
 MAX_PLANS_PER_REGION = 1024
 
@@ -56,7 +55,7 @@ class Region:
     def __init__(self, graph: fx.Graph, target: Target) -> None:
         self._graph = graph
         self._target = target
-        self._operators = [str(x.target) for x in graph.nodes if x.target in RULES and not is_view(x)]
+        self._operators = [str(node.target) for node in work_of(graph)]
         self._plans: dict[Hashable, _Launches | CompiledGraph] = {}
         self._smaller: dict[Hashable, CompiledGraph] = {}  # this one, cut around what was refused
 
@@ -64,7 +63,7 @@ class Region:
         try:
             handles, layouts = take_in(tensors)
         except (ArgumentError, ArgumentTypeError):  # autograd makes zeros and negations that have no memory
-            tensors = [tensor.clone() for tensor in tensors]
+            tensors = [x.clone() if x.is_neg() or x._is_zerotensor() else x for x in tensors]
             handles, layouts = take_in(tensors)
         key = (get_num_threads(), repr(numbers), *layouts)
         plan = self._plans.get(key)

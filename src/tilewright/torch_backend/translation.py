@@ -46,11 +46,15 @@ def translate(
 
     try:
         return Translated(_plan(formula, layouts, backend), orders)
-    except UnsupportedError:
-        work = (node for node in values if node.target in RULES and not is_view(node))
-        if reasons := {node: reason for node in work if (reason := _refusal_of(node, values, backend))}:
-            raise Refusal(reasons) from None
-        raise
+    except UnsupportedError as error:
+        work = work_of(region)
+        reasons = {node: reason for node in work if (reason := _refusal_of(node, values, backend))}
+        raise Refusal(reasons or dict.fromkeys(work, str(error))) from None
+
+
+def work_of(region: fx.Graph) -> list[fx.Node]:
+    """The operators that compute or copy something."""
+    return [node for node in region.nodes if node.target in RULES and not is_view(node)]
 
 
 def _plan(formula: Callable[[Trace], Any], layouts: Sequence[Layout], backend: Backend) -> Schedule:
@@ -72,10 +76,21 @@ def _trace_region(trace: Trace, region: fx.Graph, values: dict[fx.Node, Any], *,
         except InternalError:
             raise
         except Error as error:  # if the arguments are at fault, PyTorch will say so in its own words
-            reasons[node] = str(error)
+            # Tracing cannot go on. Without its like, a loop's refusals would nest one region each.
+            reasons |= dict.fromkeys(_like_calls(node), str(error))
             break
     if reasons:
         raise Refusal(reasons)
+
+
+def _like_calls(node: fx.Node) -> list[fx.Node]:
+    """The calls of this operator with the same numbers, shapes and dtypes, this one included."""
+
+    def arguments(call: fx.Node) -> str:
+        return repr(fx.map_arg((call.args, call.kwargs), lambda source: source.meta["val"]))
+
+    calls = node.graph.find_nodes(op="call_function", target=node.target)
+    return [call for call in calls if arguments(call) == arguments(node)]
 
 
 def _apply(trace: Trace, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.torch_backend.rules.context import Context, translates
+from tilewright.core.dtypes import FLOATS
+from tilewright.torch_backend.rules.context import Context, rounded, translates
 
 
 def _along(x: Any, dim: int, index: int | slice) -> tuple[Any, ...]:
@@ -75,12 +76,13 @@ def _split_with_sizes(c: Context, x: Any, sizes: Sequence[int], dim: int = 0) ->
 
 @translates("_to_copy")
 def _convert(c: Context, x: Any, **_: Any) -> Any:
-    return x.astype(c.dtype)
+    """A 16-bit value is rounded before it becomes an integer, since its last bit can move that by 1."""
+    return (x if c.dtype in FLOATS else rounded(x)).astype(c.dtype)
 
 
 @translates("copy")
 def _copy(c: Context, destination: Any, source: Any, non_blocking: bool = False) -> Any:
-    return np.broadcast_to(c.trace.lift(source).astype(c.dtype), destination.shape)
+    return np.broadcast_to(_convert(c, c.trace.lift(source)), destination.shape)
 
 
 @translates("flip")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tilewright.api.norms import erf, rsqrt, sigmoid
-from tilewright.core.dtypes import BOOL, as_dtype
+from tilewright.core.dtypes import BOOL, FLOATS, as_dtype
 from tilewright.graph.tracing import Tracer
 from tilewright.torch_backend.rules.context import Context, rounded, translates
 
@@ -19,6 +19,10 @@ _TANH_GELU_SCALE, _TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 def _scaled(x: Any, factor: Any) -> Any:
     return x if factor == 1 else x * factor
+
+
+def _addcmul(x: Any, y: Any, z: Any, value: float = 1) -> Any:
+    return x + _scaled(y, value if x.dtype in FLOATS else int(value)) * z
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
@@ -67,7 +71,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "mul.Tensor mul.Scalar": operator.mul,
     "div.Tensor div.Scalar": operator.truediv,
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": np.power,
-    "addcmul": lambda x, y, z, value=1: x + _scaled(y, value) * z,
+    "addcmul": _addcmul,
     "addcdiv": lambda x, y, z, value=1: x + _scaled(y, value) / z,
     "clamp clamp.Tensor clamp_min": _clamp,
     "clamp_max": np.minimum,
@@ -78,7 +82,6 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "bitwise_not": operator.invert,
     "neg": operator.neg,
     "sign sgn": _sign,
-    "round": lambda x: x.round(),
     "rsqrt": rsqrt,
     "erf": erf,
     "sigmoid": sigmoid,
@@ -98,7 +101,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name)
         for name in (
-            *("abs", "ceil", "floor", "trunc", "maximum", "minimum", "reciprocal", "sqrt"),
+            *("abs", "maximum", "minimum", "reciprocal", "sqrt"),
             *("exp", "expm1", "log", "log1p", "log2", "tanh", "sin", "cos"),
             *("logical_and", "logical_or", "logical_xor", "logical_not"),
         )
@@ -112,6 +115,15 @@ def _pointwise(formula: Callable[..., Any], c: Context, *args: Any, **kwargs: An
 
 for _names, _formula in _FORMULAS.items():
     translates(*_names.split())(partial(_pointwise, _formula))
+
+
+def _to_whole(function: Callable[[Any], Any], c: Context, x: Any) -> Any:
+    """A 16-bit value is rounded first, since its last bit can move the answer by 1."""
+    return function(c.wide(rounded(x)))
+
+
+for _name in ("floor", "ceil", "trunc", "round"):
+    translates(_name)(partial(_to_whole, getattr(np, _name)))
 
 
 def _compare(comparison: Callable[[Any, Any], Any], c: Context, *operands: Any) -> Any:

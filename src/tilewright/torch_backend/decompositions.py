@@ -1,0 +1,37 @@
+"""Operators that are rewritten while AOTAutograd traces, because as traced they would go wrong."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+_NORMS = (
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten._native_batch_norm_legit_no_training.default,
+)
+
+
+def _mixed_norm(norm: Callable[..., Any], x: Any, *args: Any) -> Any:
+    """A norm of 16-bit data with float32 parameters, as under autocast.
+
+    Its statistics are float32, and PyTorch's backward operators insist on that, but tracing gives them
+    the data's dtype.
+    """
+    parameters = {value.dtype for value in args if isinstance(value, torch.Tensor)}
+    if x.dtype not in (torch.float16, torch.bfloat16) or parameters != {torch.float32}:
+        return NotImplemented  # the operator stays as it is
+    y, *statistics = norm(x.float(), *args)
+    return y.to(x.dtype), *statistics
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    **{norm: partial(_mixed_norm, norm) for norm in _NORMS},
+    # PyTorch's kernel reads the gradient in the input's memory format, unchecked. A graph converts it
+    # only if the traced strides differ, and those are wrong after some operators, such as hardswish_backward.
+    **get_decompositions([aten.native_group_norm_backward]),
+}
