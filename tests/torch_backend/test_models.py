@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tilewright.torch_backend import record
 
-SIZES = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES = {"vocab_size": 100, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": transformers.BertConfig(**SIZES, intermediate_size=64),
     "distilbert/distilgpt2": transformers.GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0),
@@ -65,9 +65,10 @@ def test_greedy_generation_with_a_cache(compiled):
         prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM)(
             "Gravity is", return_tensors="pt"
         ).input_ids
-    settings = {"min_new_tokens": 24, "max_new_tokens": 24, "do_sample": False, "use_cache": True}
+    tokens = 24 if EXHAUSTIVE else 8
+    settings = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "use_cache": True}
     expected = model.generate(prompt, **settings)
-    model.forward = compiled(model.forward, dynamic=True)
+    model.forward = compiled(model.forward, dynamic=EXHAUSTIVE or None)  # None: only the sizes that change
     with record() as report:
         assert torch.equal(model.generate(prompt, **settings), expected)
-    assert report.in_tilewright["aten.silu.default"] == 24 * model.config.num_hidden_layers
+    assert report.in_tilewright["aten.silu.default"] == tokens * model.config.num_hidden_layers

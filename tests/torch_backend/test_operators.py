@@ -5,6 +5,7 @@ as a graph of its own. By default each operator takes one call. TILEWRIGHT_EXHAU
 in every dtype.
 """
 
+import itertools
 import operator
 import random
 import warnings
@@ -27,20 +28,15 @@ from tilewright.torch_backend.rules import RULES
 
 aten = torch.ops.aten
 
-# The OpInfos that lead to an operator of another name.
-OTHER_NAMES = {
-    *("to", "contiguous", "reshape", "narrow", "index_put", "softmax", "log_softmax", "__rsub__", "__rpow__"),
-    *(
-        "layer_norm",
-        "group_norm",
-        "batch_norm",
-        "scaled_dot_product_attention",
-        "matmul",
-        "tile",
-        "threshold",
-    ),
-    *("T", "torch.ops.aten._safe_softmax.default", "__getitem__"),
+# The OpInfos of our operators, and those that lead to an operator of another name.
+NAMES = frozenset(op.overloadpacket.__name__ for op in RULES) | {
+    *("to", "contiguous", "reshape", "narrow", "index_put", "tile", "T", "__getitem__"),
+    *("__rsub__", "__rpow__", "threshold", "matmul", "scaled_dot_product_attention"),
+    *("softmax", "log_softmax", "torch.ops.aten._safe_softmax.default"),
+    *("layer_norm", "group_norm", "batch_norm"),
 }
+BITWISE_NAMES = frozenset(name for name in NAMES if name.startswith("bitwise"))
+SAMPLES_PER_INFO = 3
 WITH_A_NUMBER = (aten.rsub, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 
@@ -91,17 +87,28 @@ def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def is_telling(call):
+    return all(x.numel() > 1 for x in tensors_in(call)[:1])
+
+
+def samples_of(info, dtype):
+    """All of them, or by default a few that hold some data, where a few reach all the overloads."""
+    differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+    samples = info.sample_inputs("cpu", dtype, requires_grad=differentiates and dtype.is_floating_point)
+    if EXHAUSTIVE or info.name in ("any", "all", "nn.functional.scaled_dot_product_attention"):
+        return samples
+    samples = list(itertools.islice(samples, 24))
+    random.Random(0).shuffle(samples)
+    return sorted(samples, key=lambda sample: not is_telling(sample.input))[:SAMPLES_PER_INFO]
+
+
 @cache
-def sample_calls(dtype):
-    names = {op.overloadpacket.__name__ for op in RULES} | OTHER_NAMES
+def sample_calls(dtype, names=NAMES):
     collector = Collector()
     for info in op_db:
         if info.name.removeprefix("nn.functional.") not in names or not info.supports_dtype(dtype, "cpu"):
             continue
-        differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-        for sample in info.sample_inputs(
-            "cpu", dtype, requires_grad=differentiates and dtype.is_floating_point
-        ):
+        for sample in samples_of(info, dtype):
             # A few samples are of errors, or lack a derivative.
             with collector, warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
                 results = tensors_in(info(sample.input, *sample.args, **sample.kwargs))
@@ -167,9 +174,11 @@ def check(op, args, kwargs):
 
 @pytest.mark.parametrize("op", RULES, ids=str)
 def test_one_sample(op):
-    calls = list(sample_calls(torch.int32 if "bitwise" in str(op) else torch.float32)[op].values())
+    is_bitwise = op.overloadpacket.__name__ in BITWISE_NAMES
+    by_operator = sample_calls(torch.int32, BITWISE_NAMES) if is_bitwise else sample_calls(torch.float32)
+    calls = list(by_operator[op].values())
     random.Random(0).shuffle(calls)
-    calls.sort(key=lambda call: any(x.numel() < 2 for x in tensors_in(call)[:1]))  # the telling ones first
+    calls.sort(key=lambda call: not is_telling(call))
     assert any(check(*call) for call in calls), "none ran as a kernel"
 
 

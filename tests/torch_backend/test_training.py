@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from support import EXHAUSTIVE
 from torch import nn
 from torch.testing import assert_close
 
@@ -43,7 +44,7 @@ def assert_products_and_norms_were_ours(report):
 
 
 def test_ten_steps_match_eager(compiled):
-    eager = Transformer(32, layers=2)
+    eager = Transformer(32, layers=2 if EXHAUSTIVE else 1)
     models = compiled(copy.deepcopy(eager)), eager
     optimisers = [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9) for model in models]
     ids, losses = torch.randint(VOCABULARY, (3, 11)), []
