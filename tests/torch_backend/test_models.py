@@ -68,7 +68,7 @@ def test_greedy_generation_with_a_cache(compiled):
     tokens = 24 if EXHAUSTIVE else 8
     settings = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "use_cache": True}
     expected = model.generate(prompt, **settings)
-    model.forward = compiled(model.forward, dynamic=EXHAUSTIVE or None)  # None: only the sizes that change
+    model.forward = compiled(model.forward, dynamic=EXHAUSTIVE or None)  # None traces fewer symbols
     with record() as report:
         assert torch.equal(model.generate(prompt, **settings), expected)
     assert report.in_tilewright["aten.silu.default"] == tokens * model.config.num_hidden_layers

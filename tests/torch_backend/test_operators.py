@@ -1,7 +1,7 @@
 """Each translated ATen operator against eager PyTorch, on PyTorch's own samples.
 
 A sample runs eagerly, forward and backward, and each call that it makes to an operator of ours is repeated
-as a graph of its own. By default each operator takes one call. TILEWRIGHT_EXHAUSTIVE=1 takes them all,
+in a graph. By default each operator takes one call. TILEWRIGHT_EXHAUSTIVE=1 takes them all,
 in every dtype.
 """
 
@@ -36,7 +36,7 @@ NAMES = frozenset(op.overloadpacket.__name__ for op in RULES) | {
     *("layer_norm", "group_norm", "batch_norm"),
 }
 BITWISE_NAMES = frozenset(name for name in NAMES if name.startswith("bitwise"))
-SAMPLES_PER_INFO = 3
+POINTWISE = [op for op in RULES if torch.Tag.pointwise in op.tags]
 WITH_A_NUMBER = (aten.rsub, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 
@@ -91,24 +91,24 @@ def is_telling(call):
     return all(x.numel() > 1 for x in tensors_in(call)[:1])
 
 
-def samples_of(info, dtype):
-    """All of them, or by default a few that hold some data, where a few reach all the overloads."""
-    differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    samples = info.sample_inputs("cpu", dtype, requires_grad=differentiates and dtype.is_floating_point)
-    if EXHAUSTIVE or info.name in ("any", "all", "nn.functional.scaled_dot_product_attention"):
+def a_few(info, samples):
+    """Some that hold data, or all if only rare ones reach an overload of ours."""
+    if info.name in ("any", "all", "nn.functional.scaled_dot_product_attention"):
         return samples
     samples = list(itertools.islice(samples, 24))
     random.Random(0).shuffle(samples)
-    return sorted(samples, key=lambda sample: not is_telling(sample.input))[:SAMPLES_PER_INFO]
+    return sorted(samples, key=lambda sample: not is_telling(sample.input))[:3]
 
 
 @cache
-def sample_calls(dtype, names=NAMES):
+def sample_calls(dtype, names=NAMES, *, every=False):
     collector = Collector()
     for info in op_db:
         if info.name.removeprefix("nn.functional.") not in names or not info.supports_dtype(dtype, "cpu"):
             continue
-        for sample in samples_of(info, dtype):
+        differentiates = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+        samples = info.sample_inputs("cpu", dtype, requires_grad=differentiates and dtype.is_floating_point)
+        for sample in samples if every else a_few(info, samples):
             # A few samples are of errors, or lack a derivative.
             with collector, warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
                 results = tensors_in(info(sample.input, *sample.args, **sample.kwargs))
@@ -117,8 +117,8 @@ def sample_calls(dtype, names=NAMES):
     return collector.calls
 
 
-def run_compiled(op, args, kwargs, expected):
-    """Views are copied, or else they would be left to PyTorch."""
+def run_compiled(calls):
+    """Each call's results. Views are copied, or else they would be left to PyTorch."""
     graph, inputs = fx.Graph(), []
 
     def node(made, value):
@@ -129,14 +129,18 @@ def run_compiled(op, args, kwargs, expected):
         inputs.append(tensor)
         return node(graph.placeholder(f"x{len(inputs)}"), tensor)
 
-    call = node(graph.call_function(op, *tree_map_only(torch.Tensor, placeholder, (args, kwargs))), expected)
-    results = [call]
-    if isinstance(expected, list | tuple):
-        wanted = [(i, x) for i, x in enumerate(expected) if x is not None]
-        results = [node(graph.call_function(operator.getitem, (call, i)), x) for i, x in wanted]
-    graph.output(
-        [node(graph.call_function(aten.clone.default, (x,)), x.meta["val"].clone()) for x in results]
-    )
+    def add_call(op, args, kwargs):
+        expected = op(*args, **kwargs)
+        call = node(
+            graph.call_function(op, *tree_map_only(torch.Tensor, placeholder, (args, kwargs))), expected
+        )
+        results = [call]
+        if isinstance(expected, list | tuple):
+            wanted = [(i, x) for i, x in enumerate(expected) if x is not None]
+            results = [node(graph.call_function(operator.getitem, (call, i)), x) for i, x in wanted]
+        return [node(graph.call_function(aten.clone.default, (x,)), x.meta["val"].clone()) for x in results]
+
+    graph.output([add_call(*call) for call in calls])
     with record() as report:
         return CompiledGraph({}, graph, "cpu")(inputs), not report.in_pytorch
 
@@ -160,30 +164,40 @@ def in_float64(op, args, kwargs):
     return tensors_in(op(*args, **kwargs))
 
 
-def check(op, args, kwargs):
-    """Whether the call ran as a kernel. It agrees with eager, or with eager in float64 where those differ."""
-    expected = op(*args, **kwargs)
-    results, was_ours = run_compiled(op, args, kwargs, expected)
-    for position, (actual, wanted) in enumerate(zip(results, tensors_in(expected), strict=True)):
-        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
-        assert is_close(actual, wanted) or is_close(actual, in_float64(op, args, kwargs)[position]), (
-            f"result {position} of {op}{args} {kwargs} is {actual}, not {wanted}"
-        )
-    return was_ours
+def check(*calls):
+    """Whether they ran as kernels. Each agrees with eager, or with eager in float64 where those differ."""
+    results, were_ours = run_compiled(calls)
+    for (op, args, kwargs), tensors in zip(calls, results, strict=True):
+        expected = tensors_in(op(*args, **kwargs))
+        for position, (actual, wanted) in enumerate(zip(tensors, expected, strict=True)):
+            assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), op
+            assert is_close(actual, wanted) or is_close(actual, in_float64(op, args, kwargs)[position]), (
+                f"result {position} of {op}{args} {kwargs} is {actual}, not {wanted}"
+            )
+    return were_ours
 
 
-@pytest.mark.parametrize("op", RULES, ids=str)
-def test_one_sample(op):
+def calls_of(op):
+    """The telling ones come first."""
     is_bitwise = op.overloadpacket.__name__ in BITWISE_NAMES
     by_operator = sample_calls(torch.int32, BITWISE_NAMES) if is_bitwise else sample_calls(torch.float32)
     calls = list(by_operator[op].values())
     random.Random(0).shuffle(calls)
-    calls.sort(key=lambda call: not is_telling(call))
-    assert any(check(*call) for call in calls), "none ran as a kernel"
+    return sorted(calls, key=lambda call: not is_telling(call))
+
+
+@pytest.mark.parametrize("op", [op for op in RULES if op not in POINTWISE], ids=str)
+def test_one_sample(op):
+    assert any(map(check, calls_of(op))), "none ran as a kernel"
+
+
+def test_one_sample_of_each_pointwise_operator():
+    """In one graph, those of like shape fuse, which saves most of the compilations."""
+    assert check(*(calls_of(op)[0] for op in POINTWISE))
 
 
 @pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_sample(dtype):
-    were_ours = [check(*call) for calls in sample_calls(dtype).values() for call in calls.values()]
+    were_ours = [check(call) for calls in sample_calls(dtype, every=True).values() for call in calls.values()]
     assert sum(were_ours) > 0.9 * len(were_ours)

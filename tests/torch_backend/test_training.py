@@ -15,12 +15,12 @@ VOCABULARY = 16
 
 
 class Transformer(nn.Module):
-    def __init__(self, width, layers):
+    def __init__(self, width, hidden, layers):
         super().__init__()
         self.embed, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, VOCABULARY)
         settings = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
         self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 2, 2 * width, **settings) for _ in range(layers)
+            nn.TransformerEncoderLayer(width, 2, hidden, **settings) for _ in range(layers)
         )
 
     def forward(self, ids):
@@ -44,7 +44,7 @@ def assert_products_and_norms_were_ours(report):
 
 
 def test_ten_steps_match_eager(compiled):
-    eager = Transformer(32, layers=2 if EXHAUSTIVE else 1)
+    eager = Transformer(32, 64, layers=2 if EXHAUSTIVE else 1)
     models = compiled(copy.deepcopy(eager)), eager
     optimisers = [torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9) for model in models]
     ids, losses = torch.randint(VOCABULARY, (3, 11)), []
@@ -80,7 +80,8 @@ def test_float32_norms_of_bfloat16_data_keep_float32_statistics(compiled, norm):
 
 
 def test_forward_and_backward_on_the_simulator(compiled):
-    eager, ids = Transformer(16, layers=1), torch.randint(VOCABULARY, (2, 5))
+    # Products of one size are planned once.
+    eager, ids = Transformer(VOCABULARY, VOCABULARY, layers=1), torch.randint(VOCABULARY, (2, 5))
     with record() as report:
         actual = loss_and_gradients(compiled(copy.deepcopy(eager), "ascend950"), ids)
     assert_close(actual, loss_and_gradients(eager, ids), rtol=1e-4, atol=1e-5)

@@ -78,7 +78,9 @@ def note_in_tilewright(operators: Iterable[str], schedule: Schedule) -> None:
     if (report := _current.get()) is not None:
         report.in_tilewright.update(operators)
         for step, kernel in zip(schedule.program.steps, schedule.kernels, strict=True):
-            report._kernels.setdefault(id(kernel), KernelRuns(str(step.work), kernel)).calls += 1
+            if id(kernel) not in report._kernels:
+                report._kernels[id(kernel)] = KernelRuns(str(step.work), kernel)
+            report._kernels[id(kernel)].calls += 1
 
 
 @contextmanager

@@ -136,7 +136,10 @@ def _select_backward(c: Context, grad: Any, size: Sequence[int], dim: int, index
 
 
 def _fills(name: str, *number: int) -> None:
-    """Register a function that fills a new tensor, with its `new_` and `_like` forms."""
+    """Register a function that fills a new tensor, with its `new_` and `_like` forms.
+
+    The value is either `number` or, without one, the operator's last argument.
+    """
     translates(name)(lambda c, size, *value, **_: c.full(size, *number, *value))
     translates(f"new_{name}")(lambda c, x, size, *value, **_: c.full(size, *number, *value))
     translates(f"{name}_like")(lambda c, x, *value, **_: c.full(x.shape, *number, *value))

@@ -108,13 +108,13 @@ def _layer_norm(c: Context, x: Any, shape: Sequence[int], weight: Any, bias: Any
 def _layer_norm_backward(
     c: Context, grad: Any, x: Any, shape: Sequence[int], mean: Any, rstd: Any, weight: Any, *_: Any
 ) -> Any:
-    inner, outer = range(-len(shape), 0), range(x.ndim - len(shape))
+    inner, outer = tuple(range(-len(shape), 0)), tuple(range(x.ndim - len(shape)))
     grad, rstd = widened(grad), widened(rstd)
     normed, scaled = (widened(x) - mean) * rstd, grad if weight is None else grad * weight
-    along_mean = np.mean(scaled, tuple(inner), keepdims=True)
-    along_normed = np.mean(scaled * normed, tuple(inner), keepdims=True)
+    along_mean = np.mean(scaled, inner, keepdims=True)
+    along_normed = np.mean(scaled * normed, inner, keepdims=True)
     grad_x = (scaled - along_mean - normed * along_normed) * rstd
-    return grad_x, np.sum(grad * normed, tuple(outer)), np.sum(grad, tuple(outer))
+    return grad_x, np.sum(grad * normed, outer), np.sum(grad, outer)
 
 
 @translates("native_group_norm")
