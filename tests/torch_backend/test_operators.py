@@ -6,6 +6,7 @@ in every dtype.
 """
 
 import itertools
+import math
 import operator
 import random
 import warnings
@@ -48,7 +49,8 @@ def related_calls(op, args):
     """Calls, on the same data, of operators that graphs contain and that no sample reaches in eager mode."""
     packet = op.overloadpacket
     if op in (aten.clamp.Tensor, aten.clamp_max.Tensor) and all(x.numel() for x in tensors_in(args)):
-        yield packet.default, (args[0], *tree_map_only(torch.Tensor, first_number, args[1:]))
+        if args[0].dtype != torch.bool:  # which eager clamps only by a tensor
+            yield packet.default, (args[0], *tree_map_only(torch.Tensor, first_number, args[1:]))
     elif op is aten.pow.Tensor_Tensor and args[0].numel():
         yield packet.Scalar, (first_number(args[0]), args[1])
     elif packet in WITH_A_NUMBER and op is packet.Tensor and torch.as_tensor(args[1]).numel():
@@ -161,7 +163,10 @@ def in_float64(op, args, kwargs):
         return (x.double() if is_tensor else torch.float64) if getattr(x, "dtype", x).is_floating_point else x
 
     args, kwargs = tree_map_only((torch.Tensor, torch.dtype), widen, (args, kwargs))
-    return tensors_in(op(*args, **kwargs))
+    results = tensors_in(op(*args, **kwargs))
+    if op is aten.native_layer_norm_backward.default and math.prod(args[2]) == 1 and args[-1][0]:
+        results[0].zero_()  # a row of one has no gradient, and eager gives its rounding error times rstd
+    return results
 
 
 def check(*calls):

@@ -14,6 +14,7 @@ import tilewright as tw
 PASSES = ("input_cache", "broadcast_cse", "vf_fusion")
 COMBINATIONS = [names for count in range(4) for names in itertools.combinations(PASSES, count)]
 DTYPES = [np.dtype(np.float32), np.dtype(np.float16), BFLOAT16]
+MAX_REFERENCE_ELEMS = 1 << 25
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -58,32 +59,39 @@ def check_case(case, combinations):
         random_floats(shape, case["param_dtype"], seed) if case[name] else None
         for seed, name in enumerate(("gamma", "beta"), 1)
     )
-    if case["op"] == "layer_norm":
-        call, expected = (tw.layer_norm, x, weight, bias), layer_norm(x, weight, bias, axes, eps)[:1]
-    elif case["op"] == "rms_norm":
-        call, expected = (tw.rms_norm, x, weight), [rms_norm(x, weight, axes, eps)]
-    elif case["op"] == "add_rms_norm":
-        residual = random_floats(x.shape, x.dtype, 3)
-        total = x.astype(np.float64) + residual.astype(np.float64)
-        call, expected = (
-            (add_rms_norm, x, residual, weight, axes, eps),
-            [rms_norm(total, weight, axes, eps), total],
-        )
-    else:
-        logs = log_softmax(x, axes)
-        call, expected = (
-            (getattr(tw, case["op"]), x, axes),
-            [np.exp(logs) if case["op"] == "softmax" else logs],
-        )
-    options = {"axis": axes, "eps": eps} if case["op"] in ("layer_norm", "rms_norm") else {}
-    checked = {}
+    name = case["op"]
+    residual = random_floats(x.shape, x.dtype, 3) if name == "add_rms_norm" else None
+    call = {
+        "layer_norm": (tw.layer_norm, x, weight, bias),
+        "rms_norm": (tw.rms_norm, x, weight),
+        "add_rms_norm": (add_rms_norm, x, residual, weight, axes, eps),
+    }.get(name) or (getattr(tw, name), x, axes)
+    options = {"axis": axes, "eps": eps} if name in ("layer_norm", "rms_norm") else {}
+
+    def expected(part):
+        if name == "layer_norm":
+            return layer_norm(x[part], weight, bias, axes, eps)[:1]
+        if name == "rms_norm":
+            return [rms_norm(x[part], weight, axes, eps)]
+        if name == "add_rms_norm":
+            total = x[part].astype(np.float64) + residual[part].astype(np.float64)
+            return [rms_norm(total, weight, axes, eps), total]
+        logs = log_softmax(x[part], axes)
+        return [np.exp(logs) if name == "softmax" else logs]
+
+    # The float64 references of the largest cases do not fit in memory whole.
+    step = max(1, MAX_REFERENCE_ELEMS * len(x) // x.size) if x.size > MAX_REFERENCE_ELEMS else None
+    parts = [slice(i, i + step) for i in range(0, len(x), step)] if step and 0 not in axes else [...]
+    checked = None
     for disable in combinations:
         results = run(*call, disable=disable, **options)
-        for result, reference in zip(results if len(expected) > 1 else [results], expected, strict=True):
-            assert result.dtype == x.dtype
-            if checked.get(id(reference)) != (bits := result.tobytes()):  # the same bits need no second look
-                assert_close(result, reference)
-                checked[id(reference)] = bits
+        results = results if isinstance(results, tuple) else [results]
+        assert all(result.dtype == x.dtype for result in results)
+        if checked != (bits := [result.tobytes() for result in results]):  # the same bits need no second look
+            checked = bits
+            for part in parts:
+                for result, reference in zip(results, expected(part), strict=True):
+                    assert_close(result[part], reference)
 
 
 CASES = outside_cases("norm")
