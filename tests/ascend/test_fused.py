@@ -310,6 +310,26 @@ def test_other_dtypes_are_refused(target, dtype):
         tw.fuse(lambda x: x + x, target=target)(np.ones(4, dtype))
 
 
+@pytest.mark.parametrize(
+    ("refused", "advice", "accepted"),
+    [
+        (lambda x: x / np.sqrt(2), "math.sqrt", lambda x: x / math.sqrt(2)),
+        (lambda x: (x > 0).sum(), "sum.dtype=np.float32", lambda x: (x > 0).sum(dtype=np.float32)),
+    ],
+)
+def test_a_dtype_that_numpy_chose_is_explained(refused, advice, accepted):
+    x = random_floats(50, np.float32)
+    with pytest.raises(tw.UnsupportedError, match=advice):
+        check(refused, x, target="ascend950")
+    check(accepted, x, target="ascend950")
+
+
+@on_both
+def test_a_kernel_without_reductions_covers_rows_of_several_axes(target):
+    """The two pieces of the roll keep the axes of a mean that an earlier kernel takes."""
+    check(lambda x: np.roll(x, 3, 1) + np.diff(x, axis=0).mean(), random_floats((5, 9), "f4"), target=target)
+
+
 @on_both
 def test_a_forced_template_that_does_not_fit_says_so(target):
     with pytest.raises(ValueError, match=r"needs \d+ B of UB \(.*in0_tile 600064 B.*\), and there are \d+ B"):

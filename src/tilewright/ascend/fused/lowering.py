@@ -10,13 +10,18 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.fused import formulas
 from tilewright.ascend.fused.flow import Flow, Node, Prim
 from tilewright.ascend.fused.geometry import Form, Geometry
-from tilewright.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, UINT8, DType
+from tilewright.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, DType
 from tilewright.core.errors import UnsupportedError
 from tilewright.core.mapreduce import MapReduce
 from tilewright.core.ops import REDUCTIONS, Op
 
 ROW_LENGTH = "row_length"
 _DTYPES = (FLOAT16, BFLOAT16, FLOAT32, BOOL)
+_UNASKED_FOR = {
+    FLOAT64: "NumPy also widens to float64 for its own scalars, such as np.sqrt(2) where math.sqrt(2) would "
+    "do, and for np.where between two Python numbers.",
+    INT64: "NumPy also gives int64 for a sum of bools: write mask.sum(dtype=np.float32).",
+}
 _COMPARISONS = {Op.LESS: "<", Op.LESS_EQUAL: "<=", Op.EQUAL: "==", Op.NOT_EQUAL: "!="}
 _PRIMITIVES = {
     Op.ADD: Prim.ADD,
@@ -63,8 +68,9 @@ def require_supported(work: MapReduce, chip: Chip) -> None:
     for value, (op, dtype, *_) in enumerate(work.body):
         if dtype not in _DTYPES and (op is not Op.SCALAR or value in computed):
             raise UnsupportedError(
-                f"{chip} computes fused kernels in float16, bfloat16, float32 and bool, and this one has a "
-                f"{op} in {dtype}. Convert with .astype(np.float32), or use target='cpu'."
+                f"{chip} computes fused kernels in float16, bfloat16, float32 and bool, and this one has "
+                f"{dtype} values. Convert with .astype(np.float32), or use target='cpu'. "
+                f"{_UNASKED_FOR.get(dtype, '')}".rstrip()
             )
 
 

@@ -133,14 +133,19 @@ def _fastest(variants: list[_Variant]) -> _Variant:
     return close[0] if len(close) == 1 else min(close, key=lambda v: v.tiled.launch.profile().time_us)
 
 
+def _require_eligible(template: str, geometry: Geometry) -> None:
+    if len(geometry.swept) > 1:
+        if template != "split":
+            raise Ineligible(f"a row has {len(geometry.swept)} axes")
+    elif template == "map" and geometry.needs_whole_rows:
+        raise Ineligible("a row has results of its own")
+    elif template != "map" and not geometry.needs_whole_rows:
+        raise Ineligible("no row has results of its own")
+
+
 def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Variant:
     def plan(template: str) -> tuple[Optimised, Tiled]:
-        if (template == "map") == geometry.needs_whole_rows:
-            raise Ineligible(
-                "a row has results of its own" if template == "map" else "no row has results of its own"
-            )
-        if template == "resident" and len(geometry.swept) > 1:
-            raise Ineligible(f"a row has {len(geometry.swept)} axes")
+        _require_eligible(template, geometry)
         is_split = template == "split"
         optimised = optimise(
             geometry.work, replace(limits, is_split=is_split), options.disable, in_chunks=is_split
