@@ -10,6 +10,7 @@ from support import BFLOAT16, random_floats
 
 import tilewright as tw
 import tilewright.ascend as asc
+from tilewright.ascend.expr import labelled
 
 CHIPS = ["ascend950", "ascend910b"]
 both_chips = pytest.mark.parametrize("target", CHIPS)
@@ -214,6 +215,24 @@ def test_the_model_notices_missing_synchronisation(target, calls, tmp_path):
     source.write_text("".join(kept))
     host_model.build(tmp_path)
     assert any(host_model.run(tmp_path, loads_first=order).returncode for order in (False, True))
+
+
+def test_a_labelled_value_is_declared_once_where_its_variables_are_known(tmp_path):
+    with asc.Builder("labels", "ascend910b") as k:
+        n, out = k.param("n"), k.output("out", np.int64, 6)
+        with k.loop("i", 3) as i:
+            square = labelled("n", n * n)  # the parameter has that name already
+            for position, value in enumerate([square + i, square - i]):
+                asc.set_value(out[2 * i + position], labelled("term", value) * labelled("term", value))
+        asc.flush_scalar_cache(out)
+    launch, expected = asc.Launch(k.build(), 1, n=3), np.array([9, 9, 10, 8, 11, 7]) ** 2
+    declared = re.findall(r"^( +)const int64_t (.*);", launch.source(), re.MULTILINE)
+    assert [(len(indent), text) for indent, text in declared] == [
+        (4, "n_2 = tiling.n * tiling.n"),
+        (8, "term = n_2 + i"),
+        (8, "term_2 = n_2 - i"),
+    ]
+    host_model.passes(launch.export(tmp_path, [np.zeros_like(expected)], expected=expected))
 
 
 def test_scalar_code_means_the_same_in_c(tmp_path):

@@ -1,5 +1,7 @@
 """Exported fused kernels, compiled and run on the host model, against NumPy in float64."""
 
+import re
+
 import host_model
 import numpy as np
 import pytest
@@ -71,6 +73,13 @@ def test_layer_norm_with_its_statistics_and_special_rows(chip, disable, dtype, t
     plan = tw.plan(tw.layer_norm, x, weight, bias, return_stats=True, target=chip, disable=disable)
     host_model.check_arithmetic(plan, tmp_path, (x, weight, bias), *layer_norm(*wide(x, weight, bias)))
     assert ("__simd_vf__" in plan.source()) == (chip is CHIPS[0] and not disable)
+
+
+@both_chips
+def test_sizes_are_named_and_not_repeated(chip):
+    source = tw.plan(tw.layer_norm, tw.spec((60, 300), "float16"), target=chip).source()
+    assert source.count("(tiling.tile_kept * tile_width + 63)") == 1
+    assert not re.search(r"\barg\d", source)
 
 
 @both_chips

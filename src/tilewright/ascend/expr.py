@@ -6,6 +6,7 @@ expressions for identity by their `key`.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator
@@ -24,6 +25,8 @@ class Expr:
     """A value that is known when the kernel runs."""
 
     is_float: bool
+    label = ""
+    """See `labelled`."""
     __array_ufunc__ = None  # makes a NumPy scalar on the left defer to the reflected operators
 
     @property
@@ -199,6 +202,7 @@ class Op(Expr):
     symbol: str
     operands: tuple[Expr, ...]
     is_float: bool = False
+    label: str = ""
 
     @property
     def children(self) -> tuple[Expr, ...]:
@@ -334,7 +338,30 @@ def ceil_div(a: Scalar, b: Scalar) -> Expr:
 
 def align_up(value: Scalar, multiple: Scalar) -> Expr:
     """The value, rounded up to a multiple."""
-    return ceil_div(value, multiple) * multiple
+    expr, unit = as_int(value), as_int(multiple)
+    if isinstance(unit, Const) and unit.value > 0 and _is_multiple(expr, unit.value):
+        return expr
+    return ceil_div(expr, unit) * unit
+
+
+def _is_multiple(expr: Expr, unit: float) -> bool:
+    """Whether it is one for any values of its variables."""
+    match expr:
+        case Op("*", factors):
+            return any(_is_multiple(factor, unit) for factor in factors)
+        case Op("+", terms):
+            return all(_is_multiple(term, unit) for term in terms)
+    return isinstance(expr, Const) and expr.value % unit == 0
+
+
+def labelled(label: str, value: Scalar) -> Expr:
+    """The same value, for which an export declares a constant. An earlier label stays.
+
+    Unlike `Builder.let` it adds no statement, so it can size a buffer. The declaration goes as far out as its
+    variables allow: they must not be mutable, and it must be safe to evaluate there.
+    """
+    expr = as_expr(value)
+    return dataclasses.replace(expr, label=label) if isinstance(expr, Op) and not expr.label else expr
 
 
 def evaluate(expr: Expr, values: dict[str, Any]) -> Any:

@@ -77,14 +77,10 @@ class Speller:
             return f"ToBfloat16({text})"
         return text if dtype == np.float32 else f"static_cast<half>({text})"
 
-    def pitch(self, buffer: Buffer) -> Expr:
-        """Elements from one slot to the next. The export gives this a name."""
-        return buffer.pitch
-
     def tensor(self, tensor: Tensor) -> str:
         storage = tensor.storage
         text = self.name(storage.name)
-        start = tensor.slot_index * self.pitch(storage) if isinstance(storage, Buffer) else Const(0)
+        start = tensor.slot_index * storage.pitch if isinstance(storage, Buffer) else Const(0)
         if tensor.dtype == storage.dtype:
             return self._offset(text, start + tensor.offset)
         viewed = f"{self._offset(text, start)}.ReinterpretCast<{self.type(tensor.dtype)}>()"

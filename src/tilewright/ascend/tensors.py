@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeAlias
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.ascend.chips import Memory
-from tilewright.ascend.expr import Const, Expr, Scalar, align_up, as_int, constant
+from tilewright.ascend.expr import Const, Expr, Scalar, align_up, as_int, constant, labelled
 from tilewright.core import dtypes
 from tilewright.core.errors import ArgumentError, ArgumentTypeError
 
@@ -59,10 +60,11 @@ class Buffer(Storage):
 
     slots: int = 1
 
-    @property
+    @functools.cached_property
     def pitch(self) -> Expr:
         """Elements from one slot to the next."""
-        return align_up(self.count, self.memory.alignment_bytes // self.dtype.itemsize)
+        unit = self.memory.alignment_bytes // self.dtype.itemsize
+        return labelled(f"{self.name}_elems", align_up(self.count, unit))
 
     @property
     def size_bytes(self) -> Expr:

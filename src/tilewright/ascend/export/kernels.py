@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tilewright.ascend.chips import Memory
 from tilewright.ascend.export.job import Job
 from tilewright.ascend.export.names import Namespace, camel_case, project_name
 from tilewright.ascend.export.text import block, c_header, comment, function, render
-from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Const, Expr, Var
-from tilewright.ascend.program import Declare, Program, Statement, walk
+from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Expr, Var
+from tilewright.ascend.program import Body, Declare, Loop, Program, Statement, assigned_names, walk
 from tilewright.ascend.spelling import Speller
-from tilewright.ascend.tensors import Buffer, Storage
+from tilewright.ascend.tensors import Storage
 
 _POSITIONS = {
     Memory.UB: "VECCALC",
@@ -36,21 +37,12 @@ class KernelPrinter(Speller):
         self.tiling_type = f"{camel_case(stem)}TilingData"
         declared = [statement.assigned for statement in walk(program.body) if statement.assigned is not None]
         named: list[Var | Storage] = [*program.params, *program.tensors, *program.buffers, *declared]
-        self._names = Namespace([*_BLOCK_CALLS, *(each.name for each in named)], taken=["tiling"])
-        expressions = (expr for statement in walk(program.body) for expr in statement.expressions())
-        self._used = {name for expr in expressions for name in expr.variables()}
+        self._own_names = [*_BLOCK_CALLS, *(each.name for each in named)]
+        self._names = Namespace(self._own_names, taken=["tiling"])
+        self._used = {name for expr in _expressions(program.body) for name in expr.variables()}
         self._pointers = {tensor: self._names.fresh(f"{tensor.name}_gm") for tensor in program.tensors}
-        # The dot keeps these two kinds of variable apart from any of the program's.
-        self._pitches = {
-            buffer: Var(f"{buffer.name}.elems")
-            for buffer in program.buffers
-            if not isinstance(buffer.pitch, Const)
-        }
-        self._addresses = {
-            buffer: Var(f"{buffer.name}.address")
-            for buffer, address in program.addresses.items()
-            if not isinstance(address, Const)
-        }
+        self._constants: dict[Hashable, Var] = {}
+        """Those in scope, by the label and the key of their value."""
 
     def name(self, name: str) -> str:
         return self._names[name]
@@ -58,12 +50,37 @@ class KernelPrinter(Speller):
     def function_name(self, name: str) -> str:
         return self._names[f"{self._stem}.{name}" + ("" if "_vf" in name else ".vf")]
 
-    def pitch(self, buffer: Buffer) -> Expr:
-        return self._pitches.get(buffer, buffer.pitch)
+    def _expr(self, expr: Expr) -> tuple[str, int]:
+        return super()._expr(self._constants.get((expr.label, expr.key), expr) if expr.label else expr)
+
+    def body(self, body: Body) -> Iterator[str]:
+        with self._scope():
+            yield from super().body(body)
 
     def statement(self, statement: Statement) -> Iterator[str]:
         if not isinstance(statement, Declare) or statement.var.name in self._used:
+            # What is the same on every trip of a loop is declared before it.
+            exprs = _expressions((statement,)) if isinstance(statement, Loop) else statement.expressions()
+            yield from self._declare_labelled(exprs, assigned_names((statement,)))
             yield from super().statement(statement)
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        outer = self._constants.copy()
+        yield
+        self._constants = outer
+
+    def _declare_labelled(self, exprs: Iterable[Expr], unknown: Collection[str] = ()) -> Iterator[str]:
+        """A constant for each labelled part that has none yet, unless it reads an `unknown` variable."""
+        for expr in exprs:
+            if expr.label and (expr.label, expr.key) in self._constants:
+                continue
+            yield from self._declare_labelled(expr.children, unknown)
+            if expr.label and expr.variables().isdisjoint(unknown):
+                taken = [*self._own_names, *(var.name for var in self._constants.values())]
+                var = Var(Namespace(taken=taken).fresh(expr.label), expr.is_float)
+                yield f"const {self.scalar_type(var)} {self(var)} = {self(expr)};"
+                self._constants[expr.label, expr.key] = var
 
     def tiling_struct(self) -> list[str]:
         if not self.program.params:
@@ -99,19 +116,17 @@ class KernelPrinter(Speller):
         program = self.program
         parameters = [f"__gm__ uint8_t* {pointer}" for pointer in self._pointers.values()]
         parameters += [f"{self.tiling_type} tiling"] if program.params else []
-        body = [line for statement in program.body for line in self.statement(statement)]
-        return function(
-            f"__global__ __{program.core}__ void {self.kernel}({', '.join(parameters)})",
-            [
+        with self._scope():
+            body = [
                 "InitSocState();",
                 *self._block_position(),
                 *self._global_tensors(),
                 *self._local_tensors(),
                 "",
-                *body,
+                *(line for statement in program.body for line in self.statement(statement)),
                 "PipeBarrier<PIPE_ALL>();",
-            ],
-        )
+            ]
+        return function(f"__global__ __{program.core}__ void {self.kernel}({', '.join(parameters)})", body)
 
     def _block_position(self) -> list[str]:
         return [
@@ -128,21 +143,13 @@ class KernelPrinter(Speller):
                 yield f"{name}.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);"
 
     def _local_tensors(self) -> Iterator[str]:
-        """A buffer that directly follows another is placed in terms of that one's names."""
-        ends: dict[Hashable, Expr] = {}
         if self.program.buffers:
             yield ""
         for buffer in self.program.buffers:
-            address = self.program.addresses[buffer]
-            start, count = self._addresses.get(buffer, address), buffer.slots * self.pitch(buffer)
-            if buffer in self._addresses:
-                value = ends.get((buffer.memory, address.key), address)
-                yield f"const int64_t {self(start)} = {self(value)};"
-            if buffer in self._pitches:
-                yield f"const int64_t {self(self._pitches[buffer])} = {self(buffer.pitch)};"
+            start, count = self.program.addresses[buffer], buffer.slots * buffer.pitch
+            yield from self._declare_labelled([start, count])
             place = f"TPosition::{_POSITIONS[buffer.memory]}, {self(start)}, {self(count)}"
             yield f"LocalTensor<{self.type(buffer.dtype)}> {self.name(buffer.name)}({place});"
-            ends[buffer.memory, (address + buffer.size_bytes).key] = start + count * buffer.dtype.itemsize
 
 
 class KernelFiles:
@@ -201,6 +208,10 @@ class KernelFiles:
                 *(line for printer in printers for line in printer.launcher_definition()),
             ][:-1]
         )
+
+
+def _expressions(body: Body) -> Iterator[Expr]:
+    return (expr for statement in walk(body) for expr in statement.expressions())
 
 
 def _helpers(kernels: Sequence[str]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.ascend.builder import Builder
-from tilewright.ascend.expr import Scalar, ceil_div, minimum
+from tilewright.ascend.expr import Scalar, ceil_div, labelled, minimum
 from tilewright.ascend.fused.flow import Node, Prim
 from tilewright.ascend.fused.geometry import Form
 from tilewright.ascend.fused.tiles import Places, Style, Tile, immediate, is_bit_pattern, tensor
@@ -80,7 +80,7 @@ class _View(NamedTuple):
     block_step: int = 1
 
     def at(self, line: Scalar, group: Scalar) -> Tensor:
-        return self.tensor[(line * self.line_step + group * self.group_step) * BLOCK_LANES]
+        return self.tensor[line * (self.line_step * BLOCK_LANES) + group * (self.group_step * BLOCK_LANES)]
 
 
 def filled_arguments(node: Node) -> list[Node]:
@@ -126,7 +126,7 @@ class Calls:
 
     @functools.cached_property
     def _line_blocks(self) -> Scalar:
-        return self.tile.width // BLOCK_LANES
+        return labelled("line_blocks", self.tile.width // BLOCK_LANES)
 
     def _view(self, node: Node, form: Form) -> _View:
         place = tensor(node, self.places)
@@ -167,13 +167,14 @@ class Calls:
                 call(*(view.at(line, group) for view in views), Repeats(mask, times, steps, blocks))
 
         if not self.style.by_line:
-            with k.loop("group", ceil_div(lanes, LANES), independent=not accumulates) as group:
+            groups = labelled("groups", ceil_div(lanes, LANES))
+            with k.loop("group", groups, independent=not accumulates) as group:
                 down_lines(group, minimum(LANES, lanes - group * LANES))
         elif all(view.group_step for view in views):
             with k.loop("line", lines, independent=True) as line:
                 call(*(view.at(line, 0) for view in views), lanes)
         else:
-            whole, rest = lanes // LANES, lanes % LANES
+            whole, rest = labelled("whole_groups", lanes // LANES), labelled("tail_lanes", lanes % LANES)
             with k.when(whole > 0):
                 along_lines(0, LANES, whole)
             with k.when(rest > 0):

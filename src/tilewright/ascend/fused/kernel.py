@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tilewright.ascend.builder import Builder
 from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.copy.words import deal, unravel
-from tilewright.ascend.expr import Const, Expr, Scalar, align_up, ceil_div, minimum
+from tilewright.ascend.expr import Const, Expr, Scalar, align_up, ceil_div, labelled, minimum
 from tilewright.ascend.fused.calls import COMBINERS
 from tilewright.ascend.fused.flow import Flow, Node, Prim
 from tilewright.ascend.fused.geometry import Form
@@ -85,9 +85,9 @@ class _Kernel:
             Port(k, geometry, operand, is_read_once=recipe.template != "split", takes_whole_lines=whole_lines)
             for operand in geometry.operands
         ]
-        self.values = Values(
-            k, self.flow, recipe.style, self._tile(self.tile_kept, self.tile_swept), self._load
-        )
+        largest = self._tile(self.tile_kept, self.tile_swept)
+        largest = largest._replace(width=labelled("tile_width", largest.width))
+        self.values = Values(k, self.flow, recipe.style, largest, self._load)
         for node in self.flow.nodes:
             if node.op is Prim.PARAMETER:
                 self.values.places[node] = k.param(node.detail, float)
@@ -100,8 +100,8 @@ class _Kernel:
         """The coordinates of the tile's first element, by position of the axis."""
         self.turn: Expr = Const(0)
         """Picks the slot of a double buffer."""
-        self.inner_chunks = ceil_div(self.swept[-1], self.tile_swept)
-        self.chunks = _product([*self.swept[:-1], self.inner_chunks])
+        self.inner_chunks = labelled("swept_tiles", ceil_div(self.swept[-1], self.tile_swept))
+        self.chunks = labelled("chunks", _product([*self.swept[:-1], self.inner_chunks]))
         self.buffers = self._declare_buffers()
 
     def _tile(self, kept: Expr, swept: Expr) -> Tile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from tilewright.ascend.expr import Scalar, ceil_div, maximum
+from tilewright.ascend.expr import Scalar, ceil_div, labelled, maximum
 from tilewright.ascend.fused.flow import Node, Prim
 from tilewright.ascend.fused.geometry import Form
 from tilewright.ascend.fused.tiles import UNROLL, Places, Style, Tile, immediate, is_bit_pattern, tensor
@@ -94,7 +94,7 @@ def emit_function(
             body.by_lines(tile, style, reductions)
         else:
             # Buffers have room for a whole last register, so lines and their ends can be ignored.
-            with v.loop("i", ceil_div(tile.elems(form), LANES)) as i:
+            with v.loop("i", labelled("registers", ceil_div(tile.elems(form), LANES))) as i:
                 body.evaluate(0, i * LANES, None)
 
 
@@ -120,15 +120,16 @@ class _Body:
         v = self._v
         unroll = 1 if style.is_long and not reductions else UNROLL
         last_registers = min(unroll, style.last_registers)
-        trips = (tile.lanes - 1) // (unroll * LANES) if style.is_long else 0
-        last = trips * (unroll * LANES)
+        trips = labelled("trips", (tile.lanes - 1) // (unroll * LANES) if style.is_long else 0)
+        last = labelled("tail_start", trips * (unroll * LANES))
         stores = any(node.op is not Prim.REDUCE for node in self._outputs)
 
         def masks(register: int) -> tuple[Mask | None, Mask | None]:
             """For a store, which writes the padding too, and for a reduction, which leaves it out."""
             start = last + register * LANES
-            store = v.mask(maximum(tile.width - start, 0)) if stores else None
-            return store, v.mask(maximum(tile.lanes - start, 0)) if reductions else None
+            stored = labelled(f"stored_lanes{register}", maximum(tile.width - start, 0))
+            reduced = labelled(f"reduced_lanes{register}", maximum(tile.lanes - start, 0))
+            return v.mask(stored) if stores else None, v.mask(reduced) if reductions else None
 
         # Lines of one length are short only in their very last register.
         fixed = None if style.is_chunked and last_registers > 1 else masks(last_registers - 1)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tilewright.ascend.builder import Builder
-from tilewright.ascend.expr import Expr, Scalar, align_up
+from tilewright.ascend.expr import Expr, Scalar, align_up, labelled
 from tilewright.ascend.fused import registers
 from tilewright.ascend.fused.calls import BLOCK_LANES, Calls, filled_arguments
 from tilewright.ascend.fused.flow import Flow, Node, Prim
@@ -17,6 +17,7 @@ from tilewright.ascend.isa.reduce import LANES
 from tilewright.ascend.tensors import Tensor
 from tilewright.core.dtypes import FLOAT32, DType
 
+_NAMES = {Form.LINES: "per_line", Form.LANES: "per_lane", Form.FULL: "tile"}
 _CHEAP = (Prim.CONVERT, Prim.COPY, Prim.ADD, Prim.SUB, Prim.MUL, Prim.MUL_ADD, Prim.MIN, Prim.MAX, Prim.ABS)
 _MAX_RECOMPUTED = 3
 """A later VF repeats up to so many cheap operations sooner than have their result stored and loaded."""
@@ -55,7 +56,8 @@ class Values:
         if node.op is Prim.SPREAD:
             return align_up(self._largest.lines, BLOCK_LANES) * BLOCK_LANES
         overrun = UNROLL * LANES if self._flow.in_registers and Form.LANES in node.form else 0
-        return align_up(self._largest.elems(node.form), LANES) + overrun
+        elems = align_up(self._largest.elems(node.form), LANES) + overrun
+        return labelled(f"{_NAMES[node.form]}_room", elems)
 
     def buffer(self, name: str, node: Node, *, slots: int = 1, parts: Scalar = 1) -> Tensor:
         is_tile = node.form is Form.FULL and node.op is not Prim.SPREAD
@@ -188,9 +190,6 @@ class Values:
                 # Last in line, since the next load into it has to wait.
                 assert isinstance(place, Tensor)
                 self._free.insert(0, _Spare(_kind(node), place, is_lent=True))
-
-
-_NAMES = {Form.LINES: "per_line", Form.LANES: "per_lane", Form.FULL: "tile"}
 
 
 def _kind(node: Node) -> Hashable:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.ascend.builder import Builder
 from tilewright.ascend.chips import Memory
-from tilewright.ascend.expr import Const, Expr, Scalar, align_up, ceil_div, minimum
+from tilewright.ascend.expr import Const, Expr, Scalar, align_up, ceil_div, labelled, minimum
 from tilewright.ascend.isa.cube_dma import nd2nz
 from tilewright.ascend.isa.cube_loads import (
     BIAS_BURST_BYTES,
@@ -122,7 +122,8 @@ class Feed:
         self._gm = declare(k, name, dtype)
         self._pitch = k.param(f"{name}_pitch")
         self._batch_stride = k.param(f"{name}_batch_stride") if form.is_grouped else Const(0)
-        self._l1_matrix, self._l0_matrix = l1.extent * l1.depth, l0.extent * l0.depth
+        self._l1_matrix = labelled(f"{name}_l1_matrix", l1.extent * l1.depth)
+        self._l0_matrix = labelled(f"{name}_l0_matrix", l0.extent * l0.depth)
         l1_count, l0_count = self._matrices(l1.batches), self._matrices(l0.batches)
         self._l1 = Ring(k, f"{name}_l1", dtype, l1_count * self._l1_matrix, Memory.L1, form.l1_slots)
         self._l0 = Ring(k, f"{name}_l0", dtype, l0_count * self._l0_matrix, memory, form.l0_slots)
@@ -187,7 +188,8 @@ class Feed:
         k, transpose, width = self._k, self._form.transposed, self._width
         # Only squares of 16 x 16 can be turned, which in float32 are two fractals.
         unit = FRACTAL_ROWS if transpose else width
-        down, across = ceil_div(rows, FRACTAL_ROWS), ceil_div(columns, unit) * (unit // width)
+        down = labelled(f"{self._name}_fractals_down", ceil_div(rows, FRACTAL_ROWS))
+        across = labelled(f"{self._name}_fractals_across", ceil_div(columns, unit) * (unit // width))
         if k.chip.has_matrix_loads:
             load_data_2d_v2(
                 dst,

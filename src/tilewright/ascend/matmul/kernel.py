@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilewright.ascend.builder import Builder
 from tilewright.ascend.chips import Chip, Core, Memory, Pipe
 from tilewright.ascend.copy.words import deal, unravel
-from tilewright.ascend.expr import Const, Expr, align_up, maximum, minimum
+from tilewright.ascend.expr import Const, Expr, align_up, labelled, maximum, minimum
 from tilewright.ascend.isa.cube_dma import MAX_L1_PITCH, MAX_PITCH, fixpipe
 from tilewright.ascend.isa.fractals import FRACTAL_ROWS
 from tilewright.ascend.isa.mmad import ORDERED_FROM_FRACTALS, mmad
@@ -162,7 +162,7 @@ class _Kernel:
             self._bias = BiasFeed(
                 k, form.bias_dtype, l1["n"], l0["n"], form.slots.bias_l1, form.slots.bias_table
             )
-        self._sums_size = l0["m"] * l0["n"]
+        self._sums_size = labelled("sums_matrix", l0["m"] * l0["n"])
         self._sums = Ring(k, "sums", FLOAT32, l0["group"] * self._sums_size, Memory.L0C, form.slots.sums)
 
     def write(self) -> None:

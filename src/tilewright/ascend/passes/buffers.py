@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from tilewright.ascend.chips import Memory
-from tilewright.ascend.expr import Const, Expr, align_up, constant, maximum
+from tilewright.ascend.expr import Expr, align_up, constant, labelled, maximum
 from tilewright.ascend.program import Program
 from tilewright.ascend.tensors import Buffer
 
@@ -22,7 +22,7 @@ def assign_buffers(program: Program) -> Program:
         free[buffer.memory] = maximum(free[buffer.memory], end) if buffer.memory in free else end
     for buffer in program.buffers:
         if buffer not in addresses:
-            addresses[buffer] = free.get(buffer.memory, Const(0))
+            addresses[buffer] = labelled(f"{buffer.name}_address", free.get(buffer.memory, 0))
             free[buffer.memory] = addresses[buffer] + buffer.size_bytes
     return dataclasses.replace(program, addresses=addresses, placed_by_hand=frozenset(program.addresses))
 

@@ -382,7 +382,7 @@ class VectorFunction:
         if isinstance(expr, Const):
             return expr
         if expr.key not in self._parameters:
-            name = expr.name if isinstance(expr, Var) else f"arg{len(self._parameters)}"
+            name = expr.name if isinstance(expr, Var) else expr.label or f"arg{len(self._parameters)}"
             self._parameters[expr.key] = Var(self._claim(name), expr.is_float), expr
         return self._parameters[expr.key][0]
 
