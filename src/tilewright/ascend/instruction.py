@@ -202,6 +202,10 @@ class Instruction:
         return [tensor for name in (by_field if fields is None else fields) for tensor in by_field[name]]
 
     @functools.cached_property
+    def storages(self) -> frozenset[Storage]:
+        return frozenset(tensor.storage for tensor in self.tensors())
+
+    @functools.cached_property
     def _tensors_by_field(self) -> dict[str, list[Tensor]]:
         names = [field.name for field in dataclasses.fields(self)]
         return {name: [each for each in self.operands([name]) if isinstance(each, Tensor)] for name in names}

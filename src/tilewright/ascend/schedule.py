@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tilewright.ascend.chips import Chip
@@ -15,6 +15,8 @@ from tilewright.core.backend import Options, Schedule
 from tilewright.core.mapreduce import MapReduce
 from tilewright.core.matmul import Matmul
 from tilewright.core.program import Program, Work
+
+_TEMPLATES: dict[type, Collection[str]] = {Matmul: MATMUL_TEMPLATES, MapReduce: FUSED_TEMPLATES}
 
 
 def plan_staged(
@@ -33,14 +35,9 @@ def plan_staged(
             is_added = type(each.work) is not type(step.work)
             staged.append((each, REPACKING if is_added else reasons.get(index)))
     program.steps = [step for step, _ in staged]
-    family = (
-        Matmul
-        if options.template in MATMUL_TEMPLATES
-        else MapReduce
-        if options.template in FUSED_TEMPLATES
-        else object
-    )
-    own = [index for index, step in enumerate(program.steps) if isinstance(step.work, family)]
+    own = [
+        i for i, step in enumerate(program.steps) if options.template in _TEMPLATES.get(type(step.work), ())
+    ]
     forced = own[-1] if own else len(staged) - 1
     kernels = []
     for index, (step, reason) in enumerate(staged):

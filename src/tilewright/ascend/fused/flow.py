@@ -185,7 +185,9 @@ class Flow:
     def held(self, node: Node) -> Node:
         return node.args[0] if self.in_registers and node.op is Prim.SPREAD else node
 
-    def ancestry(self, roots: Iterable[Node], is_given: Callable[[Node], bool]) -> list[Node]:
+    def ancestry(
+        self, roots: Iterable[Node], is_given: Callable[[Node], bool] = lambda _: False
+    ) -> list[Node]:
         """The roots and all that they depend on, in order. Given nodes are listed but not looked behind."""
         found, pending = set(), list(roots)
         while pending:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tilewright.ascend.builder import Builder
@@ -41,11 +41,21 @@ class Recipe(NamedTuple):
     """Whether a row has so many chunks that their sum is taken in two levels, to keep its accuracy."""
 
 
-class Built(NamedTuple):
-    program: Program
-    guards: list[str]
-    """The kinds of refresh in use."""
-    functions: list[Sequence[Node]]
+class Built:
+    """A kernel. Many are built only to learn that their buffers do not fit, and are never synchronised."""
+
+    def __init__(self, lowering: Lowering, recipe: Recipe, chip: Chip) -> None:
+        with Builder(f"fused_{recipe.template}", chip) as self._k:
+            kernel = _Kernel(self._k, lowering, recipe)
+            kernel.emit()
+        self.unsynchronised = self._k.build(sync=False)
+        self.guards = list(dict.fromkeys(kernel.guards))
+        """The kinds of refresh in use."""
+        self.functions = kernel.values.functions
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return self._k.build()
 
 
 def lane_unit(flow: Flow) -> int:
@@ -53,13 +63,6 @@ def lane_unit(flow: Flow) -> int:
     return BLOCK_BYTES // min(
         (node.dtype.itemsize for node in flow.nodes if Form.LANES in node.form), default=4
     )
-
-
-def build(lowering: Lowering, recipe: Recipe, chip: Chip) -> Built:
-    with Builder(f"fused_{recipe.template}", chip) as k:
-        kernel = _Kernel(k, lowering, recipe)
-        kernel.emit()
-    return Built(k.build(), list(dict.fromkeys(kernel.guards)), kernel.values.functions)
 
 
 class _Kernel:
@@ -92,7 +95,7 @@ class _Kernel:
             if node.op is Prim.PARAMETER:
                 self.values.places[node] = k.param(node.detail, float)
         self.stores = {node: self.ports[slot] for slot, node in enumerate(lowering.stores)}
-        self.needed = self.flow.ancestry(self.stores, lambda node: False)
+        self.needed = self.flow.ancestry(self.stores)
         self.cached = [node for node in lowering.cached if node in self.needed]
         self.refreshed: set[Node] = set()
         """The cached nodes that an earlier sweep has produced."""
@@ -119,15 +122,13 @@ class _Kernel:
         for node in self.needed:
             is_load = node.op is Prim.LOAD and bool(node.form)
             parts: Scalar = 1
-            once = node.is_streamed and not is_split and not self._moving_coordinates([node])
             if node in self.cached:
-                name, slots = "cache", 1 if once or (is_split and node.is_streamed) else 2
-                parts = self.chunks if is_split and node.is_streamed else parts
+                name, slots = "cache", 1 if self._never_changes(node) else 2
+                if is_split and node.is_streamed:
+                    slots, parts = 1, self.chunks
             elif is_load:
-                name, slots = (
-                    f"{self.ports[node.detail].operand.name}_tile",
-                    1 if once and node not in uncached else 2,
-                )
+                name = f"{self.ports[node.detail].operand.name}_tile"
+                slots = 1 if node not in uncached and self._never_changes(node) else 2
             elif node in self.stores:
                 name, slots = f"{self.stores[node].operand.name}_tile", 2
             else:
@@ -140,6 +141,10 @@ class _Kernel:
                     duplicate(buffer.slot(slot), 0, self.values.elems(node) * parts)
         return buffers
 
+    def _never_changes(self, node: Node) -> bool:
+        """Whether a core produces a cached node, or what only such a node reads, just once."""
+        return node.is_streamed and self.recipe.template != "split" and not self._moving_coordinates([node])
+
     @property
     def _deals_chunks(self) -> bool:
         return self.recipe.template == "map" and self.recipe.splits_swept
@@ -147,7 +152,7 @@ class _Kernel:
     def _moving_coordinates(self, nodes: Iterable[Node]) -> int:
         """How many of a tile's coordinates, from the slowest, it takes to tell when the nodes change."""
         outer = len(self.kept) - 1
-        loads = [n for n in self.flow.ancestry(nodes, lambda node: False) if n.op is Prim.LOAD]
+        loads = [n for n in self.flow.ancestry(nodes) if n.op is Prim.LOAD]
         strides = [self.ports[load.detail].operand.strides for load in loads]
         if self._deals_chunks:
             return outer + 1

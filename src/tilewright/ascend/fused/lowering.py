@@ -128,11 +128,9 @@ class Lowering:
         return flow.apply(_PRIMITIVES[op], *args) if op in _PRIMITIVES else _FORMULAS[op](*args)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:
-        return (
-            self.flow.convert(self.flow.convert(node, dtype), FLOAT32)
-            if dtype in (FLOAT16, BFLOAT16)
-            else node
-        )
+        if dtype not in (FLOAT16, BFLOAT16):
+            return node
+        return self.flow.convert(self.flow.convert(node, dtype), FLOAT32)
 
     def _loaded(self, slot: int) -> Node:
         flow, operand = self.flow, self.flow.geometry.operands[slot]
@@ -170,11 +168,8 @@ class Lowering:
         """Only a product with no other use is left unrounded, so that all uses see one number."""
         for product, addend in (terms, terms[::-1]):
             node = self.values[product]
-            if (
-                self._work.body[product].op is Op.MULTIPLY
-                and self._uses[product] == 1
-                and node.op is Prim.MUL
-            ):
+            is_product = self._work.body[product].op is Op.MULTIPLY and node.op is Prim.MUL
+            if is_product and self._uses[product] == 1:
                 return self.flow.apply(Prim.MUL_ADD, *node.args, self.values[addend])
         return None
 

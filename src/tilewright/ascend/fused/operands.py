@@ -46,11 +46,8 @@ def place(geometry: Geometry, slot: int) -> Placement:
 def bypasses_l2(geometry: Geometry, operand: Operand, chip: Chip) -> bool:
     """Whether to leave L2 to the stores, given that the kernel reads each tile of the operand once."""
     elements = geometry.work.rows * geometry.work.row_elems
-    large = [
-        o
-        for o in geometry.operands
-        if all(s or a.extent == 1 for s, a in zip(o.strides, geometry.axes, strict=True))
-    ]
+    long_axes = [position for position, axis in enumerate(geometry.axes) if axis.extent > 1]
+    large = [each for each in geometry.operands if all(each.strides[position] for position in long_axes)]
     return (
         operand in large
         and not operand.is_stored
@@ -83,10 +80,7 @@ class Port:
         operand, item_bytes = self.operand, self.operand.dtype.itemsize
         ends = (self._at(corner), buffer) if operand.is_stored else (buffer, self._at(corner))
         if operand.form is not Form.FULL or self._is_one_run:
-            count = (tile.lines if Form.LINES in operand.form else 1) * (
-                tile.lanes if Form.LANES in operand.form else 1
-            )
-            data_copy_pad(*ends, count * item_bytes)
+            data_copy_pad(*ends, tile._replace(width=tile.lanes).elems(operand.form) * item_bytes)
             return
         block_elems = BLOCK_BYTES // item_bytes
         gm_gap = (self._line_stride - tile.lanes) * item_bytes

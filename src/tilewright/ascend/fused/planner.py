@@ -31,6 +31,8 @@ TEMPLATES = {
     "split": "rows are streamed through UB in chunks, once for each sweep",
 }
 _ESTIMATE_MARGIN = 1.05
+_NO_TEMPLATE = (ArgumentError, UnsupportedError)
+"""What `choose_template` raises if the forced template is not eligible, and if none is."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,8 @@ class _Limits:
 
     def check_merge(self, work: MapReduce, survivor: int, duplicate: int) -> None:
         """A register does not outlive its VF, nor a buffer of the chunk loop that loop."""
-        if (self.is_split or not self.to_registers) and not _sweeps_of(work, survivor) & _sweeps_of(
-            work, duplicate
-        ):
+        sweeps_are_apart = self.is_split or not self.to_registers
+        if sweeps_are_apart and _sweeps_of(work, survivor).isdisjoint(_sweeps_of(work, duplicate)):
             raise Ineligible("the broadcasts are needed in different sweeps")
 
     def check_cache(self, work: MapReduce, values: tuple[int, ...]) -> None:
@@ -88,22 +89,25 @@ def plan_map_reduce(work: MapReduce, chip: Chip, options: Options) -> AscendKern
     geometry = geometry_of(work, chip)
     to_registers = "" if chip.has_vector_registers else f"{chip} has no VFs"
     limits = _Limits(chip, "", "disabled" if "vf_fusion" in options.disable else to_registers)
+    return _kernel(geometry, _fastest(_with_and_without_vfs(geometry, limits, options)))
+
+
+def _with_and_without_vfs(geometry: Geometry, limits: _Limits, options: Options) -> list[_Variant]:
+    def plain(objection: str) -> list[_Variant]:
+        return _with_and_without_cache(geometry, replace(limits, to_registers=objection), options)
+
     if limits.to_registers:
-        return _kernel(geometry, _fastest(_variants(geometry, limits, options)))
+        return plain(limits.to_registers)
     try:
-        variants = _variants(geometry, limits, options)
+        variants = _with_and_without_cache(geometry, limits, options)
     except RegisterError:
-        variants = _variants(
-            geometry, replace(limits, to_registers="a VF would run out of registers"), options
-        )
-    except (ArgumentError, UnsupportedError):
-        variants = _variants(geometry, replace(limits, to_registers="its buffers do not fit in UB"), options)
-    else:
-        if _plain_may_win(geometry, variants[0]):
-            plain = replace(limits, to_registers="plain calls are faster in the model")
-            with contextlib.suppress(ArgumentError, UnsupportedError):
-                variants += _variants(geometry, plain, options)
-    return _kernel(geometry, _fastest(variants))
+        return plain("a VF would run out of registers")
+    except _NO_TEMPLATE:
+        return plain("its buffers do not fit in UB")
+    if _plain_may_win(geometry, variants[0]):
+        with contextlib.suppress(*_NO_TEMPLATE):
+            variants += plain("plain calls are faster in the model")
+    return variants
 
 
 def _plain_may_win(geometry: Geometry, variant: _Variant) -> bool:
@@ -112,17 +116,17 @@ def _plain_may_win(geometry: Geometry, variant: _Variant) -> bool:
     return (geometry.lines > 1 and geometry.lanes < LANES) or sum(map(len, functions)) < 2 * len(functions)
 
 
-def _variants(geometry: Geometry, limits: _Limits, options: Options) -> list[_Variant]:
-    """With input_cache if that applies, and without."""
-    uncached = replace(limits, to_cache="it gains nothing in the model")
+def _with_and_without_cache(geometry: Geometry, limits: _Limits, options: Options) -> list[_Variant]:
+    def uncached(objection: str) -> _Variant:
+        return _plan_variant(geometry, replace(limits, to_cache=objection), options)
+
     try:
-        cached = _plan_variant(geometry, limits, options)
-    except (ArgumentError, UnsupportedError):
-        return [_plan_variant(geometry, replace(limits, to_cache="its buffers do not fit in UB"), options)]
-    variants = [cached]
-    if cached.tiled.built.guards:
-        with contextlib.suppress(ArgumentError, UnsupportedError):
-            variants.append(_plan_variant(geometry, uncached, options))
+        variants = [_plan_variant(geometry, limits, options)]
+    except _NO_TEMPLATE:
+        return [uncached("its buffers do not fit in UB")]
+    if variants[0].tiled.built.guards:
+        with contextlib.suppress(*_NO_TEMPLATE):
+            variants.append(uncached("it gains nothing in the model"))
     return variants
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.expr import evaluate
 from tilewright.ascend.fused.flow import Prim
-from tilewright.ascend.fused.kernel import Built, Recipe, build, lane_unit
+from tilewright.ascend.fused.kernel import Built, Recipe, lane_unit
 from tilewright.ascend.fused.lowering import ROW_LENGTH, Lowering
 from tilewright.ascend.fused.operands import place
 from tilewright.ascend.fused.tiles import UNROLL, Style
@@ -60,7 +60,7 @@ class Search:
         in_registers = lowering.flow.in_registers
         self._max_lines = MAX_ROWS if in_registers else MAX_REPEATS
         self._max_lanes = chip.ub_bytes if in_registers else MAX_REPEATS * LANES // _CHUNK_UNIT * _CHUNK_UNIT
-        self._build = functools.cache(lambda recipe: build(lowering, recipe, chip))
+        self._build = functools.cache(lambda recipe: Built(lowering, recipe, chip))
 
     def best(self) -> Tiled:
         """Starting a core takes time, so a small launch may do better with fewer."""
@@ -151,7 +151,7 @@ class Search:
         }
         for slot in range(len(geometry.operands)):
             values |= place(geometry, slot).tiling
-        return {param.name: values[param.name] for param in built.program.params}
+        return {param.name: values[param.name] for param in built.unsynchronised.params}
 
     def _excess(self, shape: Shape) -> float:
         """By what factor a tile is too large."""
@@ -162,8 +162,8 @@ class Search:
 
     def _buffer_bytes(self, shape: Shape) -> dict[str, int]:
         built = self._build(self._recipe(shape))
-        tiling = self._tiling(shape, built)
-        return {buffer.name: int(evaluate(buffer.size_bytes, tiling)) for buffer in built.program.buffers}
+        tiling, buffers = self._tiling(shape, built), built.unsynchronised.buffers
+        return {buffer.name: int(evaluate(buffer.size_bytes, tiling)) for buffer in buffers}
 
     def _why_too_large(self, shape: Shape) -> str:
         tile, buffer_bytes = f"the smallest tile, {shape.kept} x {shape.swept},", self._buffer_bytes(shape)

@@ -77,10 +77,8 @@ class Values:
         outer, self._pinned, lent = self._pinned, set(self.places), list(self._free)
         yield
         self._forget(set(self.places))
-        self._pinned, self._free = (
-            outer,
-            [spare for spare in self._free if not spare.is_lent or spare in lent],
-        )
+        self._pinned = outer
+        self._free = [spare for spare in self._free if not spare.is_lent or spare in lent]
 
     def load_all(self, roots: Collection[Node], besides: Collection[Node] = ()) -> None:
         """Start the loads that the roots need, apart from those behind `besides`."""
@@ -155,7 +153,7 @@ class Values:
         """Give a node a place of its own. Until it is computed, plain calls may use that as a temporary."""
         self.homes[node] = home
         if not self._flow.in_registers and node.form is Form.FULL:
-            before = set(self._flow.ancestry([node], lambda _: False))
+            before = set(self._flow.ancestry([node]))
             outlive = {arg for user in self._flow.nodes if user not in before for arg in user.args}
             self._free.append(_Spare(_kind(node), home, before - outlive - {node}, is_lent=True))
 

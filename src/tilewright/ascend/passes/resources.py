@@ -31,6 +31,8 @@ class Resource:
     """How many parts are guarded separately; 1 guards all slots of its buffers together."""
 
     def slots_of(self, instruction: Instruction, fields: tuple[str, ...] | None = None) -> list[Expr]:
+        if self.buffers.isdisjoint(instruction.storages):  # as for most pairs, in a long kernel
+            return []
         tensors = [tensor for tensor in instruction.tensors(fields) if tensor.storage in self.buffers]
         return [tensor.slot_index if self.slots > 1 else Const(0) for tensor in tensors]
 
@@ -50,7 +52,8 @@ class Resource:
 
     def made_safe(self, body: Body) -> Resource:
         """Guard the slots together if an instruction names two, which might be one and be taken twice."""
-        if any(len({slot.key for slot in self.slots_of(each)}) > 1 for each in instructions(body)):
+        named = ({slot.key for slot in self.slots_of(each)} for each in instructions(body))
+        if self.slots > 1 and any(len(slots) > 1 for slots in named):
             return Resource(self.buffers, 1)
         return self
 
