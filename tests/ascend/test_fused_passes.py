@@ -120,6 +120,12 @@ def functions_of(plan):
     return [list(call.definitions(Speller()))[-1] for call in calls]
 
 
+def test_a_short_line_that_all_share_stays_in_registers():
+    plan = planned(lambda x, g: np.abs(x * g) + 1, WITH_VFS, (100, 128), (128,), disable="input_cache")
+    before_loop, _, in_loop = functions_of(plan)[0].partition("for (")
+    assert (before_loop.count("LoadAlign"), in_loop.count("LoadAlign")) == (2, 2)
+
+
 def broadcasts(plan):
     names = [each.name for each in instructions(program_of(plan).body)]
     return names.count("Brcb") + sum(text.count("DIST_BRC_B32") for text in functions_of(plan))

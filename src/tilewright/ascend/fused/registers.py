@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from tilewright.ascend.expr import Scalar, ceil_div, labelled, maximum
+from tilewright.ascend.expr import Scalar, ceil_div, constant, labelled, maximum
 from tilewright.ascend.fused.flow import Node, Prim
 from tilewright.ascend.fused.geometry import Form
 from tilewright.ascend.fused.tiles import UNROLL, Places, Style, Tile, immediate, is_bit_pattern, tensor
@@ -106,8 +106,8 @@ class _Body:
         self._group = [node for node in group if node.op is not Prim.REDUCE]
         self._args = [arg for node in group for arg in node.args]
         self._outputs = outputs
-        self._shared: dict[int, dict[Node, Register]] = {}
-        """By lane, the registers of what all lines share."""
+        self._shared: dict[float | None, dict[Node, Register]] = {}
+        """By constant lane, the registers of what all lines share."""
         self._invariant = {
             node: v.duplicate_bits(node.detail)
             if is_bit_pattern(node)
@@ -183,7 +183,7 @@ class _Body:
         self, start: Scalar, lane: Scalar, mask: Mask | None, reductions: Sequence[Node] = ()
     ) -> list[Register]:
         """Compute and store one register of each node, and return what the reductions take."""
-        v, known = self._v, self._invariant | (self._shared.get(lane, {}) if isinstance(lane, int) else {})
+        v, known = self._v, self._invariant | self._shared.get(constant(lane), {})
 
         def at(place: Tensor, form: Form) -> Tensor:
             return place[start + lane if form is Form.FULL else lane]
