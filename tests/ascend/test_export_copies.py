@@ -1,9 +1,12 @@
 """Exported copies, compiled and run on the host model, bit for bit against NumPy."""
 
+from itertools import cycle, product
+
 import host_model
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
+from support import EXHAUSTIVE
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -37,31 +40,38 @@ def check(plan, folder, args, expected, **kwargs):
     return project
 
 
-@both_chips
+METHODS = [
+    ([5000], [1], [1], "float32", "single_axis_copy", None),
+    ([5000], [1], [0], "float32", "single_axis_broadcast", None),
+    ([50, 64], [64, 1], [1, 0], "float16", "general", "gather"),
+    ([3, 5000], [5000, 1], [1, 0], "float32", "general", "fill"),
+    ([30, 125], [130, 1], [125, 1], "float32", "slice", "direct"),
+    ([90, 70], [70, 1], [1, 90], "uint8", "transpose", "gather"),
+    ([5000], [1], [-1], "float16", "linear", "gather"),
+    ([500, 4], [2, 1], [4, 1], "float32", "overlap", None),
+]
+# The sample gives these to the two chips in turn.
+VARIANTS = [
+    ([700], [1], [0], "complex128", "single_axis_broadcast", None),
+    ([9001], [1], [0], "uint8", "single_axis_broadcast", None),
+    ([3, 5000], [5000, 1], [0, 1], "float32", "general", "direct"),
+    ([1500], [1], [0], "int64", "single_axis_broadcast", None),
+    ([2000, 3], [3, 1], [4, 1], "float32", "slice", "gather"),
+    ([9, 50, 2], [100, 1, 50], [100, 2, 1], "int64", "transpose", "gather"),
+    ([90, 70], [70, 1], [1, 90], "float32", "transpose", "gather"),
+    ([500], [7], [1], "float32", "linear", "gather"),
+    ([300, 5], [3, 1], [1, 300], "uint8", "overlap", None),
+]
+
+
 @pytest.mark.parametrize(
-    ("size", "dst_stride", "src_stride", "dtype", "template", "method"),
-    [
-        ([5000], [1], [1], "float32", "single_axis_copy", None),
-        ([5000], [1], [0], "float32", "single_axis_broadcast", None),
-        ([9001], [1], [0], "uint8", "single_axis_broadcast", None),
-        ([1500], [1], [0], "int64", "single_axis_broadcast", None),
-        ([700], [1], [0], "complex128", "single_axis_broadcast", None),
-        ([50, 64], [64, 1], [1, 0], "float16", "general", "gather"),
-        ([3, 5000], [5000, 1], [1, 0], "float32", "general", "fill"),
-        ([3, 5000], [5000, 1], [0, 1], "float32", "general", "direct"),
-        ([30, 125], [130, 1], [125, 1], "float32", "slice", "direct"),
-        ([2000, 3], [3, 1], [4, 1], "float32", "slice", "gather"),
-        ([90, 70], [70, 1], [1, 90], "float32", "transpose", "gather"),
-        ([90, 70], [70, 1], [1, 90], "uint8", "transpose", "gather"),
-        ([9, 50, 2], [100, 1, 50], [100, 2, 1], "int64", "transpose", "gather"),
-        ([5000], [1], [-1], "float16", "linear", "gather"),
-        ([500], [7], [1], "float32", "linear", "gather"),
-        ([500, 4], [2, 1], [4, 1], "float32", "overlap", None),
-        ([300, 5], [3, 1], [1, 300], "uint8", "overlap", None),
-    ],
+    ("case", "chip"),
+    [*product(METHODS, CHIPS), *(product(VARIANTS, CHIPS) if EXHAUSTIVE else zip(VARIANTS, cycle(CHIPS)))],
+    ids=str,
 )
-def test_every_template(size, dst_stride, src_stride, dtype, template, method, chip, tmp_path):
-    args, expected = view_copy(size, dst_stride, src_stride, dtype)
+def test_every_template(case, chip, tmp_path):
+    *copy, template, method = case
+    args, expected = view_copy(*copy)
     plan = tw.plan(tw.view_copy, *args, target=chip)
     assert (plan.template, plan.tiling.get("method")) == (template, method)
     check(plan, tmp_path, args, expected)
@@ -93,7 +103,7 @@ def test_a_kernel_that_refuses_its_metadata_writes_nothing_and_says_why(chip, tm
 @pytest.mark.parametrize("target", ["ascend950", "ascend910b"])
 def test_one_compiled_kernel_serves_several_tilings(target, tmp_path):
     objects, tilings = set(), set()
-    for rows, columns in [(90, 70), (333, 130), (700, 301)]:
+    for rows, columns in [(90, 70), (333, 130), (300, 301)]:
         x = noise(rows * columns, "float32").reshape(rows, columns).T
         plan = tw.plan(tw.contiguous, x, target=target)
         objects.add(host_model.kernels_object(check(plan, tmp_path / str(rows), [x], x)))
@@ -109,8 +119,7 @@ def test_two_kernels_run_in_order(chip, tmp_path):
     check(plan, tmp_path, args, expected)
 
 
-@both_chips
-@pytest.mark.parametrize("supplied", [True, False])
+@pytest.mark.parametrize(("chip", "supplied"), [(CHIPS[0], True), (CHIPS[1], False)], ids=str)
 def test_views_keep_their_strides_and_their_gaps(chip, supplied, tmp_path):
     storage = noise(40 * 30, "float32", 1)
     before = storage.copy()

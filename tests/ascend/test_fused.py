@@ -231,7 +231,7 @@ def test_huge_arguments_are_reduced_exactly(target):
 
 
 @on_small
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES[1:] if EXHAUSTIVE else [BFLOAT16], ids=str)
 def test_masks_go_in_and_out(chip, dtype):
     def masked(x, mask):
         weights = np.where(mask, np.exp(x), 0)

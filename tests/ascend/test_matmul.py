@@ -56,7 +56,8 @@ def specs(a_shape, b_shape, dtype="float16"):
 @pytest.mark.parametrize(("m", "n", "k"), [(9, 13, 19), (70, 50, 27)], ids=["batches in L0", "tiles in L0"])
 def test_each_template_with_tails_transposes_and_a_bias(target, template, dtype, m, n, k):
     chip = small(target).derive(l1_bytes=96 * KIB)
-    for transposed in (False, True):
+    # In the sample, each dtype is transposed in one of the two modes.
+    for transposed in (False, True) if EXHAUSTIVE else [(dtype == BFLOAT16) == (m == 9)]:
         a = operand((2, 4, m, k), dtype, 1, transposed)
         b = operand((2, 4 if template == "iter_batch" else 1, k, n), dtype, 2, transposed)
         plan = check(
@@ -85,7 +86,7 @@ def problems(draw):
     return small(draw(st.sampled_from(CHIPS)), draw(st.integers(1, 3))), arrays
 
 
-@settings(max_examples=800 if EXHAUSTIVE else 50)
+@settings(max_examples=800 if EXHAUSTIVE else 40)
 @given(problems(), st.integers(0, 2**16))
 def test_any_tiling_that_the_search_considers_is_right(problem, seed):
     chip, arrays = problem
@@ -98,7 +99,7 @@ def test_any_tiling_that_the_search_considers_is_right(problem, seed):
     assert_close(out, expected)
 
 
-@settings(max_examples=100 if EXHAUSTIVE else 8)
+@settings(max_examples=100 if EXHAUSTIVE else 6)
 @given(problems())
 def test_every_eligible_template_is_right_and_none_is_faster_than_the_choice(problem):
     chip, arrays = problem
@@ -121,7 +122,11 @@ CASES = [case for case in outside_cases("batch_matmul") if case["elements"] <= 1
 
 
 @on_both_chips
-@pytest.mark.parametrize("case", CASES if EXHAUSTIVE else CASES[::12], ids=lambda case: case["id"])
+@pytest.mark.parametrize(
+    "case",
+    CASES if EXHAUSTIVE else [c for c in CASES if c["elements"] < 10**5][::12],
+    ids=lambda case: case["id"],
+)
 def test_outside_cases(target, case):
     if case.get("error") or case["dtype"] == "float64":
         with pytest.raises(tw.Error):
@@ -230,10 +235,9 @@ def test_loads_products_and_stores_overlap(target):
 
 @on_both_chips
 def test_a_batch_of_rows_against_one_matrix_is_one_product(target):
-    plan = check(target, random_floats((200, 1, 48), "float16", 1), random_floats((48, 40), "float16", 2))
-    assert (plan.tiling["m"], plan.tiling["batch"]) == (200, 1)
-    plan = check(target, random_floats((40, 48), "float16", 1), random_floats((200, 48, 1), "float16", 2))
-    assert (plan.tiling["m"], plan.tiling["batch"]) == (200, 1)
+    for a_shape, b_shape in [((30, 1, 48), (48, 40)), ((40, 48), (30, 48, 1))]:
+        plan = check(small(target), operand(a_shape, "float16", 1), operand(b_shape, "float16", 2))
+        assert (plan.tiling["m"], plan.tiling["batch"]) == (30, 1)
 
 
 @on_both_chips

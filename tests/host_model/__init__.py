@@ -21,6 +21,7 @@ FLAGS = [
     *("-std=c++17", "-Wall", "-Werror", "-Wno-unused-variable", "-ffp-contract=off"),
     *("-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{HERE / 'include'}"),
 ]
+LINKER = ["-fuse-ld=gold"] if shutil.which("ld.gold") else []  # twice as fast, and every test links
 
 
 def compiler(*arguments, text):
@@ -73,7 +74,7 @@ def build(project):
         _compile(_including(sorted(HERE.glob("*.cpp"))), "-Og"),
     ]
     host = _including([*project.glob("*_launch.cpp"), project / "main.cpp"])
-    compiler(*FLAGS, *objects, "-o", project / "check", "-x", "c++", text=host)
+    compiler(*FLAGS, *LINKER, *objects, "-o", project / "check", "-x", "c++", text=host)
 
 
 def run(project, *, loads_first=False):
