@@ -40,10 +40,11 @@ Body = tuple[Instruction, ...]
 class MapReduce:
     """For each row (an index of `kept`), evaluate `body` along the row (every index of `swept`).
 
-    Every reduction is over all the swept axes. Without reductions, they are just the innermost axis.
-    Axes are merged, slowest first, and have a byte stride for each operand; none is empty, and either
-    list may be. Operand i < len(stores) receives the value stores[i]: once per element if that is an
-    ELEMENT value, else once per row. The other operands are loaded.
+    Every reduction is over all the swept axes. Without reductions, they are the innermost axis, or
+    those of a statistic that an earlier kernel computed. Axes are merged, slowest first, and have a byte
+    stride for each operand; none is empty, and either list may be. Operand i < len(stores) receives the
+    value stores[i]: once per element if that is an ELEMENT value, else once per row. The other operands
+    are loaded.
 
     Elements are stored only in the last sweep along a row, and only after all the loads of the same
     position, which is what lets a kernel run in place.
