@@ -29,14 +29,14 @@ class Columns:
 
 
 class _Tile(NamedTuple):
-    """Elements `start` to `stop` of a run, in `lanes` rows from `row` on, or in `count` if that is fewer."""
+    """Elements `start` to `stop` of a run, in `lanes` rows from `row` on, or only in `live_lanes`."""
 
     run: Run
     start: Value
     stop: Value
     row: Value
     lanes: int
-    count: Value | None = None
+    live_lanes: Value | None = None
 
 
 class _ColumnsEmitter(Emitter):
