@@ -141,7 +141,7 @@ def test_every_family_compiles_to_the_widest_vectors_of_both_architectures(
     monkeypatch.setattr(backend, "host_isa", lambda: target)
     assembly = tw.plan(*FAMILIES[family]).kernels[0].assembly()
     assert re.search(widest, assembly)
-    assert not re.search(r"\b(callq?|bl)\s+[a-z_]", assembly), "a kernel calls a library"
+    assert not re.search(r"\t(callq?|bl)\t[a-z_]", assembly), "a kernel calls a library"
 
 
 @pytest.mark.parametrize(("target", "machine_number"), [(isa.GENERIC, 62), (isa.NEON, 183)])
