@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Neighbouring tests share costly set-up, and work stealing keeps them in one process.
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The tests that run again under each narrower instruction set.
 ISA_TESTS := tests/cpu/copy tests/cpu/matmul tests/cpu/fused tests/graph/test_tracing.py
@@ -12,10 +14,10 @@ demo: $(VENV)/installed-base
 	$(BIN)/tilewright demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(PYTEST)
 	@set -e; for isa in $$($(BIN)/python -c '$(NARROWER_ISAS)'); do \
 		echo "TILEWRIGHT_ISA=$$isa"; \
-		TILEWRIGHT_ISA=$$isa $(BIN)/pytest -q -n auto --maxprocesses 8 $(ISA_TESTS); \
+		TILEWRIGHT_ISA=$$isa $(PYTEST) $(ISA_TESTS); \
 	done
 
 lint: $(VENV)/installed-dev
