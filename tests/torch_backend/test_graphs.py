@@ -65,6 +65,19 @@ def test_other_operators_run_in_pytorch_and_are_reported(compiled):
     assert report.time_us is None
 
 
+def test_the_printed_report_keeps_to_the_most_launched_kernels(compiled):
+    function = compiled(lambda x: x * 2, dynamic=True)
+    with record() as report:
+        for length in [*range(2, 42), 41, 41]:
+            function(torch.ones(length))
+    assert len(report.kernels) == 40
+    _, _, first, *others, rest, _ = str(report).splitlines()
+    assert first.split()[0] == "3"
+    assert "[41]" in first
+    assert len(others) == 24
+    assert "and 15 more" in rest
+
+
 def test_arguments_that_no_kernel_takes_leave_only_their_operator_to_pytorch(compiled):
     def function(a):
         return (a + 1) @ a.T - 1

@@ -10,6 +10,9 @@ from typing import Any
 
 from tilewright.core.backend import Schedule
 
+# A growing KV cache gives every generated token kernels of its own, so a full list runs to hundreds.
+_MOST_ROWS = 25
+
 
 @dataclass
 class KernelRuns:
@@ -47,17 +50,33 @@ class Report:
     def __str__(self) -> str:
         launches = sum(runs.calls for runs in self.kernels)
         lines = [f"Tilewright ran {self.in_tilewright.total()} operators in {launches} launches"]
-        rows = [(str(runs.calls), runs.kernel.template, runs.work) for runs in self.kernels]
         if self.time_us is None:
-            lines += _table([("calls", "template", "work"), *rows])
+            lines += _most_launched(self.kernels)
         else:
             lines[0] += f", {self.time_us:.1f} us (modelled)"
-            times = ("" if runs.time_us is None else f"{runs.time_us:.2f}" for runs in self.kernels)
-            timed = [(calls, time, *rest) for (calls, *rest), time in zip(rows, times, strict=True)]
-            lines += _table([("calls", "modelled us each", "template", "work"), *timed])
+            lines += _timed(self.kernels)
         lines.append(f"PyTorch ran {self.in_pytorch.total()} operators")
         left = [(str(calls), *why) for why, calls in self.in_pytorch.most_common()]
         return "\n".join(lines + _table([("calls", "operator", "reason"), *left]))
+
+
+def _most_launched(kernels: Sequence[KernelRuns]) -> list[str]:
+    launches: Counter[tuple[str, str]] = Counter()
+    for runs in kernels:
+        launches[runs.kernel.template, runs.work] += runs.calls
+    rows = [(str(calls), *kind) for kind, calls in launches.most_common(_MOST_ROWS)]
+    lines = _table([("calls", "template", "work"), *rows])
+    if len(launches) > len(rows):
+        lines.append(f"  and {len(launches) - len(rows)} more; `.kernels` has them all")
+    return lines
+
+
+def _timed(kernels: Sequence[KernelRuns]) -> list[str]:
+    rows = [("calls", "modelled us each", "template", "work")]
+    for runs in kernels:
+        time = "" if runs.time_us is None else f"{runs.time_us:.2f}"
+        rows.append((str(runs.calls), time, runs.kernel.template, runs.work))
+    return _table(rows)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
