@@ -89,8 +89,9 @@ def _like_calls(node: fx.Node) -> list[fx.Node]:
     def arguments(call: fx.Node) -> str:
         return repr(fx.map_arg((call.args, call.kwargs), lambda source: source.meta["val"]))
 
+    wanted = arguments(node)
     calls = node.graph.find_nodes(op="call_function", target=node.target)
-    return [call for call in calls if arguments(call) == arguments(node)]
+    return [call for call in calls if arguments(call) == wanted]
 
 
 def _apply(trace: Trace, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
