@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import SEED
 
 # The suite never touches the user's own kernel cache. Parallel test workers inherit this one.
 if "TILEWRIGHT_CACHE_DIR" not in os.environ:
@@ -10,9 +11,38 @@ if "TILEWRIGHT_CACHE_DIR" not in os.environ:
     os.environ["TILEWRIGHT_CACHE_DIR"] = _cache.name
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=False, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    config.option.hypothesis_seed = SEED
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"TILEWRIGHT_SEED={SEED} repeats this sample of cases.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbidding_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbidding_skips((yield))
+
+
+def _forbidding_skips(report):
+    """CI installs every tool, so it skips only a test that does not apply: "only on Linux", or no cases."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not reason.startswith(("only ", "got empty parameter set")):
+            report.outcome = "failed"
+            report.longrepr = f"Skipped in CI: {reason}. Install what the test lacks in .ci/run."
+    return report
 
 
 @pytest.fixture

@@ -1,20 +1,42 @@
-"""What tests of every layer share: the tolerance, outside cases, fenced memory and fresh processes."""
+"""What tests of every layer share: the tolerance, samples, outside cases, fenced memory, new processes."""
 
 import ctypes
 import json
 import mmap
 import os
+import random
+import shutil
 import subprocess
 import sys
 import textwrap
+from itertools import pairwise
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 EXHAUSTIVE = os.environ.get("TILEWRIGHT_EXHAUSTIVE") == "1"
+SEED = int(os.environ.get("TILEWRIGHT_SEED") or 0)
+
+exhaustive_only = pytest.mark.skipif(not EXHAUSTIVE, reason="only with TILEWRIGHT_EXHAUSTIVE=1")
+
+
+def sample(cases, count):
+    """All `cases` in an exhaustive run. Otherwise SEED picks one from each of `count` equal stretches."""
+    cases = list(cases)
+    if EXHAUSTIVE or len(cases) <= count:
+        return cases
+    generator = random.Random(SEED)
+    bounds = (len(cases) * n // count for n in range(count + 1))
+    return [generator.choice(cases[start:stop]) for start, stop in pairwise(bounds)]
+
+
+def tool(*names):
+    """The path of the first of these programs that is installed. Without one the test skips, or fails CI."""
+    return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"needs {names[0]}")
 
 
 def assert_close(actual, expected):

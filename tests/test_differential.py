@@ -20,7 +20,7 @@ from functools import partial
 import numpy as np
 import pytest
 from copy_support import after_serial_copy, random_bytes, span, view_of
-from support import BFLOAT16, assert_close
+from support import BFLOAT16, SEED, assert_close
 
 import tilewright as tw
 
@@ -394,7 +394,8 @@ def run_case(seed, target):
 
 @pytest.mark.parametrize(("target", "rounds"), [("cpu", 2), ("ascend950", 1), ("ascend910b", 1)])
 def test_a_sample_agrees_with_numpy(target, rounds):
-    outcomes = Counter(run_case(seed, target) for seed in range(rounds * len(CASES)))
+    count = rounds * len(CASES)
+    outcomes = Counter(run_case(seed, target) for seed in range(SEED * count, (SEED + 1) * count))
     assert outcomes["refused"] < outcomes.total() / 4
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
-from support import EXHAUSTIVE, outside_cases
+from support import EXHAUSTIVE, outside_cases, sample
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -33,9 +33,9 @@ def assert_same_bits(actual, expected):
     assert actual.tobytes() == expected.tobytes()
 
 
-def sample(table):
+def on_outside_cases(table):
     rows = [row for row in outside_cases(table) if row["elements"] <= 10**6]
-    return pytest.mark.parametrize("row", rows if EXHAUSTIVE else rows[::16], ids=lambda row: row["id"])
+    return pytest.mark.parametrize("row", sample(rows, 12), ids=lambda row: row["id"])
 
 
 @dataclasses.dataclass
@@ -140,7 +140,7 @@ def test_random_broadcasts(data, target, dtype, template):
 
 
 @both_chips
-@sample("broadcast_to")
+@on_outside_cases("broadcast_to")
 def test_outside_broadcasts(row, target):
     x = noise(row["x_shape"], row["dtype"])
     if row.get("error"):
@@ -154,7 +154,7 @@ def test_outside_broadcasts(row, target):
 
 @both_chips
 @pytest.mark.parametrize("device_metadata", [False, True])
-@sample("view_copy")
+@on_outside_cases("view_copy")
 def test_outside_view_copies(row, target, device_metadata):
     dst, src = (
         [row[f"{side}_{field}"] for field in ("stride", "offset", "storage")] for side in ("dst", "src")

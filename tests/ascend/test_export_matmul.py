@@ -3,7 +3,7 @@
 import host_model
 import numpy as np
 import pytest
-from support import BFLOAT16, EXHAUSTIVE, random_floats
+from support import BFLOAT16, random_floats, sample
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -36,7 +36,7 @@ def check(chip, folder, a, b, *bias, **options):
 @both_chips
 @pytest.mark.parametrize(
     ("case", "form"),
-    [(case, form) for case in CASES for form in FORMS] if EXHAUSTIVE else [*zip(CASES, FORMS, strict=True)],
+    [*zip(CASES, FORMS, strict=True), *sample(((case, form) for case in CASES for form in FORMS), 2)],
     ids=str,
 )
 def test_every_template_in_both_l0_modes(chip, case, form, tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, EXHAUSTIVE, assert_close, outside_cases, random_floats
+from support import BFLOAT16, EXHAUSTIVE, assert_close, outside_cases, random_floats, sample
 
 import tilewright as tw
 from examples import ascend_layer_norm
@@ -74,9 +74,7 @@ ACCEPTANCE = list(
 
 
 @on_small
-@pytest.mark.parametrize(
-    ("columns", "dtype", "has_weight", "has_bias", "disable"), ACCEPTANCE[:: 1 if EXHAUSTIVE else 71]
-)
+@pytest.mark.parametrize(("columns", "dtype", "has_weight", "has_bias", "disable"), sample(ACCEPTANCE, 9))
 def test_layer_norm_acceptance(chip, columns, dtype, has_weight, has_bias, disable):
     x = special_rows(columns, dtype)
     weight, bias = (
@@ -91,7 +89,7 @@ def test_layer_norm_acceptance(chip, columns, dtype, has_weight, has_bias, disab
 
 
 @on_both
-@pytest.mark.parametrize("columns", [40, 1031, *([1, 64, 200, 300, 512, 4100] if EXHAUSTIVE else [])])
+@pytest.mark.parametrize("columns", [40, 1031, *sample([1, 64, 200, 300, 512, 4100], 1)])
 @pytest.mark.parametrize("dtype", DTYPES if EXHAUSTIVE else DTYPES[::2], ids=str)
 def test_fused_and_hand_written_and_float64_agree(target, columns, dtype):
     x, weight, bias = special_rows(columns, dtype), *random_floats((2, columns), dtype, 1)
@@ -146,7 +144,7 @@ CASES = [case for case in outside_cases("norm") if case["elements"] <= 10**6]
 @on_both
 @pytest.mark.parametrize(
     "case",
-    CASES if EXHAUSTIVE else [c for c in CASES if c["elements"] < 10**4][::20],
+    sample((c for c in CASES if EXHAUSTIVE or c["elements"] < 10**4), 6),
     ids=lambda case: case["id"],
 )
 def test_outside_cases(target, case):

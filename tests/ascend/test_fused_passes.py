@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support import EXHAUSTIVE, assert_close, random_floats
+from support import assert_close, exhaustive_only, random_floats, sample
 
 import tilewright as tw
 from benchmarks.ascend import fusion
@@ -242,7 +242,7 @@ def test_register_rsqrt_treats_the_edges_as_the_plain_path_does():
 
 
 @pytest.mark.parametrize("target", fusion.TARGETS)
-@pytest.mark.parametrize("shape", fusion.SHAPES if EXHAUSTIVE else fusion.SHAPES[14:15], ids=str)
+@pytest.mark.parametrize("shape", sample(fusion.SHAPES, 2), ids=str)
 def test_the_fused_layer_norm_keeps_up_with_the_hand_written_one(target, shape):
     assert fusion.meets_target(*fusion.against_baseline(target, *shape))
 
@@ -255,7 +255,7 @@ def test_each_pass_gains_where_it_should(name, case, gain):
     assert without_us > gain * with_us
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="plans each shape in every combination of the passes")
+@exhaustive_only
 @pytest.mark.parametrize("target", fusion.TARGETS)
 @pytest.mark.parametrize(
     "case",

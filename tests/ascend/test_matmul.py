@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, outside_cases, random_floats
+from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, outside_cases, random_floats, sample
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -124,7 +124,7 @@ CASES = [case for case in outside_cases("batch_matmul") if case["elements"] <= 1
 @on_both_chips
 @pytest.mark.parametrize(
     "case",
-    CASES if EXHAUSTIVE else [c for c in CASES if c["elements"] < 10**5][::12],
+    sample((c for c in CASES if EXHAUSTIVE or c["elements"] < 10**5), 12),
     ids=lambda case: case["id"],
 )
 def test_outside_cases(target, case):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, EXHAUSTIVE, assert_close, random_floats
+from support import BFLOAT16, EXHAUSTIVE, assert_close, exhaustive_only, random_floats
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -110,7 +110,7 @@ def test_a_long_sum_is_cut_into_parts(chip):
     assert check(chip, floats(16_384), floats(2, 16_384, 1))[1] == "cube vector"
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="takes several seconds")
+@exhaustive_only
 @on_both_chips
 def test_a_dot_product_of_four_million_terms_keeps_its_accuracy(chip):
     check(chip, np.full(2**22, 0.1, np.float32), np.ones(2**22, np.float32))

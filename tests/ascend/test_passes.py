@@ -24,7 +24,7 @@ blocks = st.recursive(
 )
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 @given(block=blocks, slots=st.lists(st.integers(1, 3), min_size=BUFFERS, max_size=BUFFERS))
 def test_any_program_is_made_race_free(target, block, slots):
     with asc.Builder("random", target) as k:

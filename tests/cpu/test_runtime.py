@@ -16,7 +16,7 @@ PRELUDE = """
     def native_threads():
         return len(os.listdir("/proc/self/task"))
 """
-on_linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="reads /proc")
+on_linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="only on Linux, as it reads /proc")
 
 
 def test_concurrent_callers(set_threads):

@@ -4,9 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import EXHAUSTIVE, fenced
+from support import fenced, sample
 
 import tilewright as tw
 
@@ -125,12 +123,6 @@ def check(seed):
         np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance)
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 10**6))
+@pytest.mark.parametrize("seed", sample(range(2000), 50))
 def test_random_graphs_agree_with_numpy(seed):
-    check(seed)
-
-
-@pytest.mark.parametrize("seed", range(2000 if EXHAUSTIVE else 0))
-def test_many_random_graphs_agree_with_numpy(seed):
     check(seed)

@@ -13,8 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
-from support import assert_close
+from support import assert_close, tool
 
 HERE = Path(__file__).parent
 FLAGS = [
@@ -26,9 +25,7 @@ LINKER = ["-fuse-ld=gold"] if shutil.which("ld.gold") else []  # twice as fast, 
 
 def compiler(*arguments, text):
     """Runs g++ with `text` as one more source file."""
-    if shutil.which("g++") is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("compiling an export needs g++")
-    command = ["g++", *arguments, "-"]
+    command = [tool("g++"), *arguments, "-"]
     result = subprocess.run(command, input=text, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

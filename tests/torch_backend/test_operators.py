@@ -16,7 +16,7 @@ from functools import cache
 
 import pytest
 import torch
-from support import EXHAUSTIVE, TOLERANCES
+from support import TOLERANCES, exhaustive_only
 from torch import fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -201,7 +201,7 @@ def test_one_sample_of_each_pointwise_operator():
     assert check(*(calls_of(op)[0] for op in POINTWISE))
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="takes minutes")
+@exhaustive_only
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_sample(dtype):
     were_ours = [check(call) for calls in sample_calls(dtype, every=True).values() for call in calls.values()]

@@ -8,12 +8,11 @@ import pytest
 from copy_support import random_bytes
 from hypothesis import given
 from hypothesis import strategies as st
-from support import EXHAUSTIVE, outside_cases
+from support import EXHAUSTIVE, exhaustive_only, outside_cases, sample
 
 import tilewright as tw
 
 MAX_CASE_BYTES = 5 << 30 if EXHAUSTIVE else 1 << 20
-CASE_STEP = 1 if EXHAUSTIVE else 3
 
 DTYPES = ["?", "f2", ">f4", "c8", "c16", "M8[s]", "S5", "i2,f8", "V300"]
 
@@ -32,7 +31,7 @@ def assert_same_bits(actual, expected):
 def cases(table):
     rows = outside_cases(table)
     fitting = [row for row in rows if row["elements"] * np.dtype(row["dtype"]).itemsize <= MAX_CASE_BYTES]
-    return [pytest.param(row, id=row["id"]) for row in fitting[::CASE_STEP]]
+    return [pytest.param(row, id=row["id"]) for row in sample(fitting, 64)]
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn], ids=str)
@@ -103,7 +102,7 @@ def test_offsets_past_32_bits():
     assert_same_bits(tw.contiguous(rows.T), x)
 
 
-@pytest.mark.skipif(not EXHAUSTIVE, reason="needs 2 GiB")
+@exhaustive_only  # it needs 2 GiB
 def test_more_than_2_to_the_31_elements():
     result = tw.broadcast_to(np.array([7], np.int8), 2**31 + 5)
     assert (result.size, result.min(), result.max()) == (2**31 + 5, 7, 7)

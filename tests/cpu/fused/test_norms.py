@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, outside_cases, random_floats
+from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, outside_cases, random_floats, sample
 
 import tilewright as tw
 
@@ -98,7 +98,7 @@ CASES = outside_cases("norm")
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in CASES if c["elements"] <= 10**6][::8], ids=lambda case: case["id"]
+    "case", sample((c for c in CASES if c["elements"] <= 10**6), 25), ids=lambda case: case["id"]
 )
 def test_a_sample_of_outside_cases(case):
     check_case(case, [()])
@@ -123,9 +123,7 @@ ACCEPTANCE = list(
 )
 
 
-@pytest.mark.parametrize(
-    ("disable", "dtype", "affine"), ACCEPTANCE if EXHAUSTIVE else ACCEPTANCE[::13], ids=str
-)
+@pytest.mark.parametrize(("disable", "dtype", "affine"), sample(ACCEPTANCE, 10), ids=str)
 def test_layer_norm_with_statistics_and_special_values(disable, dtype, affine):
     for length in (64, 77, 1000, 20_001):
         x = np.tile(special_rows(length, dtype), (2, 1))

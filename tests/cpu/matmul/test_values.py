@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BFLOAT16, EXHAUSTIVE, TOLERANCES, assert_close, fenced, outside_cases, random_floats
+from support import (
+    BFLOAT16,
+    EXHAUSTIVE,
+    TOLERANCES,
+    assert_close,
+    fenced,
+    outside_cases,
+    random_floats,
+    sample,
+)
 
 import tilewright as tw
 from tilewright.cpu.host import Caches
@@ -135,7 +144,7 @@ def test_mixed_dtypes_in_any_layout(arrays):
 
 
 @pytest.mark.parametrize("isa", runnable_isas(), ids=lambda isa: isa.name)
-@pytest.mark.parametrize("dtype", DTYPES if EXHAUSTIVE else DTYPES[1:3], ids=str)
+@pytest.mark.parametrize("dtype", sample(DTYPES, 2), ids=str)
 def test_every_instruction_set_keeps_inside_ragged_arrays(isa, dtype, plan_for):
     plan_for(isa, SMALL_CACHES)
     for m, n, k, b_layout in ((3, 3, 3, "dense"), (15, 195, 37, "dense"), (15, 195, 37, "transposed")):
@@ -143,7 +152,7 @@ def test_every_instruction_set_keeps_inside_ragged_arrays(isa, dtype, plan_for):
         check_every_template(fenced(np.empty((3, m, n), dtype)), a, b, fenced(whole_numbers(n, dtype, 2)))
 
 
-@pytest.mark.skipif(not host_isa().looks_up_lanes, reason="the template needs x86's shuffles")
+@pytest.mark.skipif(not host_isa().looks_up_lanes, reason="only with x86's shuffles")
 def test_every_tiny_shape():
     largest = 4 if host_isa().vector_bytes == AVX2.vector_bytes else 8
     for m, k, n in np.ndindex(largest, largest, largest):
