@@ -12,9 +12,9 @@ import tilewright as tw
 from benchmarks import peers
 from benchmarks.harness import OURS, Limit, Row, Workload
 from benchmarks.limits import copy_limit, fill_limit
-from tilewright.core.arrays import NDArray
-from tilewright.core.dtypes import unsigned
-from tilewright.core.layout import Shape
+from tilewright.ir.dtypes import unsigned
+from tilewright.ir.layout import Shape
+from tilewright.runtime.arrays import NDArray
 
 # Shapes and permutations from the benchmark of HPTT (Springer, Su and Bientinesi, 2017), restated in
 # row-major order. Each is about 200 MB of float32.

@@ -18,7 +18,7 @@ import tilewright as tw
 from benchmarks import peers
 from benchmarks.harness import OURS, Row, Run, Workload
 from benchmarks.limits import copy_limit
-from tilewright.core.layout import Shape
+from tilewright.ir.layout import Shape
 
 SCALE = 0.125
 

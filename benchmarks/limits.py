@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Limit
-from tilewright.core.dtypes import FLOAT32
 from tilewright.cpu.backend import backend
 from tilewright.cpu.builder import Var, fold
-from tilewright.cpu.frame import Frame
-from tilewright.cpu.kernel import CpuKernel, Stage
+from tilewright.cpu.kernels.frame import Frame
+from tilewright.cpu.kernels.kernel import CpuKernel, Stage
+from tilewright.ir.dtypes import FLOAT32
 
 _LINE_BYTES = 64
 _FMA_CHAINS = 12  # enough to cover the latency of two FMA units

@@ -9,8 +9,8 @@ import torch
 import tilewright as tw
 from benchmarks import limits, peers
 from benchmarks.harness import OURS, Limit, Row, Run, Workload
-from tilewright.core.arrays import NDArray
-from tilewright.core.layout import Shape
+from tilewright.ir.layout import Shape
+from tilewright.runtime.arrays import NDArray
 
 _BATCHED_SHAPES = (
     ((1, 64, 32, 64), (8, 64, 64, 32)),

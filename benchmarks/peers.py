@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Run
-from tilewright.core.arrays import NDArray, allocator
-from tilewright.core.dlpack import from_dlpack
-from tilewright.core.dtypes import BFLOAT16, DType, as_dtype
-from tilewright.core.layout import Layout, Shape
+from tilewright.ir.dtypes import BFLOAT16, DType, as_dtype
+from tilewright.ir.layout import Layout, Shape
+from tilewright.runtime.arrays import NDArray, allocator
+from tilewright.runtime.dlpack import from_dlpack
 
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 

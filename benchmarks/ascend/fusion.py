@@ -13,7 +13,7 @@ import numpy as np
 
 import tilewright as tw
 from examples import ascend_layer_norm
-from tilewright.core.backend import OPTIMISATIONS
+from tilewright.ir.backend import OPTIMISATIONS
 
 TARGETS = ("ascend950", "ascend910b")
 SHAPES = (

@@ -3,7 +3,7 @@
 import tilewright as tw
 import tilewright.ascend as asc
 from benchmarks.ascend.copies import CHIPS, show
-from tilewright.ascend.matmul.planner import TEMPLATES
+from tilewright.ascend.kernels.matmul.planner import TEMPLATES
 
 WORKLOADS = {
     "outer axis": ((1, 64, 32, 64), (8, 64, 64, 32)),

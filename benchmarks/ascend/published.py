@@ -14,7 +14,7 @@ import numpy as np
 
 import tilewright.ascend as asc
 from tilewright.ascend import ASCEND910B, ASCEND950
-from tilewright.core.integers import ceil_div, round_up
+from tilewright.ir.integers import ceil_div, round_up
 
 HALF_BYTES = 2
 

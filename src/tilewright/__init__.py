@@ -6,7 +6,8 @@ from tilewright.api.matmul import matmul
 from tilewright.api.norms import erf, layer_norm, log_softmax, rms_norm, rsqrt, sigmoid, softmax
 from tilewright.api.plan import Plan, plan
 from tilewright.api.settings import get_num_threads, set_num_threads
-from tilewright.core.errors import (
+from tilewright.cpu.jit.code_cache import cache_info
+from tilewright.ir.errors import (
     AllocationError,
     ArgumentError,
     ArgumentTypeError,
@@ -16,8 +17,7 @@ from tilewright.core.errors import (
     TraceError,
     UnsupportedError,
 )
-from tilewright.core.layout import spec
-from tilewright.cpu.code_cache import cache_info
+from tilewright.ir.layout import spec
 
 __version__ = "0.1.0"
 

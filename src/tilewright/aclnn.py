@@ -14,12 +14,12 @@ from tilewright.api.fuse import fuse
 from tilewright.api.matmul import matmul
 from tilewright.api.norms import layer_norm
 from tilewright.api.plan import Plan, plan
-from tilewright.api.targets import Target
-from tilewright.core.arrays import Array, layout_of
-from tilewright.core.copy import METADATA_NAMES
-from tilewright.core.dtypes import require_float
-from tilewright.core.errors import ArgumentError, ArgumentTypeError, Error, InternalError, UnsupportedError
-from tilewright.core.layout import as_integers
+from tilewright.compiler.targets import Target
+from tilewright.ir.copy import METADATA_NAMES
+from tilewright.ir.dtypes import require_float
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError, Error, InternalError, UnsupportedError
+from tilewright.ir.layout import as_integers
+from tilewright.runtime.arrays import Array, layout_of
 
 __all__ = [
     "ACLNN_ERR_INNER",

@@ -12,8 +12,8 @@ from support import EXHAUSTIVE, outside_cases, sample
 
 import tilewright as tw
 import tilewright.ascend as asc
-from tilewright.core.axes import shared_axes
-from tilewright.core.overlap import write_order
+from tilewright.ir.axes import shared_axes
+from tilewright.ir.overlap import write_order
 
 CHIPS = ["ascend950", "ascend910b"]
 both_chips = pytest.mark.parametrize("target", CHIPS)

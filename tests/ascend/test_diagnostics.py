@@ -7,7 +7,7 @@ import pytest
 
 import tilewright.ascend as asc
 from tilewright.ascend import Pipe
-from tilewright.core.errors import ArgumentError, Error
+from tilewright.ir.errors import ArgumentError, Error
 
 N = 64
 

@@ -10,7 +10,7 @@ from support import BFLOAT16, random_floats
 
 import tilewright as tw
 import tilewright.ascend as asc
-from tilewright.ascend.expr import labelled
+from tilewright.ascend.ir.expr import labelled
 
 CHIPS = ["ascend950", "ascend910b"]
 both_chips = pytest.mark.parametrize("target", CHIPS)

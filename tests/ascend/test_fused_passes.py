@@ -9,11 +9,11 @@ from support import assert_close, exhaustive_only, random_floats, sample
 import tilewright as tw
 from benchmarks.ascend import fusion
 from tilewright import ascend as asc
-from tilewright.ascend.expr import evaluate
-from tilewright.ascend.isa.vf.call import VectorFunctionCall
-from tilewright.ascend.program import If, instructions, walk
-from tilewright.ascend.spelling import Speller
-from tilewright.core.backend import OPTIMISATIONS
+from tilewright.ascend.ir.expr import evaluate
+from tilewright.ascend.ir.program import If, instructions, walk
+from tilewright.ascend.ir.spelling import Speller
+from tilewright.ascend.language.isa.vf.call import VectorFunctionCall
+from tilewright.ir.backend import OPTIMISATIONS
 
 WITH_VFS, WITHOUT_VFS = CHIPS = [
     asc.chip(name).derive(name=name, vector_cores=2, ub_bytes=48 * 1024) for name in fusion.TARGETS

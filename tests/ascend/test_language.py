@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tilewright.ascend as asc
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 both_chips = pytest.mark.parametrize("target", ["ascend950", "ascend910b"])

@@ -11,12 +11,12 @@ from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, outside_cases, r
 import tilewright as tw
 import tilewright.ascend as asc
 from tilewright.ascend.chips import KIB
-from tilewright.ascend.kernel import AscendKernel
-from tilewright.ascend.matmul.kernel import launch
-from tilewright.ascend.matmul.planner import TEMPLATES
-from tilewright.ascend.matmul.product import as_product, folded_products
-from tilewright.ascend.matmul.search import all_tilings
-from tilewright.core.matmul import Matmul
+from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.kernels.matmul.kernel import launch
+from tilewright.ascend.kernels.matmul.planner import TEMPLATES
+from tilewright.ascend.kernels.matmul.product import as_product, folded_products
+from tilewright.ascend.kernels.matmul.search import all_tilings
+from tilewright.ir.matmul import Matmul
 
 CHIPS = ["ascend950", "ascend910b"]
 DTYPES = [np.dtype("float16"), BFLOAT16, np.dtype("float32")]

@@ -7,8 +7,8 @@ import pytest
 
 import tilewright as tw
 import tilewright.ascend as asc
-from tilewright.ascend.isa.sync import Lock, PipeBarrier, SetFlag, Synchronisation, Unlock, WaitFlag
-from tilewright.ascend.program import Call, walk
+from tilewright.ascend.ir.program import Call, walk
+from tilewright.ascend.language.isa.sync import Lock, PipeBarrier, SetFlag, Synchronisation, Unlock, WaitFlag
 
 pytestmark = pytest.mark.parametrize("target", ["ascend950", "ascend910b"])
 

@@ -55,7 +55,7 @@ def test_blocks_beyond_the_cores_wait_their_turn():
 @pytest.mark.parametrize("target", ["ascend950", "ascend910b"])
 @pytest.mark.parametrize("slots", [1, 2, 3])
 def test_extrapolation_agrees_with_recording_everything(target, slots, monkeypatch):
-    monkeypatch.setattr("tilewright.ascend.timing.recorder.EXACT_STEPS", 1000)
+    monkeypatch.setattr("tilewright.ascend.model.timing.recorder.EXACT_STEPS", 1000)
     launch = copy(6, 301, slots=slots, tail=100, target=target)
     quick, exact = launch.profile(), launch.profile(exact=True)
     assert (quick.is_exact, exact.is_exact) == (False, True)

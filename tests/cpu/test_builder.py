@@ -10,14 +10,15 @@ import pytest
 from support import BFLOAT16, fenced
 
 import tilewright as tw
-from tilewright.core.axes import Axis
-from tilewright.cpu import backend, isa, llvm
+from tilewright.cpu import backend, isa
 from tilewright.cpu.builder import convert, reduce_lanes, transpose
-from tilewright.cpu.frame import nest_table
 from tilewright.cpu.host import Caches
-from tilewright.cpu.kernel import CpuKernel, Stage
+from tilewright.cpu.jit import llvm
+from tilewright.cpu.kernels.frame import nest_table
+from tilewright.cpu.kernels.kernel import CpuKernel, Stage
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.runtime.native import build_runtime
+from tilewright.ir.axes import Axis
 
 each_isa = pytest.mark.parametrize("target", isa.runnable_isas(), ids=lambda target: target.name)
 

@@ -129,7 +129,7 @@ def test_a_result_too_large_for_memory():
 
 def test_a_workspace_too_large_for_memory_is_refused_before_any_write(monkeypatch):
     x, out = np.ones((4, 100), np.float32), np.zeros((4, 100), np.float32)
-    monkeypatch.setattr("tilewright.cpu.kernel.round_up", lambda size_bytes, multiple: 2**54)
+    monkeypatch.setattr("tilewright.cpu.kernels.kernel.round_up", lambda size_bytes, multiple: 2**54)
     with pytest.raises(tw.AllocationError, match="workspace"):
         tw.plan(tw.softmax, x)(x, out=out)
     assert not out.any()
@@ -164,9 +164,9 @@ def test_memory_is_bounded_over_many_shapes_and_discarded_functions():
 
 
 def test_code_that_is_evicted_stays_alive_for_the_plans_that_use_it(monkeypatch):
-    monkeypatch.setattr("tilewright.cpu.code_cache.MAX_LOADED", 0)
-    monkeypatch.setattr("tilewright.cpu.llvm._LOADS_PER_JIT", 1)
-    monkeypatch.setattr("tilewright.cpu.code_cache._loaded", type(tw.cpu.code_cache._loaded)())
+    monkeypatch.setattr("tilewright.cpu.jit.code_cache.MAX_LOADED", 0)
+    monkeypatch.setattr("tilewright.cpu.jit.llvm._LOADS_PER_JIT", 1)
+    monkeypatch.setattr("tilewright.cpu.jit.code_cache._loaded", type(tw.cpu.jit.code_cache._loaded)())
     x, kept = np.ones(50, np.float32), tw.fuse(lambda x: x + 1)
     kept(x)
     for _ in range(5):

@@ -7,16 +7,16 @@ from typing import Any, cast
 import numpy as np
 
 from tilewright.api.dispatch import Operator
-from tilewright.api.request import Request
-from tilewright.api.targets import Target
-from tilewright.core.aliasing import add_aliased_copy, read_first, reads_what_it_writes
-from tilewright.core.arrays import Array
-from tilewright.core.copy import METADATA_NAMES, Copy, MetadataCopy, copy_of_views
-from tilewright.core.dtypes import INT32, INT64, DType, as_dtype
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
-from tilewright.core.layout import Layout, Shape, as_integers
-from tilewright.core.overlap import may_meet
-from tilewright.core.program import Program, Step
+from tilewright.compiler.request import Request
+from tilewright.compiler.targets import Target
+from tilewright.ir.copy import METADATA_NAMES, Copy, MetadataCopy, copy_of_views
+from tilewright.ir.dtypes import INT32, INT64, DType, as_dtype
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.layout import Layout, Shape, as_integers
+from tilewright.ir.overlap import may_meet
+from tilewright.ir.program import Program, Step
+from tilewright.passes.aliasing import add_aliased_copy, read_first, reads_what_it_writes
+from tilewright.runtime.arrays import Array
 
 _DST, _SRC = 0, 1  # the buffer numbers of `copy`'s and `view_copy`'s first two arrays
 

@@ -6,17 +6,17 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple, cast
 
-from tilewright.api.formulas import Formula, lower_formula
-from tilewright.api.request import Lowering, Request
-from tilewright.api.runner import Runner
-from tilewright.api.targets import Target, backend_for
-from tilewright.core.arrays import Array, is_tensor, layout_of, take_in
-from tilewright.core.backend import Options
-from tilewright.core.dtypes import DType
-from tilewright.core.errors import ArgumentTypeError, TraceError
-from tilewright.core.program import Scalar
+from tilewright.compiler.formulas import Formula, lower_formula
+from tilewright.compiler.request import Lowering, Request
+from tilewright.compiler.runner import Runner
+from tilewright.compiler.targets import Target, backend_for
 from tilewright.cpu.runtime import native
-from tilewright.graph.tracing import Tracer, pinned
+from tilewright.frontends.numpy import Tracer, pinned
+from tilewright.ir.backend import Options
+from tilewright.ir.dtypes import DType
+from tilewright.ir.errors import ArgumentTypeError, TraceError
+from tilewright.ir.program import Scalar
+from tilewright.runtime.arrays import Array, is_tensor, layout_of, take_in
 
 MAX_PLANS_PER_OPERATOR = 1024
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from tilewright.api.dispatch import CAPTURE, Operator
 from tilewright.api.plan import as_optimisations
-from tilewright.api.runner import picker
-from tilewright.api.targets import Target
-from tilewright.api.trees import flatten, unflatten
-from tilewright.core.backend import Options
-from tilewright.core.errors import ArgumentTypeError
-from tilewright.core.layout import Layout
-from tilewright.graph.tracing import PinnedScalarChanged, Symbol
+from tilewright.compiler.runner import picker
+from tilewright.compiler.targets import Target
+from tilewright.frontends.numpy import PinnedScalarChanged, Symbol
+from tilewright.frontends.numpy.trees import flatten, unflatten
+from tilewright.ir.backend import Options
+from tilewright.ir.errors import ArgumentTypeError
+from tilewright.ir.layout import Layout
 
 _SCALAR_TYPES = (int, float, np.integer, np.floating)
 

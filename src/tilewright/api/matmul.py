@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.dispatch import Operator
-from tilewright.api.request import Request, lower_safely
-from tilewright.api.targets import Target
-from tilewright.core.arrays import Array
-from tilewright.core.dtypes import promote, require_float
-from tilewright.core.layout import Layout
-from tilewright.core.matmul import Matmul, product_shape
-from tilewright.core.program import Program, Step
+from tilewright.compiler.request import Request, lower_safely
+from tilewright.compiler.targets import Target
+from tilewright.ir.dtypes import promote, require_float
+from tilewright.ir.layout import Layout
+from tilewright.ir.matmul import Matmul, product_shape
+from tilewright.ir.program import Program, Step
+from tilewright.runtime.arrays import Array
 
 
 def matmul(a: Array, b: Array, bias: Array = None, *, out: Array = None, target: Target = "cpu") -> Array:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.dispatch import Operator
-from tilewright.api.targets import Target
-from tilewright.core.arrays import Array
-from tilewright.core.dtypes import require_float, working_dtype
-from tilewright.core.errors import ArgumentError
-from tilewright.core.layout import as_axes, as_integers
-from tilewright.graph.tracing import Tracer
-from tilewright.graph.tracing.reductions import moments
+from tilewright.compiler.targets import Target
+from tilewright.frontends.numpy import Tracer
+from tilewright.frontends.numpy.reductions import moments
+from tilewright.ir.dtypes import require_float, working_dtype
+from tilewright.ir.errors import ArgumentError
+from tilewright.ir.layout import as_axes, as_integers
+from tilewright.runtime.arrays import Array
 
 Axes = int | Sequence[int] | None
 

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.dispatch import Call, capture
-from tilewright.api.request import Request
-from tilewright.api.runner import Runner
 from tilewright.api.samples import take_sample
-from tilewright.api.targets import Target, backend_for
-from tilewright.api.trees import flatten, unflatten
-from tilewright.core.arrays import is_tensor, layout_of, take_in
-from tilewright.core.backend import OPTIMISATIONS, Kernel, Options
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
-from tilewright.core.layout import Layout
+from tilewright.compiler.request import Request
+from tilewright.compiler.runner import Runner
+from tilewright.compiler.targets import Target, backend_for
+from tilewright.frontends.numpy.trees import flatten, unflatten
+from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.layout import Layout
+from tilewright.runtime.arrays import is_tensor, layout_of, take_in
 
 _MAX_RUNNERS = 16
 

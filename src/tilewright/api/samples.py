@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.api.request import Lowering, Request
-from tilewright.api.runner import Runner
-from tilewright.api.targets import backend_for
-from tilewright.api.trees import flatten
-from tilewright.core.arrays import Array, NDArray, bytes_at, layout_of, take_in
-from tilewright.core.backend import Options
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
-from tilewright.core.layout import Layout
-from tilewright.core.program import Program, Scalar
+from tilewright.compiler.request import Lowering, Request
+from tilewright.compiler.runner import Runner
+from tilewright.compiler.targets import backend_for
+from tilewright.frontends.numpy.trees import flatten
+from tilewright.ir.backend import Options
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.layout import Layout
+from tilewright.ir.program import Program, Scalar
+from tilewright.runtime.arrays import Array, NDArray, bytes_at, layout_of, take_in
 
 
 class Sample(NamedTuple):

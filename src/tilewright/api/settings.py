@@ -3,9 +3,9 @@
 import operator
 
 from tilewright.api.dispatch import forget_all_plans
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
 from tilewright.cpu.host import MAX_THREADS
 from tilewright.cpu.runtime import native
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 
 
 def set_num_threads(n: int) -> None:

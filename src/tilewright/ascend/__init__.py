@@ -1,8 +1,7 @@
 """Ascend: the chips, a tile language, its checking simulator and its timing model."""
 
-from tilewright.ascend.builder import Builder
 from tilewright.ascend.chips import ASCEND910B, ASCEND950, Chip, Core, Memory, Pipe, Timing, chip
-from tilewright.ascend.errors import (
+from tilewright.ascend.ir.errors import (
     AlignmentError,
     BudgetError,
     BufferOverflowError,
@@ -16,17 +15,20 @@ from tilewright.ascend.errors import (
     UninitializedError,
     UnsupportedInstructionError,
 )
-from tilewright.ascend.expr import Expr, align_up, ceil_div, maximum, minimum, select, to_float
-from tilewright.ascend.isa.convert import cast, floor, rint
-from tilewright.ascend.isa.cube_dma import fixpipe, nd2nz
-from tilewright.ascend.isa.cube_loads import load_bias, load_data_2d, load_data_2d_v2, load_data_3d
-from tilewright.ascend.isa.dma import data_copy, data_copy_pad
-from tilewright.ascend.isa.mmad import mmad
-from tilewright.ascend.isa.rearrange import brcb, duplicate, gather
-from tilewright.ascend.isa.reduce import reduce_repeat
-from tilewright.ascend.isa.scalar import flush_scalar_cache, get_value, set_value
-from tilewright.ascend.isa.sync import lock, pipe_barrier, set_flag, unlock, wait_flag
-from tilewright.ascend.isa.vector import (
+from tilewright.ascend.ir.expr import Expr, align_up, ceil_div, maximum, minimum, select, to_float
+from tilewright.ascend.ir.program import Program
+from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.language.builder import Builder
+from tilewright.ascend.language.isa.convert import cast, floor, rint
+from tilewright.ascend.language.isa.cube_dma import fixpipe, nd2nz
+from tilewright.ascend.language.isa.cube_loads import load_bias, load_data_2d, load_data_2d_v2, load_data_3d
+from tilewright.ascend.language.isa.dma import data_copy, data_copy_pad
+from tilewright.ascend.language.isa.mmad import mmad
+from tilewright.ascend.language.isa.rearrange import brcb, duplicate, gather
+from tilewright.ascend.language.isa.reduce import reduce_repeat
+from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, set_value
+from tilewright.ascend.language.isa.sync import lock, pipe_barrier, set_flag, unlock, wait_flag
+from tilewright.ascend.language.isa.vector import (
     Repeats,
     abs_,
     add,
@@ -46,11 +48,9 @@ from tilewright.ascend.isa.vector import (
     sqrt,
     sub,
 )
-from tilewright.ascend.isa.vf.builder import VectorFunction, vector_function
+from tilewright.ascend.language.isa.vf.builder import VectorFunction, vector_function
 from tilewright.ascend.launch import Launch
-from tilewright.ascend.program import Program
-from tilewright.ascend.tensors import Tensor
-from tilewright.ascend.timing.profile import Profile
+from tilewright.ascend.model.timing.profile import Profile
 
 __all__ = [
     "ASCEND910B",

@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any, cast
 
 from tilewright.ascend.chips import CHIPS, Chip, chip
-from tilewright.ascend.copy.planner import plan_copy
 from tilewright.ascend.export import project
-from tilewright.ascend.export.schedule import job_of_schedule
-from tilewright.ascend.fused.planner import plan_map_reduce
-from tilewright.ascend.kernel import AscendKernel
-from tilewright.ascend.matmul.planner import plan_matmul
-from tilewright.ascend.schedule import plan_staged
-from tilewright.ascend.timing.profile import Profile
-from tilewright.core.backend import Options, Schedule
-from tilewright.core.copy import Copy, MetadataCopy
-from tilewright.core.errors import ArgumentError
-from tilewright.core.matmul import Matmul
-from tilewright.core.program import Program, Work
+from tilewright.ascend.kernels.copy.planner import plan_copy
+from tilewright.ascend.kernels.fused.planner import plan_map_reduce
+from tilewright.ascend.kernels.job import job_of_schedule
+from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.kernels.matmul.planner import plan_matmul
+from tilewright.ascend.kernels.schedule import plan_staged
+from tilewright.ascend.model.timing.profile import Profile
+from tilewright.ir.backend import Options, Schedule
+from tilewright.ir.copy import Copy, MetadataCopy
+from tilewright.ir.errors import ArgumentError
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.program import Program, Work
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ascend.binding import bind
-from tilewright.ascend.budget import Budget
-from tilewright.ascend.errors import BudgetError, KernelError
 from tilewright.ascend.export import project
 from tilewright.ascend.export.job import job_of_launch
-from tilewright.ascend.program import Program
-from tilewright.ascend.simulator.core import simulate
-from tilewright.ascend.tensors import Global, Storage
-from tilewright.ascend.timing.profile import Profile, model
-from tilewright.ascend.timing.recorder import record, record_first
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.ascend.ir.binding import bind
+from tilewright.ascend.ir.errors import BudgetError, KernelError
+from tilewright.ascend.ir.program import Program
+from tilewright.ascend.ir.tensors import Global, Storage
+from tilewright.ascend.model.budget import Budget
+from tilewright.ascend.model.simulator.core import simulate
+from tilewright.ascend.model.timing.profile import Profile, model
+from tilewright.ascend.model.timing.recorder import record, record_first
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 
 _ESTIMATE_STEPS = 400_000
 """How long to look for the size of a run before leaving the matter to the count kept while it runs."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import tilewright as tw
-from tilewright.ascend.kernel import AscendKernel
-from tilewright.ascend.timing.profile import Profile
+from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.model.timing.profile import Profile
 from tilewright.cli import units
 
 UNITS = {

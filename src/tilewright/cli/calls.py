@@ -14,7 +14,7 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.cli import files, spelling
-from tilewright.core.dtypes import DType
+from tilewright.ir.dtypes import DType
 
 OPERATORS = (
     *("broadcast_to", "tile", "contiguous", "copy", "view_copy", "matmul"),

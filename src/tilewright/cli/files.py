@@ -18,8 +18,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from tilewright.cli import spelling
-from tilewright.core.dtypes import DType
-from tilewright.core.errors import ArgumentError
+from tilewright.ir.dtypes import DType
+from tilewright.ir.errors import ArgumentError
 
 Array: TypeAlias = NDArray[Any]
 

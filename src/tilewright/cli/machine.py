@@ -10,9 +10,9 @@ import tilewright as tw
 from tilewright.ascend.chips import CHIPS, Core
 from tilewright.cli import options, units
 from tilewright.cli.terminal import show, show_json, table
-from tilewright.cpu import disk_cache
 from tilewright.cpu.host import cache_sizes
 from tilewright.cpu.isa import host_isa, runnable_isas
+from tilewright.cpu.jit import disk_cache
 
 
 def targets(as_json: options.Json = False) -> None:

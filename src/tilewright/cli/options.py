@@ -6,8 +6,8 @@ import typer
 
 from tilewright.ascend.chips import ASCEND950, CHIPS
 from tilewright.cli.calls import OPERATORS, Call
-from tilewright.core.backend import OPTIMISATIONS
-from tilewright.core.errors import ArgumentError
+from tilewright.ir.backend import OPTIMISATIONS
+from tilewright.ir.errors import ArgumentError
 
 Operator = Annotated[
     str, typer.Argument(metavar="OPERATOR", help=f"{', '.join(OPERATORS)}; or FILE.py:FUNCTION.")

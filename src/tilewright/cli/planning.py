@@ -11,8 +11,8 @@ import typer
 import tilewright as tw
 from tilewright.cli import calls, files, options, units
 from tilewright.cli.terminal import show_json, working
-from tilewright.core.integers import ceil_div
-from tilewright.core.layout import Layout
+from tilewright.ir.integers import ceil_div
+from tilewright.ir.layout import Layout
 
 
 def plan(

@@ -10,7 +10,7 @@ from tilewright.ascend.chips import CHIPS
 from tilewright.cli import calls, files, options, units
 from tilewright.cli.analysis import Analysis, path_name
 from tilewright.cli.terminal import show, show_json, table, working
-from tilewright.core.backend import OPTIMISATIONS
+from tilewright.ir.backend import OPTIMISATIONS
 
 
 def profile(

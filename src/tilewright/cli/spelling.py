@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tilewright.core.dtypes import DType, as_dtype
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
-from tilewright.core.layout import Layout, spec
+from tilewright.ir.dtypes import DType, as_dtype
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.layout import Layout, spec
 
 _SEPARATOR = re.compile(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+")
 _INTEGER = re.compile(r"(-?\d{1,30})(?:\^(\d{1,2}))?")

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from tilewright.core.errors import ArgumentError, ArgumentTypeError, Error, InternalError
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError, Error, InternalError
 
 P = ParamSpec("P")
 

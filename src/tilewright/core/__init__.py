@@ -1,1 +1,1 @@
-"""What every layer shares: dtypes, layouts, errors and descriptions of work. No hardware."""
+"""Holds only the names under which the first release pickled its objects."""

@@ -4,21 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from tilewright.core.backend import Options, Schedule, plan_steps
-from tilewright.core.copy import Copy, MetadataCopy
-from tilewright.core.errors import UnsupportedError
-from tilewright.core.mapreduce import MapReduce
-from tilewright.core.matmul import Matmul
-from tilewright.core.program import Program, Work
-from tilewright.cpu.copy.deferred import DeferredKernel, plan_metadata_copy
-from tilewright.cpu.copy.planner import plan_copy
-from tilewright.cpu.fused.planner import plan_map_reduce
 from tilewright.cpu.host import cache_sizes
 from tilewright.cpu.isa import host_isa
-from tilewright.cpu.kernel import CpuKernel
+from tilewright.cpu.kernels.copy.deferred import DeferredKernel, plan_metadata_copy
+from tilewright.cpu.kernels.copy.planner import plan_copy
+from tilewright.cpu.kernels.fused.planner import plan_map_reduce
+from tilewright.cpu.kernels.kernel import CpuKernel
+from tilewright.cpu.kernels.matmul.planner import plan_matmul
 from tilewright.cpu.machine import Machine
-from tilewright.cpu.matmul.planner import plan_matmul
 from tilewright.cpu.runtime.native import thread_count
+from tilewright.ir.backend import Options, Schedule, plan_steps
+from tilewright.ir.copy import Copy, MetadataCopy
+from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.mapreduce import MapReduce
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.program import Program, Work
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.core.errors import ArgumentError
+from tilewright.ir.errors import ArgumentError
 
 MAX_THREADS = 256
 

@@ -6,8 +6,8 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from tilewright.core.dtypes import DType
-from tilewright.core.errors import UnsupportedError
+from tilewright.ir.dtypes import DType
+from tilewright.ir.errors import UnsupportedError
 
 
 @dataclass(frozen=True)

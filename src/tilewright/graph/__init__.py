@@ -1,1 +1,1 @@
-"""Tensor graphs: tracing NumPy code, passes, and partition into kernels. No hardware."""
+"""Tensor graphs, their rewrites, and their partition into kernels. No hardware."""

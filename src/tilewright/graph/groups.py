@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.core.axes import Axis, merge_axes
-from tilewright.core.copy import Copy
-from tilewright.core.dtypes import DType
-from tilewright.core.layout import Layout, Shape
-from tilewright.core.mapreduce import Instruction, Level, MapReduce
-from tilewright.core.ops import REDUCTIONS, Op
-from tilewright.core.program import Step
 from tilewright.graph.indexing import Affine, Index, Space
 from tilewright.graph.nodes import Node
 from tilewright.graph.places import Place
+from tilewright.ir.axes import Axis, merge_axes
+from tilewright.ir.copy import Copy
+from tilewright.ir.dtypes import DType
+from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.mapreduce import Instruction, Level, MapReduce
+from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.program import Step
 
 # LLVM's time per instruction grows with a function's size, so long graphs are cut into kernels this big.
 # Each value asks for at most three more, which keeps a group under the launcher's limit on operands.

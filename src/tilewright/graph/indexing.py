@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tilewright.core.layout import Shape
-from tilewright.core.ops import Op
 from tilewright.graph.nodes import Node
+from tilewright.ir.layout import Shape
+from tilewright.ir.ops import Op
 
 
 class Affine(NamedTuple):

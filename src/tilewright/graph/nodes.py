@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import BOOL, FLOATS, DType, working_dtype
-from tilewright.core.errors import ArgumentError, UnsupportedError
-from tilewright.core.layout import Shape, broadcast_shapes
-from tilewright.core.matmul import product_shape
-from tilewright.core.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
+from tilewright.ir.dtypes import BOOL, FLOATS, DType, working_dtype
+from tilewright.ir.errors import ArgumentError, UnsupportedError
+from tilewright.ir.layout import Shape, broadcast_shapes
+from tilewright.ir.matmul import product_shape
+from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
 
 MAX_NODES = 1_000_000
 

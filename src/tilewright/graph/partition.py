@@ -9,16 +9,16 @@ latest one. Views only transform indices and places, so they cost nothing.
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from tilewright.core.copy import Copy
-from tilewright.core.layout import Layout
-from tilewright.core.matmul import Matmul
-from tilewright.core.ops import REDUCTIONS, VIEWS, Op
-from tilewright.core.program import Program, Step
 from tilewright.graph.groups import Group, Use
 from tilewright.graph.indexing import Index
 from tilewright.graph.nodes import Graph, Node, spans
 from tilewright.graph.places import Place
 from tilewright.graph.rewrites import MAX_SUNK_PIECES
+from tilewright.ir.copy import Copy
+from tilewright.ir.layout import Layout
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.ops import REDUCTIONS, VIEWS, Op
+from tilewright.ir.program import Program, Step
 
 _ALWAYS_IN_MEMORY = (Op.INPUT, Op.ARRAY, Op.MATMUL, Op.CONCATENATE)
 _NO_BUFFER = -1

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from tilewright.core.axes import merge_axes, shared_axes
-from tilewright.core.layout import Layout, Shape
-from tilewright.core.ops import Op
 from tilewright.graph.nodes import Node
+from tilewright.ir.axes import merge_axes, shared_axes
+from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.ops import Op
 
 
 class Place(NamedTuple):

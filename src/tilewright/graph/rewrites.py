@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tilewright.core.dtypes import FLOATS, working_dtype
-from tilewright.core.ops import ELEMENTWISE, VIEWS, Op
 from tilewright.graph.nodes import Graph, Node, Nodes, spans
+from tilewright.ir.dtypes import FLOATS, working_dtype
+from tilewright.ir.ops import ELEMENTWISE, VIEWS, Op
 
 # Sinking repeats a chain for each piece, so it is for the few pieces of a rotation, not for long lists.
 MAX_SUNK_PIECES = 4

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.torch_backend.decompositions import DECOMPOSITIONS
 from tilewright.torch_backend.execution import CompiledGraph
 from tilewright.torch_backend.report import KernelRuns, Report, record

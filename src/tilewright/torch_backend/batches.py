@@ -7,10 +7,10 @@ views, and a product reads those where they lie: a shared operand once, and spli
 import itertools
 import operator
 
-from tilewright.core.dtypes import DType
-from tilewright.core.layout import Shape
-from tilewright.core.ops import ELEMENTWISE, Op
 from tilewright.graph.nodes import Node, Nodes
+from tilewright.ir.dtypes import DType
+from tilewright.ir.layout import Shape
+from tilewright.ir.ops import ELEMENTWISE, Op
 
 
 def batched_product(nodes: Nodes, a: Node, b: Node, dtype: DType) -> Node:

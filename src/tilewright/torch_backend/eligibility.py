@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tilewright.core.dtypes import BFLOAT16, as_dtype
+from tilewright.ir.dtypes import BFLOAT16, as_dtype
 from tilewright.torch_backend.rules import RULES
 
 aten = torch.ops.aten

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from tilewright.api.runner import picker
 from tilewright.api.settings import get_num_threads
-from tilewright.api.targets import Target, backend_for
-from tilewright.core.arrays import ALIGNMENT_BYTES, Handle, layout_of, take_in
-from tilewright.core.errors import ArgumentError, ArgumentTypeError
-from tilewright.core.integers import round_up
-from tilewright.core.layout import Layout
+from tilewright.compiler.runner import picker
+from tilewright.compiler.targets import Target, backend_for
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.integers import round_up
+from tilewright.ir.layout import Layout
+from tilewright.runtime.arrays import ALIGNMENT_BYTES, Handle, layout_of, take_in
 from tilewright.torch_backend.eligibility import foreseen_advantage, obstacle
 from tilewright.torch_backend.regions import cut, structure
 from tilewright.torch_backend.report import note_in_pytorch, note_in_tilewright

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilewright.core.backend import Schedule
+from tilewright.ir.backend import Schedule
 
 # A growing KV cache gives every generated token kernels of its own, so a full list runs to hundreds.
 _MOST_ROWS = 25

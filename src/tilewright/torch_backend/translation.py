@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from tilewright.api.formulas import lower_trace
-from tilewright.api.request import Request
-from tilewright.core.backend import Backend, Options, Schedule
-from tilewright.core.dtypes import FLOAT32, as_dtype
-from tilewright.core.errors import Error, InternalError, UnsupportedError
-from tilewright.core.layout import Layout
-from tilewright.graph.tracing import Trace, Tracer
+from tilewright.compiler.formulas import lower_trace
+from tilewright.compiler.request import Request
+from tilewright.frontends.numpy import Trace, Tracer
+from tilewright.ir.backend import Backend, Options, Schedule
+from tilewright.ir.dtypes import FLOAT32, as_dtype
+from tilewright.ir.errors import Error, InternalError, UnsupportedError
+from tilewright.ir.layout import Layout
 from tilewright.torch_backend.eligibility import advantage_of_pytorch, is_view, memory_order, tensors_of
 from tilewright.torch_backend.rules import RULES, Context
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import EXHAUSTIVE
 
 import tilewright as tw
-from tilewright.cpu.copy import job
+from tilewright.cpu.kernels.copy import job
 
 TEMPLATES = [None, "overlap_reverse", "overlap_forward"]
 

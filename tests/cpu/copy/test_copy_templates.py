@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from support import EXHAUSTIVE
 
 import tilewright as tw
-from tilewright.core.arrays import layout_of
-from tilewright.core.backend import Options
-from tilewright.core.copy import Copy
-from tilewright.cpu.copy import job
-from tilewright.cpu.copy.planner import plan_copy
 from tilewright.cpu.host import Caches
 from tilewright.cpu.isa import AVX2, AVX512, NEON, host_isa, runnable_isas
+from tilewright.cpu.kernels.copy import job
+from tilewright.cpu.kernels.copy.planner import plan_copy
 from tilewright.cpu.machine import Machine
+from tilewright.ir.backend import Options
+from tilewright.ir.copy import Copy
+from tilewright.runtime.arrays import layout_of
 
 # With next to no cache, small copies take the paths that stream.
 CACHES = {"cached": Caches(), "streamed": Caches(l1_bytes=1024, l2_bytes=1024, l3_bytes=1024)}

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from tilewright.ascend.binding import Binding
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.export.names import Namespace, project_name
-from tilewright.core.errors import ArgumentTypeError
-from tilewright.core.integers import round_up
-from tilewright.core.layout import Layout
+from tilewright.ascend.ir.binding import Binding
+from tilewright.ir.errors import ArgumentTypeError
+from tilewright.ir.integers import round_up
+from tilewright.ir.layout import Layout
 
 GM_ALIGNMENT_BYTES = 512
 """That of a device allocation, which kernels assume of their GM tensors."""

@@ -9,10 +9,10 @@ from tilewright.ascend.chips import Memory
 from tilewright.ascend.export.job import Job
 from tilewright.ascend.export.names import Namespace, camel_case, project_name
 from tilewright.ascend.export.text import block, c_header, comment, function, render
-from tilewright.ascend.expr import BLOCK_COUNT, BLOCK_INDEX, Expr, Var
-from tilewright.ascend.program import Body, Declare, Loop, Program, Statement, assigned_names, walk
-from tilewright.ascend.spelling import Speller
-from tilewright.ascend.tensors import Storage
+from tilewright.ascend.ir.expr import BLOCK_COUNT, BLOCK_INDEX, Expr, Var
+from tilewright.ascend.ir.program import Body, Declare, Loop, Program, Statement, assigned_names, walk
+from tilewright.ascend.ir.spelling import Speller
+from tilewright.ascend.ir.tensors import Storage
 
 _POSITIONS = {
     Memory.UB: "VECCALC",

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, Call, Job, Pointer, Region
 from tilewright.ascend.export.kernels import KernelFiles, KernelPrinter
 from tilewright.ascend.export.text import block, c_header, comment, function, render
-from tilewright.core.dtypes import unsigned
+from tilewright.ir.dtypes import unsigned
 
 
 class LauncherFiles:

@@ -15,9 +15,9 @@ from tilewright.ascend.export.job import Array, Job
 from tilewright.ascend.export.kernels import KernelFiles
 from tilewright.ascend.export.launcher import LauncherFiles
 from tilewright.ascend.export.text import comment, function, render
-from tilewright.core.arrays import bytes_at
-from tilewright.core.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from tilewright.core.errors import ArgumentError
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tilewright.ir.errors import ArgumentError
+from tilewright.runtime.arrays import bytes_at
 
 _HARNESS = ("harness.h", "harness.cpp")
 _COMPARISONS = {FLOAT16: "Float16, 2e-3", BFLOAT16: "Bfloat16, 1.6e-2", FLOAT32: "Float32, 2e-5"}

@@ -6,7 +6,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from tilewright.ascend.spelling import INDENT
+from tilewright.ascend.ir.spelling import INDENT
 
 COLUMNS = 110
 _OPERATOR = re.compile(r" (?:[-+?:]|&&|\|\|) ")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jinja2
 
 from tilewright.ascend.chips import Memory
-from tilewright.ascend.timing.profile import Track
+from tilewright.ascend.model.timing.profile import Track
 from tilewright.cli import units
 from tilewright.cli.analysis import UNITS, Analysis, Part, path_name
 

@@ -6,12 +6,12 @@ from typing import Any, Generic, TypeVar
 
 from llvmlite import ir
 
-from tilewright.core.dtypes import BOOL, INT32, INT64, DType
-from tilewright.core.errors import InternalError
 from tilewright.cpu.builder.convert import convert
 from tilewright.cpu.builder.memory import POINTER_TYPE, Pointer
 from tilewright.cpu.builder.values import Int, Operand, Value, llvm_type
 from tilewright.cpu.isa import Isa
+from tilewright.ir.dtypes import BOOL, INT32, INT64, DType
+from tilewright.ir.errors import InternalError
 
 T = TypeVar("T", Value, Pointer)
 

@@ -6,7 +6,8 @@ in others, so those are integer arithmetic here.
 
 from llvmlite import ir
 
-from tilewright.core.dtypes import (
+from tilewright.cpu.builder.values import Value, llvm_type
+from tilewright.ir.dtypes import (
     BFLOAT16,
     BOOL,
     FLOAT16,
@@ -20,7 +21,6 @@ from tilewright.core.dtypes import (
     UINT64,
     DType,
 )
-from tilewright.cpu.builder.values import Value, llvm_type
 
 _SIGN = 0x8000_0000
 _INFINITY = 0x7F80_0000

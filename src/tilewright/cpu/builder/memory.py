@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 
-from tilewright.core.dtypes import BOOL, INT32, INT64, UINT8, DType
 from tilewright.cpu.builder.convert import convert
 from tilewright.cpu.builder.values import Int, Value, llvm_type
+from tilewright.ir.dtypes import BOOL, INT32, INT64, UINT8, DType
 
 if TYPE_CHECKING:
     from tilewright.cpu.builder.control import Builder

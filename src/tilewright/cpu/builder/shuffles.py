@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewright.core.dtypes import FLOAT32
 from tilewright.cpu.builder.values import Value
+from tilewright.ir.dtypes import FLOAT32
 
 Combine = Callable[[Value, Value], Value]
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llvmlite import ir
 
-from tilewright.core.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
-from tilewright.core.errors import InternalError
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
+from tilewright.ir.errors import InternalError
 
 if TYPE_CHECKING:
     from tilewright.cpu.builder.control import Builder

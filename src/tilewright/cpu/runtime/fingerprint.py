@@ -5,12 +5,12 @@ arrays have an address range that meets another's. Whatever was checked for one 
 long as those dtype objects live. For anything but a few plain arrays the function returns None.
 """
 
-from tilewright.core.dtypes import INT32, INT64
-from tilewright.core.layout import MAX_RANK
 from tilewright.cpu.builder import Module, Pointer, Value, Var, convert
 from tilewright.cpu.runtime import objects
 from tilewright.cpu.runtime.pool import field
 from tilewright.cpu.runtime.records import Pool
+from tilewright.ir.dtypes import INT32, INT64
+from tilewright.ir.layout import MAX_RANK
 
 FINGERPRINT_SYMBOL = "fingerprint"
 

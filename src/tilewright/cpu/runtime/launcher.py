@@ -5,12 +5,12 @@ NumPy array holding a `Launch` record. It turns its arguments into words, releas
 stages.
 """
 
-from tilewright.core.dtypes import FLOAT64, INT32
 from tilewright.cpu.builder import Builder, Module, Pointer, Value
 from tilewright.cpu.machine import PAGE_BYTES
 from tilewright.cpu.runtime.objects import DATA_OFFSET, TYPE_OFFSET
 from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field
 from tilewright.cpu.runtime.records import Launch, Pool, StageRecord
+from tilewright.ir.dtypes import FLOAT64, INT32
 
 LAUNCH_SYMBOL = "launch"
 MAX_OPERANDS = 2048

@@ -10,16 +10,16 @@ from functools import cache
 
 import numpy as np
 
-from tilewright.core.arrays import NDArray
-from tilewright.cpu import code_cache
 from tilewright.cpu.builder import Module
 from tilewright.cpu.host import default_thread_count
 from tilewright.cpu.isa import Isa, runnable_isas
+from tilewright.cpu.jit import code_cache
 from tilewright.cpu.runtime import objects
 from tilewright.cpu.runtime.fingerprint import FINGERPRINT_SYMBOL, emit_fingerprint
 from tilewright.cpu.runtime.launcher import LAUNCH_SYMBOL, emit_launcher
 from tilewright.cpu.runtime.pool import emit_pool
 from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, Pool
+from tilewright.runtime.arrays import NDArray
 
 _METH_FASTCALL = 0x80
 

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from tilewright.core.errors import UnsupportedError
+from tilewright.ir.errors import UnsupportedError
 
 _HEAD_BYTES = object.__basicsize__
 

@@ -11,9 +11,9 @@ the job's record safe to use: the job cannot end before that chunk does.
 
 import time
 
-from tilewright.core.dtypes import INT32
 from tilewright.cpu.builder import Builder, Int, Module, Pointer, Value
 from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, SEAT_BYTES, TEAM_BYTES, Pool, Seat
+from tilewright.ir.dtypes import INT32
 
 # Spinning longer wins little, and steals time from other libraries' pools between our calls.
 SPIN_NANOSECONDS = 50_000

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tilewright.core.dtypes import DType, working_dtype
-from tilewright.graph.tracing import Trace, Tracer
+from tilewright.frontends.numpy import Trace, Tracer
+from tilewright.ir.dtypes import DType, working_dtype
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

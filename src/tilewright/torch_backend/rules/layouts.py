@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import FLOATS
+from tilewright.ir.dtypes import FLOATS
 from tilewright.torch_backend.rules.context import Context, rounded, translates
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from tilewright.api.norms import erf, rsqrt, sigmoid
-from tilewright.core.dtypes import BOOL, FLOATS, as_dtype
-from tilewright.graph.tracing import Tracer
+from tilewright.frontends.numpy import Tracer
+from tilewright.ir.dtypes import BOOL, FLOATS, as_dtype
 from tilewright.torch_backend.rules.context import Context, rounded, translates
 
 _TANH_GELU_SCALE, _TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715

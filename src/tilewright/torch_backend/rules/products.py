@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import FLOATS, working_dtype
-from tilewright.core.errors import UnsupportedError
-from tilewright.graph.tracing import Tracer
+from tilewright.frontends.numpy import Tracer
+from tilewright.ir.dtypes import FLOATS, working_dtype
+from tilewright.ir.errors import UnsupportedError
 from tilewright.torch_backend.batches import batched_product
 from tilewright.torch_backend.rules.context import Context, rounded, translates, widened
 from tilewright.torch_backend.rules.reductions import masked_softmax

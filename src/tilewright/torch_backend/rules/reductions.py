@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.norms import log_softmax, rsqrt, softmax
-from tilewright.core.errors import UnsupportedError
-from tilewright.core.layout import as_axes
-from tilewright.graph.tracing.reductions import moments
+from tilewright.frontends.numpy.reductions import moments
+from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.layout import as_axes
 from tilewright.torch_backend.rules.context import Context, translates, widened
 
 

@@ -1,0 +1,219 @@
+"""The kernel that moves a copy box by box. It is built once per structure; every number is tiling data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.ascend.chips import BLOCK_BYTES, Chip
+from tilewright.ascend.ir.expr import Const, Expr, Var, as_int, ceil_div, maximum, minimum
+from tilewright.ascend.ir.program import Program
+from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.kernels.copy.boxes import Boxes, Method, Side
+from tilewright.ascend.kernels.copy.fill import fill
+from tilewright.ascend.kernels.copy.words import deal, declare_views, unravel
+from tilewright.ascend.kernels.kernel import Argument, Table
+from tilewright.ascend.language.builder import Builder
+from tilewright.ascend.language.isa.convert import cast
+from tilewright.ascend.language.isa.dma import data_copy_pad
+from tilewright.ascend.language.isa.rearrange import duplicate, gather
+from tilewright.ascend.launch import Launch
+
+
+class _Structure(NamedTuple):
+    name: str
+    chip: Chip
+    method: Method
+    word_bytes: int
+    rank: int
+    load: Side
+    store: Side
+    split: tuple[int, ...]
+    """The axes with several boxes, each of which must be loaded."""
+    repeated: tuple[int, ...]
+    """The broadcast axes with several boxes, which all hold the same data."""
+    reversed: tuple[int, ...]
+    widens: bool
+    element_words: int
+    """Of a fill."""
+
+
+def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]:
+    copy, counts = boxes.copy, boxes.counts
+    several = [n for n, count in enumerate(counts) if count > 1]
+    structure = _Structure(
+        name=name,
+        chip=boxes.chip,
+        method=boxes.method,
+        word_bytes=copy.word_bytes,
+        rank=len(counts),
+        load=boxes.load.side,
+        store=boxes.store.side,
+        split=tuple(n for n in several if copy.axes[n].src_stride),
+        repeated=tuple(n for n in several if not copy.axes[n].src_stride),
+        reversed=boxes.reversed_axes,
+        widens=boxes.widens,
+        element_words=math.prod(boxes.tile[n] for n in boxes.load.side.run)
+        if boxes.method is Method.FILL
+        else 0,
+    )
+    launch = Launch(
+        _build(structure),
+        min(boxes.chip.vector_cores, math.prod(counts)),
+        **copy.placement(),
+        **copy.geometry(),
+        tile=boxes.tile,
+        boxes=counts,
+        load_pitch=boxes.load.pitches,
+        store_pitch=boxes.store.pitches,
+        lead_words=boxes.lead_words,
+        load_words=boxes.lead_words + boxes.load.words,
+        store_words=boxes.store.words,
+    )
+    return launch, (*copy.windows, *([Table(boxes.offsets())] if boxes.method is Method.GATHER else []))
+
+
+@functools.lru_cache(maxsize=256)
+def _build(structure: _Structure) -> Program:
+    with Builder(structure.name, structure.chip) as k:
+        _Kernel(k, structure).emit()
+    return k.build()
+
+
+class _Box(NamedTuple):
+    """The box at hand: its first index on the axes that have several boxes, and its extent on all."""
+
+    origin: Mapping[int, Expr]
+    extents: Sequence[Expr]
+
+    def offset(self, strides: Var) -> Expr:
+        return sum((index * strides[n] for n, index in self.origin.items()), as_int(0))
+
+
+class _Kernel:
+    def __init__(self, k: Builder, structure: _Structure) -> None:
+        self.k, self.structure = k, structure
+        self.dst, self.src = declare_views(k, structure.word_bytes)
+        array = functools.partial(k.param, length=structure.rank)
+        self.extent, self.dst_stride, self.src_stride = (
+            array("extent"),
+            array("dst_stride"),
+            array("src_stride"),
+        )
+        self.tile, self.boxes = array("tile"), array("boxes")
+        self.load_pitch, self.store_pitch = array("load_pitch"), array("store_pitch")
+        self.lead_words, self.load_words = k.param("lead_words"), k.param("load_words")
+        self.store_words = k.param("store_words")
+        self.loaded = self.stored = k.buffer("loaded", self.dst.dtype, self.load_words, slots=2)
+        if structure.method is not Method.DIRECT:
+            self.stored = k.buffer("stored", self.dst.dtype, self.store_words, slots=2)
+
+    def emit(self) -> None:
+        k, structure = self.k, self.structure
+        rearrange = self._prepare_rearrangement()
+        sources, repeats = (
+            k.let(name, math.prod((self.boxes[n] for n in axes), start=as_int(1)))
+            for name, axes in (("sources", structure.split), ("repeats", structure.repeated))
+        )
+        first, stop = deal(k, sources * repeats)
+        with k.loop("turn", first // repeats, ceil_div(stop, repeats)) as turn:
+            box = self._locate(turn, structure.split, _Box({}, list(self.tile)))
+            self._load(self.loaded.slot(turn), box)
+            rearrange(self.stored.slot(turn), self.loaded.slot(turn), box)
+            with ExitStack() as scope:
+                if structure.repeated:
+                    done = turn * repeats
+                    loop = k.loop("repeat", maximum(first - done, 0), minimum(stop - done, repeats))
+                    box = self._locate(scope.enter_context(loop), structure.repeated, box)
+                gm = self.dst[k.let("dst_start", box.offset(self.dst_stride))]
+                strides = list(self.dst_stride)
+                self._move(
+                    structure.store, box, gm, strides, self.stored.slot(turn), self.store_pitch, is_load=False
+                )
+
+    def _locate(self, index: Expr, axes: tuple[int, ...], box: _Box) -> _Box:
+        origin, extents = dict(box.origin), list(box.extents)
+        for n, coordinate in zip(axes, unravel(self.k, index, [self.boxes[n] for n in axes]), strict=True):
+            origin[n] = self.k.let(f"origin{n}", coordinate * self.tile[n])
+            if any(
+                n in (*side.run, side.rows, *side.loops)
+                for side in (self.structure.load, self.structure.store)
+            ):
+                extents[n] = self.k.let(f"extent{n}", minimum(self.tile[n], self.extent[n] - origin[n]))
+        return _Box(origin, extents)
+
+    def _load(self, tile: Tensor, box: _Box) -> None:
+        start, strides = box.offset(self.src_stride), list(self.src_stride)
+        for n in self.structure.reversed:
+            start, strides[n] = start + (box.extents[n] - 1) * strides[n], -strides[n]
+        tile = tile[self.lead_words] if self.structure.reversed else tile
+        gm = self.src[self.k.let("src_start", start)]
+        self._move(self.structure.load, box, gm, strides, tile, self.load_pitch, is_load=True)
+
+    def _move(
+        self,
+        side: Side,
+        box: _Box,
+        gm: Tensor,
+        strides: list[Expr],
+        tile: Tensor,
+        pitches: Var,
+        *,
+        is_load: bool,
+    ) -> None:
+        k, word_bytes = self.k, self.structure.word_bytes
+        span = sum(((box.extents[n] - 1) * strides[n] for n in side.run), as_int(0)) + 1
+        row_bytes = k.let("row_bytes", span * word_bytes)
+        rows: Expr = Const(1)
+        gm_gap: Expr = Const(0)
+        ub_gap: Expr = Const(0)
+        if side.rows is not None:
+            rows = box.extents[side.rows]
+            gm_gap = k.let("gm_gap_bytes", strides[side.rows] * word_bytes - row_bytes)
+            ub_gap = k.let("ub_gap_blocks", (pitches[side.rows] * word_bytes - row_bytes) // BLOCK_BYTES)
+        with ExitStack() as loops:
+            for n in side.loops:
+                index = loops.enter_context(k.loop(f"index{n}", box.extents[n]))
+                gm, tile = gm[index * strides[n]], tile[index * pitches[n]]
+            if is_load:
+                data_copy_pad(tile, gm, row_bytes, block_count=rows, src_stride=gm_gap, dst_stride=ub_gap)
+            else:
+                data_copy_pad(gm, tile, row_bytes, block_count=rows, src_stride=ub_gap, dst_stride=gm_gap)
+
+    def _prepare_rearrangement(self) -> Callable[[Tensor, Tensor, _Box], None]:
+        """Emit what precedes the loop, and return the emitter of what lies between a load and its stores."""
+        k, structure = self.k, self.structure
+        if structure.method is Method.DIRECT:
+            return lambda stored, loaded, box: None
+        if structure.method is Method.FILL:
+            return lambda stored, loaded, box: fill(
+                k, stored, loaded, structure.element_words, self.store_words
+            )
+        offsets = k.buffer("offsets", np.uint32, self.store_words)
+        data_copy_pad(offsets, k.input("table", np.uint32, self.store_words), self.store_words * 4)
+        if not structure.widens:
+            return lambda stored, loaded, box: self._gather(stored, loaded, offsets, box)
+        wide_loaded = k.buffer("wide_loaded", np.float16, self.load_words)
+        wide_stored = k.buffer("wide_stored", np.float16, self.store_words)
+        k.comment("Cast reads all of a slot, which a short box does not fill.")
+        for slot in range(2):
+            duplicate(self.loaded.slot(slot).view(np.uint16), 0, self.load_words // 2)
+
+        def gather_as_float16(stored: Tensor, loaded: Tensor, box: _Box) -> None:
+            cast(wide_loaded, loaded, self.load_words)
+            self._gather(wide_stored, wide_loaded, offsets, box)
+            cast(stored, wide_stored, self.store_words)
+
+        return gather_as_float16
+
+    def _gather(self, stored: Tensor, loaded: Tensor, offsets: Tensor, box: _Box) -> None:
+        base = self.lead_words if self.structure.reversed else as_int(0)
+        for n in self.structure.reversed:
+            if n in self.structure.split:
+                base -= (self.tile[n] - box.extents[n]) * self.load_pitch[n]
+        gather(stored, loaded, offsets, self.store_words, base * loaded.dtype.itemsize)

@@ -1,0 +1,118 @@
+"""Choosing a template for a copy. BroadcastTo's come first, since a dense copy or broadcast is their case."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from functools import partial
+
+from tilewright.ascend.chips import KIB, Chip
+from tilewright.ascend.kernels.copy.box_kernel import launch_boxes
+from tilewright.ascend.kernels.copy.boxes import Boxes, Method, direct_boxes, fill_boxes, gather_boxes
+from tilewright.ascend.kernels.copy.metadata import plan_metadata_copy
+from tilewright.ascend.kernels.copy.overlap import plan_overlap
+from tilewright.ascend.kernels.copy.single_axis import WORKSPACE_BYTES, plan_single_axis
+from tilewright.ascend.kernels.copy.words import WordCopy
+from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ir.backend import Ineligible, Options, choose_template
+from tilewright.ir.copy import Copy, MetadataCopy
+from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.integers import ceil_div
+
+MAX_AXES = 8
+_LONG_RUN_BYTES = 4 * KIB
+"""A run of this length fills a DMA on its own, so gathering several into one cannot pay."""
+
+_GENERAL_KEYS = {Method.GATHER: 11001, Method.DIRECT: 11002, Method.FILL: 11003}
+_METHOD_NOTES = {
+    Method.DIRECT: "rows are stored as they were loaded",
+    Method.FILL: "each tile is filled from one element",
+    Method.GATHER: "each tile is rearranged in UB by Gather",
+}
+
+
+def plan_copy(work: Copy | MetadataCopy, chip: Chip, options: Options) -> AscendKernel:
+    if isinstance(work, MetadataCopy):
+        if not 1 <= work.rank <= MAX_AXES:
+            raise UnsupportedError(f"device metadata must have 1 to {MAX_AXES} axes, not {work.rank}")
+        templates = {"device_metadata": partial(plan_metadata_copy, work, chip)}
+    elif len(work.axes) > MAX_AXES:
+        raise UnsupportedError(
+            f"{work} has {len(work.axes)} axes after merging, and {chip} takes {MAX_AXES}: copy it in slices"
+        )
+    else:
+        templates = {
+            "single_axis_copy": partial(plan_single_axis, work, chip, is_broadcast=False),
+            "single_axis_broadcast": partial(plan_single_axis, work, chip, is_broadcast=True),
+            "general": partial(_plan_general, work, chip),
+            "slice": partial(_plan_slice, work, chip),
+            "transpose": partial(_plan_transpose, work, chip),
+            "linear": partial(_plan_boxes, "linear", work, chip),
+            "overlap": partial(plan_overlap, work, chip),
+        }
+    _, kernel, declined = choose_template(templates, options.template)
+    return dataclasses.replace(kernel, declined=declined)
+
+
+def _plan_general(copy: Copy, chip: Chip) -> AscendKernel:
+    dst_stride = src_stride = copy.itemsize
+    for axis in reversed(copy.axes):
+        if axis.dst_stride != dst_stride or axis.src_stride not in (0, src_stride):
+            raise Ineligible("it is not a broadcast from one dense array to another")
+        dst_stride *= axis.extent
+        src_stride *= axis.extent if axis.src_stride else 1
+    return dataclasses.replace(_plan_boxes("general", copy, chip), workspace_bytes=WORKSPACE_BYTES)
+
+
+def _plan_slice(copy: Copy, chip: Chip) -> AscendKernel:
+    if any(axis[1:] != (copy.itemsize, copy.itemsize) for axis in copy.axes[-1:]):
+        raise Ineligible("the fastest axis is not contiguous on both sides")
+    return _plan_boxes("slice", copy, chip)
+
+
+def _plan_transpose(copy: Copy, chip: Chip) -> AscendKernel:
+    if not any(0 < abs(axis.src_stride) < abs(copy.axes[-1].src_stride) for axis in copy.axes):
+        raise Ineligible("no axis is faster in the source than the destination's fastest")
+    return _plan_boxes("transpose", copy, chip)
+
+
+def _plan_boxes(template: str, copy: Copy, chip: Chip) -> AscendKernel:
+    if copy.overlapping:
+        raise Ineligible("the destination may overlap itself")
+    words = WordCopy.of(copy, max(chip.vector_move_bytes))
+    kernels = [_box_kernel(template, copy, boxes) for boxes in _candidates(template, words, chip)]
+    return kernels[0] if len(kernels) == 1 else min(kernels, key=lambda kernel: kernel.profile().time_us)
+
+
+def _candidates(template: str, copy: WordCopy, chip: Chip) -> list[Boxes]:
+    if filled := fill_boxes(copy, chip, _LONG_RUN_BYTES):
+        return [filled]
+    square = template != "linear"
+    fastest = copy.axes[-1]
+    if fastest[1:] != (1, 1):
+        return [gather_boxes(copy, chip, square=square)]
+    if len(copy.axes) == 1 or fastest.extent * copy.word_bytes >= _LONG_RUN_BYTES:
+        return [direct_boxes(copy, chip)]
+    return [direct_boxes(copy, chip), gather_boxes(copy, chip, square=square)]
+
+
+def _box_kernel(template: str, copy: Copy, boxes: Boxes) -> AscendKernel:
+    launch, arguments = launch_boxes(template, boxes)
+    is_general = template == "general"
+    return AscendKernel(
+        template=template,
+        tiling={
+            "tiling_key": _GENERAL_KEYS[boxes.method] if is_general else copy.itemsize,
+            **({} if is_general else {"metadata_ready": 1}),
+            "shape_size": copy.size,
+            "tile_size": ceil_div(math.prod(boxes.tile) * boxes.copy.word_bytes, copy.itemsize),
+            "block_num": launch.blocks,
+            "block_factor": ceil_div(math.prod(boxes.counts), launch.blocks),
+            "method": str(boxes.method),
+            "word_bytes": boxes.copy.word_bytes,
+            "tile_words": list(boxes.tile),
+        },
+        launch=launch,
+        arguments=arguments,
+        notes=[_METHOD_NOTES[boxes.method]],
+    )

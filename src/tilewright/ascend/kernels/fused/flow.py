@@ -1,0 +1,198 @@
+"""A fused kernel's arithmetic as a graph of what the vector unit has: float32 primitives on tiles."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.ascend.kernels.fused.geometry import Form, Geometry
+from tilewright.ir.dtypes import FLOAT32, DType
+
+
+class Prim(enum.StrEnum):
+    """Each comment says what a node's `detail` is."""
+
+    CONSTANT = enum.auto()  # the bits of a float32, or of an int32 for the integer primitives
+    PARAMETER = enum.auto()  # the name of a float in the tiling data
+    LOAD = enum.auto()  # the operand
+    CONVERT = enum.auto()
+    COPY = enum.auto()
+    SPREAD = enum.auto()  # makes an element per line usable along the lanes
+    REDUCE = enum.auto()  # "sum", "max", "min" or "prod", along the swept axis
+    ADD = enum.auto()
+    SUB = enum.auto()
+    MUL = enum.auto()
+    DIV = enum.auto()  # within 1 ulp
+    MIN = enum.auto()
+    MAX = enum.auto()
+    ABS = enum.auto()
+    SQRT = enum.auto()
+    EXP = enum.auto()
+    LN = enum.auto()
+    FLOOR = enum.auto()
+    RINT = enum.auto()
+    AND = enum.auto()
+    OR = enum.auto()
+    PRECISE_DIV = enum.auto()  # only where the chip has vector registers
+
+    # In VFs only.
+    RSQRT = enum.auto()
+    MUL_ADD = enum.auto()
+    CHOOSE = enum.auto()  # the comparison of the first two arguments, which picks the third or the fourth
+
+    # In plain calls only: on the bits as an int32, and a constant.
+    INT_ADD = enum.auto()
+    INT_MUL = enum.auto()
+    INT_MIN = enum.auto()
+    INT_MAX = enum.auto()
+
+
+Value: TypeAlias = "Node | float"
+_COMMUTATIVE = (Prim.ADD, Prim.MUL, Prim.MIN, Prim.MAX)
+_NEED_A_TILE = (Prim.CONVERT, Prim.FLOOR, Prim.RINT)
+"""Their plain calls have no strided form."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A value. It has operators so that formulas read as such."""
+
+    flow: Flow
+    number: int
+    """Greater than its arguments'."""
+    op: Prim
+    args: tuple[Node, ...]
+    detail: Any
+    dtype: DType
+    form: Form
+    depth: int
+    """How many sweeps along the row must end before it is known."""
+    is_streamed: bool
+    """Whether it changes from one chunk of a row to the next."""
+
+    def __call__(self, op: Prim, *others: Value) -> Node:
+        return self.flow.apply(op, self, *others)
+
+    def __add__(self, other: Value) -> Node:
+        return self(Prim.ADD, other)
+
+    def __sub__(self, other: Value) -> Node:
+        return self(Prim.SUB, other)
+
+    def __mul__(self, other: Value) -> Node:
+        return self(Prim.MUL, other)
+
+    def __truediv__(self, other: Value) -> Node:
+        return self(Prim.DIV, other)
+
+    def __neg__(self) -> Node:
+        return self * -1.0
+
+    def __abs__(self) -> Node:
+        return self(Prim.ABS)
+
+    def __and__(self, bits: int) -> Node:
+        return self(Prim.AND, self.flow.bits(bits))
+
+    def clip(self, low: float, high: float) -> Node:
+        """NaN stays NaN."""
+        return self(Prim.MAX, low)(Prim.MIN, high)
+
+
+class Flow:
+    """Makes nodes, each once. A scalar meets a tile as an immediate, and an element per line is spread."""
+
+    def __init__(self, geometry: Geometry, *, in_registers: bool) -> None:
+        self.geometry = geometry
+        self.in_registers = in_registers
+        self.nodes: list[Node] = []
+        self._known: dict[Hashable, Node] = {}
+
+    def make(
+        self,
+        op: Prim,
+        args: tuple[Node, ...],
+        form: Form,
+        detail: Hashable = None,
+        dtype: DType = FLOAT32,
+        *,
+        is_shared: bool = True,
+    ) -> Node:
+        key = (op, args, form, detail, dtype)
+        if is_shared and key in self._known:
+            return self._known[key]
+        depth = max((arg.depth for arg in args), default=0) + (op is Prim.REDUCE)
+        if op is Prim.LOAD:
+            assert isinstance(detail, int)
+            is_streamed = self.geometry.operands[detail].is_streamed
+        else:
+            spans_row = self.geometry.swept_form in form and op is not Prim.SPREAD
+            is_streamed = op is not Prim.REDUCE and (spans_row or any(arg.is_streamed for arg in args))
+        node = Node(self, len(self.nodes), op, args, detail, dtype, form, depth, is_streamed)
+        self.nodes.append(node)
+        if is_shared:
+            self._known[key] = node
+        return node
+
+    def bits(self, bits: int) -> Node:
+        return self.make(Prim.CONSTANT, (), Form.SCALAR, bits % 2**32)
+
+    def node(self, value: Value) -> Node:
+        if isinstance(value, Node):
+            return value
+        with np.errstate(over="ignore"):
+            return self.bits(int(np.float32(value).view(np.uint32)))
+
+    def apply(self, op: Prim, *values: Value, detail: Hashable = None, dtype: DType = FLOAT32) -> Node:
+        args = [self.node(value) for value in values]
+        form = Form.SCALAR
+        for arg in args:
+            form |= arg.form
+        form = form or self.geometry.kept_form  # the scalar unit has few of these operations
+        if op in _COMMUTATIVE and not args[0].form:
+            args.reverse()
+        if op in _NEED_A_TILE:
+            args = [self.expand(args[0], form)]
+        return self.make(op, tuple(self._usable(arg, form) for arg in args), form, detail, dtype)
+
+    def _usable(self, node: Node, form: Form) -> Node:
+        return self.spread(node) if form is Form.FULL else node
+
+    def spread(self, node: Node, *, is_shared: bool = True) -> Node:
+        if node.form is not Form.LINES:
+            return node
+        return self.make(Prim.SPREAD, (node,), Form.FULL, is_shared=is_shared)
+
+    def copy(self, node: Node, form: Form) -> Node:
+        """The value in a buffer that nothing else refers to."""
+        return self.make(Prim.COPY, (self._usable(node, form),), form, is_shared=False)
+
+    def expand(self, node: Node, form: Form) -> Node:
+        """The value with every element of that form in UB."""
+        return node if node.form is form and node.op is not Prim.SPREAD else self.copy(node, form)
+
+    def convert(self, node: Node, dtype: DType) -> Node:
+        return node if node.dtype == dtype else self.apply(Prim.CONVERT, node, dtype=dtype)
+
+    def sources(self, node: Node) -> tuple[Node, ...]:
+        """What must be at hand to compute a node. A VF spreads an element as it loads it."""
+        return tuple(map(self.held, node.args))
+
+    def held(self, node: Node) -> Node:
+        return node.args[0] if self.in_registers and node.op is Prim.SPREAD else node
+
+    def ancestry(
+        self, roots: Iterable[Node], is_given: Callable[[Node], bool] = lambda _: False
+    ) -> list[Node]:
+        """The roots and all that they depend on, in order. Given nodes are listed but not looked behind."""
+        found, pending = set(), list(roots)
+        while pending:
+            node = pending.pop()
+            if node not in found:
+                found.add(node)
+                pending += () if is_given(node) else self.sources(node)
+        return sorted(found, key=lambda node: node.number)

@@ -1,0 +1,152 @@
+"""The functions that the vector unit lacks, composed from those that it has.
+
+Errors are stated for correctly rounded primitives, as the simulator has them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim, Value
+
+_SIGN_BIT = 0x8000_0000
+_INFINITY_BITS = 0x7F80_0000
+_LARGEST = float(np.finfo(np.float32).max)
+
+# x P(x²) / Q(x²), lowest power first: weighted least-squares fits, iterated towards equal relative ripple.
+# Both are within 4.3e-7 up to their limit, where they have reached 1.
+_TANH = (
+    9.1,
+    (1.0, 0.13374476, 0.0034878124, 2.0481208e-05, 1.3177549e-08),
+    (1.0, 0.4670779, 0.025847394, 0.00032729222, 7.7040573e-07),
+)
+_ERF = (
+    4.0,
+    (1.1283791, 0.19354554, 0.05310181, 0.003883366, 0.0002845667, 1.986782e-06),
+    (1.0, 0.50485784, 0.1153502, 0.015207294, 0.001185577, 3.7420214e-05),
+)
+_SINE = tuple((-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7))
+"""Taylor's series in turns, which is within 1e-9 up to a quarter turn."""
+_TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A56
+_TURN_PIECES = 13
+"""1 / 2π is that over 2^156: so many pieces of 12 bits."""
+_FMOD_STEPS = 14
+"""Each takes 10 bits off the quotient, which is below 2^128."""
+
+
+def choose(flow: Flow, a: Value, symbol: str, b: Value, if_true: Value, if_false: Value) -> Node:
+    """`if_true` where `a symbol b` holds, and `if_false` elsewhere, bit for bit."""
+    if flow.in_registers:
+        return flow.apply(Prim.CHOOSE, a, b, if_true, if_false, detail=symbol)
+    # A static-tensor kernel on A2 may not call Select, so the mask is made by integer arithmetic.
+    a, b = flow.node(a), flow.node(b)
+    if symbol == "<":
+        holds = _is_positive(b - a)
+    else:
+        is_unordered = _exceeds(abs(a(Prim.MAX, b)), _INFINITY_BITS)
+        holds = _is_positive(a - b if symbol == "<=" else abs(a - b))(Prim.OR, is_unordered)
+        if symbol != "!=":
+            if_true, if_false = if_false, if_true
+    ones, others = holds(Prim.INT_MUL, flow.bits(-1)), holds(Prim.INT_ADD, flow.bits(-1))
+    sides = [(mask, flow.node(value)) for mask, value in ((ones, if_true), (others, if_false))]
+    first, *rest = [mask(Prim.AND, value) for mask, value in sides if value is not flow.bits(0)] or [ones & 0]
+    return first(Prim.OR, *rest) if rest else first
+
+
+def _exceeds(x: Node, bits: int) -> Node:
+    """The integer 1 where the bits of x, as an int32, are above these, and 0 elsewhere."""
+    flow = x.flow
+    excess = x(Prim.INT_MAX, flow.bits(bits))
+    return (excess(Prim.INT_ADD, flow.bits(-bits)) if bits else excess)(Prim.INT_MIN, flow.bits(1))
+
+
+def _is_positive(x: Node) -> Node:
+    return _exceeds(x, 0)(Prim.AND, _exceeds(x, _INFINITY_BITS)(Prim.INT_ADD, x.flow.bits(-1)))
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    *lower, last = coefficients
+    total = x.flow.node(last)
+    for coefficient in reversed(lower):
+        total = (
+            total(Prim.MUL_ADD, x, coefficient)
+            if x.flow.in_registers and total.form
+            else total * x + coefficient
+        )
+    return total
+
+
+def _saturating(x: Node, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Node:
+    x = x.clip(-limit, limit)
+    return (x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator)).clip(-1, 1)
+
+
+def tanh(x: Node) -> Node:
+    return _saturating(x, *_TANH)
+
+
+def erf(x: Node) -> Node:
+    return _saturating(x, *_ERF)
+
+
+def expm1(x: Node) -> Node:
+    return tanh(x * 0.5) * (x(Prim.EXP) + 1)
+
+
+def log1p(x: Node) -> Node:
+    """What 1 + x loses is put back to first order. Outside the clip it loses nothing that matters."""
+    near = x.clip(-0.5, 2.0**20)
+    return (x + 1)(Prim.LN) + (near - ((near + 1) - 1)) / (near + 1)
+
+
+def copysign(x: Node, sign: Node) -> Node:
+    return abs(x)(Prim.OR, sign & _SIGN_BIT)
+
+
+def power(x: Node, y: Node) -> Node:
+    """exp(y ln |x|), with C's special cases. It is within 1e-5 even at the ends of float32's range."""
+    flow = x.flow
+    exponent = choose(flow, y, "==", 0, 0, choose(flow, abs(x), "==", 1, 0, y * abs(x)(Prim.LN)))
+    size = exponent(Prim.EXP)
+    signed = choose(flow, abs(y - (y * 0.5)(Prim.RINT) * 2), "==", 1, copysign(size, x), size)
+    finite = choose(flow, x, "==", -math.inf, 0, x)
+    return choose(flow, y, "==", y(Prim.RINT), signed, choose(flow, finite, "<", 0, math.nan, signed))
+
+
+def _halves(x: Node) -> tuple[Node, Node]:
+    """Two parts of 12 bits each, whose products with other such parts are exact."""
+    high = x & 0xFFFF_F000
+    return high, x - high
+
+
+def _fraction(x: Node) -> Node:
+    return x - x(Prim.RINT)
+
+
+def sine(x: Node, quarter_turns: int = 0) -> Node:
+    """sin(x + quarter_turns * π / 2), for any x: whole turns are dropped from exact products."""
+    half_turns = (x * (1 / math.pi) + quarter_turns / 2)(Prim.RINT)
+    flip = abs(_fraction(half_turns * 0.5))
+    # Starting at the nearest zero of the result keeps the sums small, and so exact, where that is near.
+    turns = _fraction(flip + quarter_turns / 4)
+    for piece in range(1, _TURN_PIECES + 1):
+        digits = _TURNS_PER_RADIAN >> 12 * (_TURN_PIECES - piece) & 0xFFF
+        shift = 64 if piece > 8 else 0  # the last pieces are too small for a float32 of their own
+        for half in _halves(x * 2.0**-shift if shift else x):
+            turns = _fraction(turns + _fraction(half * (digits * 2.0 ** (shift - 12 * piece))))
+    folded = turns(Prim.MIN, -turns + 0.5)(Prim.MAX, -turns - 0.5)
+    return folded * _polynomial(folded * folded, _SINE) * (flip * -4 + 1)
+
+
+def fmod(x: Node, y: Node) -> Node:
+    """Long division, which is exact. If the quotient overflows float32, the result is NaN."""
+    rest, divisor = abs(x), abs(y)
+    high, low = _halves(divisor(Prim.MIN, _LARGEST))
+    for _ in range(_FMOD_STEPS):
+        # A shade too small, so that the rest never turns negative however the division rounds.
+        digits = (((rest / divisor) * (1 - 2.0**-21)) & 0xFFFF_F000)(Prim.FLOOR)
+        rest = (rest - digits * high) - digits * low
+    return copysign(choose(x.flow, divisor, "<=", rest, rest - divisor, rest), x)

@@ -1,0 +1,132 @@
+"""How a `MapReduce` lies in UB.
+
+A tile is a block of lines, each a run of lanes. It spans the innermost kept axis and the innermost swept
+axis, one along the lanes and the other across the lines. All other axes are loops around it.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilewright.ascend.chips import Chip
+from tilewright.ascend.language.isa.dma import max_gm_gap_bytes
+from tilewright.ir.axes import Axis
+from tilewright.ir.dtypes import DType
+from tilewright.ir.mapreduce import Level, MapReduce
+from tilewright.ir.ops import REDUCTIONS, Op
+
+
+class Form(enum.IntFlag):
+    """Along which of a tile's two axes a value changes."""
+
+    SCALAR = 0
+    LINES = 1
+    """One element for each line, packed."""
+    LANES = 2
+    """One line that stands for all."""
+    FULL = 3
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: DType
+    form: Form
+    strides: tuple[int, ...]
+    """In bytes, along `Geometry.axes`."""
+    is_stored: bool
+    is_streamed: bool
+    """Whether it changes along a row."""
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    work: MapReduce
+    along_rows: bool
+    """Whether the lanes run along the swept axis. Otherwise each lane is a row of its own."""
+
+    @functools.cached_property
+    def kept(self) -> tuple[Axis, ...]:
+        return self.work.kept or (self._unit_axis,)
+
+    @functools.cached_property
+    def swept(self) -> tuple[Axis, ...]:
+        return self.work.swept or (self._unit_axis,)
+
+    @property
+    def _unit_axis(self) -> Axis:
+        return Axis(1, (0,) * len(self.work.offsets_bytes))
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.kept + self.swept
+
+    @property
+    def kept_form(self) -> Form:
+        return Form.LINES if self.along_rows else Form.LANES
+
+    @property
+    def swept_form(self) -> Form:
+        return Form.LANES if self.along_rows else Form.LINES
+
+    @property
+    def line_position(self) -> int:
+        """Of the axis across the lines, in `axes`."""
+        return len(self.kept if self.along_rows else self.axes) - 1
+
+    @property
+    def lane_position(self) -> int:
+        return len(self.axes if self.along_rows else self.kept) - 1
+
+    @property
+    def lines(self) -> int:
+        return self.axes[self.line_position].extent
+
+    @property
+    def lanes(self) -> int:
+        return self.axes[self.lane_position].extent
+
+    @property
+    def outer_rows(self) -> int:
+        return math.prod(axis.extent for axis in self.kept[:-1])
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        """Whether all of a row must go to one core, for a reduction or for a store that is made once."""
+        body = self.work.body
+        stores_rows = any(body[value].level is not Level.ELEMENT for value in self.work.stores)
+        return stores_rows or any(instruction.op in REDUCTIONS for instruction in body)
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        work, stored = self.work, len(self.work.stores)
+        values = dict(enumerate(work.body[value] for value in work.stores))
+        values |= {instruction.slot: instruction for instruction in work.body if instruction.op is Op.LOAD}
+        operands = []
+        for slot, (_, dtype, level, _, _) in sorted(values.items()):
+            is_stored, is_streamed = slot < stored, level is Level.ELEMENT
+            form = self.swept_form if self.swept[-1].strides[slot] else Form.SCALAR
+            # With a single row there is no telling, and a whole tile needs no broadcast.
+            if is_stored or self.kept[-1].strides[slot] or (form and not work.kept):
+                form |= self.kept_form
+            name = f"out{slot}" if is_stored else f"in{slot - stored}"
+            strides = tuple(axis.strides[slot] for axis in self.axes)
+            operands.append(Operand(name, dtype, form, strides, is_stored, is_streamed))
+        return tuple(operands)
+
+    def can_move(self, operand: Operand, chip: Chip) -> bool:
+        """Whether one DataCopyPad moves a tile of the operand."""
+        item_bytes = operand.dtype.itemsize
+        line_stride, lane_stride = operand.strides[self.line_position], operand.strides[self.lane_position]
+        if any(stride % item_bytes for stride in operand.strides):
+            return False
+        if Form.LANES in operand.form and self.lanes > 1 and lane_stride != item_bytes:
+            return False
+        if Form.LINES not in operand.form or self.lines == 1:
+            return True
+        if operand.form is Form.LINES:
+            return line_stride == item_bytes
+        return self.lanes * item_bytes <= line_stride <= max_gm_gap_bytes(chip)

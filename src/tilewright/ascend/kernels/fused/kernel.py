@@ -1,0 +1,329 @@
+"""The loops of a fused kernel, and the guards of what it caches.
+
+Cores share out the tiles of the kept axes. In the `map` template they share the chunks of the swept axis too.
+A `resident` tile holds whole rows, and is swept as often as the reductions need. In `split`, each sweep is a
+loop that streams the rows through UB in chunks.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from tilewright.ascend.chips import BLOCK_BYTES, Chip
+from tilewright.ascend.ir.expr import Const, Expr, Scalar, align_up, ceil_div, labelled, minimum
+from tilewright.ascend.ir.program import Program
+from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.kernels.copy.words import deal, unravel
+from tilewright.ascend.kernels.fused.calls import COMBINERS
+from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
+from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.lowering import Lowering
+from tilewright.ascend.kernels.fused.operands import Port
+from tilewright.ascend.kernels.fused.tiles import Style, Tile, tensor
+from tilewright.ascend.kernels.fused.values import Values
+from tilewright.ascend.language.builder import Builder
+from tilewright.ascend.language.isa.rearrange import duplicate
+
+
+class Recipe(NamedTuple):
+    """All that a program depends on, besides its lowering."""
+
+    template: str
+    style: Style
+    splits_kept: bool
+    splits_swept: bool
+    """Whether the axis takes more than one tile."""
+    is_cascaded: bool
+    """Whether a row has so many chunks that their sum is taken in two levels, to keep its accuracy."""
+
+
+class Built:
+    """A kernel. Many are built only to learn that their buffers do not fit, and are never synchronised."""
+
+    def __init__(self, lowering: Lowering, recipe: Recipe, chip: Chip) -> None:
+        with Builder(f"fused_{recipe.template}", chip) as self._k:
+            kernel = _Kernel(self._k, lowering, recipe)
+            kernel.emit()
+        self.unsynchronised = self._k.build(sync=False)
+        self.guards = list(dict.fromkeys(kernel.guards))
+        """The kinds of refresh in use."""
+        self.functions = kernel.values.functions
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return self._k.build()
+
+
+def lane_unit(flow: Flow) -> int:
+    """The multiple to which lines are padded."""
+    return BLOCK_BYTES // min(
+        (node.dtype.itemsize for node in flow.nodes if Form.LANES in node.form), default=4
+    )
+
+
+class _Kernel:
+    # Known once the loop over a core's tiles is open.
+    counts: list[Expr]
+    """The extent of each of a tile's coordinates."""
+    first: Expr
+    index: Expr
+    kept_count: Expr
+
+    def __init__(self, k: Builder, lowering: Lowering, recipe: Recipe) -> None:
+        self.k, self.recipe, self.flow = k, recipe, lowering.flow
+        self.geometry = geometry = self.flow.geometry
+        self.guards: list[str] = []
+        self.kept = list(k.param("kept", length=len(geometry.kept)))
+        self.swept = list(k.param("swept", length=len(geometry.swept)))
+        self.tile_kept, self.tile_swept = k.param("tile_kept"), k.param("tile_swept")
+        self.flush_period = k.param("flush_period") if recipe.is_cascaded else Const(0)
+        self.unit = lane_unit(self.flow)
+        splits_lanes = recipe.splits_swept if geometry.along_rows else recipe.splits_kept
+        whole_lines = not splits_lanes and not recipe.style.is_padded
+        self.ports = [
+            Port(k, geometry, operand, is_read_once=recipe.template != "split", takes_whole_lines=whole_lines)
+            for operand in geometry.operands
+        ]
+        largest = self._tile(self.tile_kept, self.tile_swept)
+        largest = largest._replace(width=labelled("tile_width", largest.width))
+        self.values = Values(k, self.flow, recipe.style, largest, self._load)
+        for node in self.flow.nodes:
+            if node.op is Prim.PARAMETER:
+                self.values.places[node] = k.param(node.detail, float)
+        self.stores = {node: self.ports[slot] for slot, node in enumerate(lowering.stores)}
+        self.needed = self.flow.ancestry(self.stores)
+        self.cached = [node for node in lowering.cached if node in self.needed]
+        self.refreshed: set[Node] = set()
+        """The cached nodes that an earlier sweep has produced."""
+        self.corner: dict[int, Expr] = {}
+        """The coordinates of the tile's first element, by position of the axis."""
+        self.turn: Expr = Const(0)
+        """Picks the slot of a double buffer."""
+        self.inner_chunks = labelled("swept_tiles", ceil_div(self.swept[-1], self.tile_swept))
+        self.chunks = labelled("chunks", _product([*self.swept[:-1], self.inner_chunks]))
+        self.buffers = self._declare_buffers()
+
+    def _tile(self, kept: Expr, swept: Expr) -> Tile:
+        lines, lanes = (kept, swept) if self.geometry.along_rows else (swept, kept)
+        return Tile(lines, lanes, align_up(lanes, self.unit))
+
+    def _enter_tile(self, kept: Expr, swept: Expr) -> None:
+        tile = self._tile(kept, swept)
+        self.values.tile = tile._replace(width=self.k.let("width", tile.width))
+
+    def _declare_buffers(self) -> dict[Node, Tensor]:
+        """A buffer for each operand and each cached value. What DMA refills as others work has two slots."""
+        is_split, buffers = self.recipe.template == "split", {}
+        uncached = self.flow.ancestry(self.stores, self.cached.__contains__)
+        for node in self.needed:
+            is_load = node.op is Prim.LOAD and bool(node.form)
+            parts: Scalar = 1
+            if node in self.cached:
+                name, slots = "cache", 1 if self._never_changes(node) else 2
+                if is_split and node.is_streamed:
+                    slots, parts = 1, self.chunks
+            elif is_load:
+                name = f"{self.ports[node.detail].operand.name}_tile"
+                slots = 1 if node not in uncached and self._never_changes(node) else 2
+            elif node in self.stores:
+                name, slots = f"{self.stores[node].operand.name}_tile", 2
+            else:
+                continue
+            buffers[node] = buffer = self.values.buffer(name, node, slots=slots, parts=parts)
+            # DMA pads a line to a block, but plain calls read all of its width, which suits narrower dtypes.
+            falls_short = Form.LANES in node.form and node.dtype.itemsize * self.unit > BLOCK_BYTES
+            if is_load and falls_short and self.recipe.style.is_padded and not self.flow.in_registers:
+                for slot in range(slots):
+                    duplicate(buffer.slot(slot), 0, self.values.elems(node) * parts)
+        return buffers
+
+    def _never_changes(self, node: Node) -> bool:
+        """Whether a core produces a cached node, or what only such a node reads, just once."""
+        return node.is_streamed and self.recipe.template != "split" and not self._moving_coordinates([node])
+
+    @property
+    def _deals_chunks(self) -> bool:
+        return self.recipe.template == "map" and self.recipe.splits_swept
+
+    def _moving_coordinates(self, nodes: Iterable[Node]) -> int:
+        """How many of a tile's coordinates, from the slowest, it takes to tell when the nodes change."""
+        outer = len(self.kept) - 1
+        loads = [n for n in self.flow.ancestry(nodes) if n.op is Prim.LOAD]
+        strides = [self.ports[load.detail].operand.strides for load in loads]
+        if self._deals_chunks:
+            return outer + 1
+        return max(
+            (position + 1 for each in strides for position in range(outer) if each[position]), default=0
+        )
+
+    def emit(self) -> None:
+        k, outer = self.k, len(self.kept) - 1
+        # The tile of the kept axis is the fastest coordinate, so that what is cached lasts as long as it can.
+        chunk_counts = [self.inner_chunks] * self._deals_chunks
+        self.counts = [
+            *self.kept[:-1],
+            *chunk_counts,
+            k.let("kept_tiles", ceil_div(self.kept[-1], self.tile_kept)),
+        ]
+        self.first, stop = deal(k, k.let("tiles", _product(self.counts)))
+        with k.loop("index", self.first, stop) as self.index:
+            coordinates, self.turn = unravel(k, self.index, self.counts), self.index
+            self.corner = dict(enumerate(coordinates[:outer]))
+            self.kept_count = self._enter_axis("kept", outer, coordinates[-1], self.tile_kept, self.kept[-1])
+            swept = self._enter_swept(coordinates[outer]) if self._deals_chunks else self.tile_swept
+            self._enter_tile(self.kept_count, swept)
+            if self.recipe.template == "split":
+                self._split()
+            else:
+                self._resident()
+
+    def _enter_axis(self, name: str, position: int, tile: Expr, size: Expr, extent: Expr) -> Expr:
+        """Note where the tile starts along an axis, and return how much of it the tile has."""
+        self.corner[position] = start = self.k.let(f"{name}_start", tile * size)
+        return self.k.let(f"{name}_count", minimum(size, extent - start))
+
+    def _enter_swept(self, chunk: Expr) -> Expr:
+        return self._enter_axis("swept", len(self.geometry.axes) - 1, chunk, self.tile_swept, self.swept[-1])
+
+    def _load(self, node: Node) -> Tensor | Expr:
+        port: Port = self.ports[node.detail]
+        if not node.form:
+            return port.read_scalar(self.corner)
+        buffer = self.values.homes[node] if node in self.cached else self.buffers[node].slot(self.turn)
+        port.move(buffer, self.corner, self.values.tile)
+        return buffer
+
+    def _house(self, stores: Iterable[Node]) -> None:
+        for node in stores:
+            self.values.house(node, self.buffers[node].slot(self.turn))
+
+    def _store(self, stores: Iterable[Node]) -> None:
+        for node in stores:
+            self.stores[node].move(self.values.homes[node], self.corner, self.values.tile)
+
+    def _stages(self, *, stores_last: bool) -> list[tuple[list[Node], list[Node]]]:
+        """For each sweep, the values of whole rows that are computed before it, and what it computes."""
+        flow, last = self.flow, max(node.depth for node in self.needed)
+        swept = [node for node in self.needed if node.is_streamed or node.op is Prim.REDUCE]
+        read = {source for node in swept for source in flow.sources(node)}
+        stages: list[tuple[list[Node], list[Node]]] = [([], []) for _ in range(last + 1)]
+        for node in self.needed:
+            if node.op is Prim.REDUCE:
+                stages[node.depth - 1][1].append(node)
+            elif node.is_streamed and node in self.stores:
+                stages[last if stores_last else node.depth][1].append(node)
+            elif not node.is_streamed and (node in self.stores or (node in read and node.depth)):
+                stages[node.depth][0].append(node)
+        return stages
+
+    def _resident(self) -> None:
+        self._house(self.stores)
+        self.values.load_all(self.stores, besides=self.cached)
+        by_period = sorted(self.cached, key=lambda node: self._moving_coordinates([node]))
+        for moving, group in itertools.groupby(by_period, key=lambda node: self._moving_coordinates([node])):
+            nodes, (period, is_due) = list(group), self._period(moving)
+            self.turn = self.k.let("period", self.index // period) if moving else Const(0)
+            self.values.homes.update((node, self.buffers[node].slot(self.turn)) for node in nodes)
+            self._refresh("Fused" if moving else "Origin", is_due, nodes)
+        roots = [nodes for stage in self._stages(stores_last=False) for nodes in stage if nodes]
+        for number, nodes in enumerate(roots):
+            self.values.compute(nodes, later=[node for later in roots[number + 1 :] for node in later])
+        self._store(self.stores)
+
+    def _period(self, moving: int) -> tuple[Expr, Expr]:
+        """For how many tiles the first `moving` coordinates stand still, and whether this one starts them."""
+        period, is_first = _product(self.counts[moving:]), self.index == self.first
+        return period, is_first | (self.index % period == 0) if moving else is_first
+
+    def _refresh(self, kind: str, is_due: Expr, nodes: Collection[Node]) -> None:
+        self.guards.append(kind)
+        self.k.comment(f"input_cache: {kind} refresh")
+        with self.k.when(is_due), self.values.scope():
+            self.values.compute(nodes)
+        self.values.places.update((node, self.values.homes[node]) for node in nodes)
+
+    def _split(self) -> None:
+        row_stores = [node for node in self.stores if not node.is_streamed]
+        self._house([*row_stores, *(node for node in self.cached if not node.is_streamed)])
+        stages = self._stages(stores_last=True)
+        for number, (row_values, sweep) in enumerate(stages):
+            later = [node for stage in stages[number + 1 :] for nodes in stage for node in nodes]
+            self.values.compute(row_values, later=[*sweep, *later])
+            if sweep:
+                self._sweep(sweep)
+        self._store(row_stores)
+
+    def _sweep(self, roots: list[Node]) -> None:
+        """One loop over the chunks of the tile's rows."""
+        k, values, outer_tile = self.k, self.values, self.values.tile
+        stores = [node for node in roots if node in self.stores]
+        totals = {node: _Total(self, node) for node in roots if node.op is Prim.REDUCE}
+        with k.loop("chunk", self.chunks) as chunk, values.scope():
+            *outer, inner = unravel(k, chunk, [*self.swept[:-1], self.inner_chunks])
+            outer_corner, self.turn = dict(self.corner), chunk
+            self.corner.update(enumerate(outer, len(self.kept)))
+            self._enter_tile(self.kept_count, self._enter_swept(inner))
+            self._house(stores)
+            values.load_all(roots, besides=self.cached)
+            self._refresh_chunk(roots, chunk)
+            values.compute(roots)
+            for node, total in totals.items():
+                total.add(tensor(node, values.places), chunk)
+            self._store(stores)
+        values.tile, self.turn, self.corner = outer_tile, self.index, outer_corner
+        values.places.update((node, total.finish()) for node, total in totals.items())
+        values.places.update((node, values.homes[node]) for node in self.refreshed if not node.is_streamed)
+
+    def _refresh_chunk(self, roots: list[Node], chunk: Expr) -> None:
+        """An A cache holds every chunk of what rows share, and an R cache what the chunks of a row share."""
+        values = self.values
+        for node in self.cached:
+            if node.is_streamed:
+                values.homes[node] = self.buffers[node][chunk * values.elems(node)]
+                if node in self.refreshed:
+                    values.places[node] = values.homes[node]
+        reached = self.flow.ancestry(roots, lambda node: node in values.places or node in self.cached)
+        due = [node for node in reached if node in self.cached and node not in values.places]
+        if shared := [node for node in due if node.is_streamed]:
+            self._refresh("A", self._period(self._moving_coordinates(shared))[1], shared)
+        if of_rows := [node for node in due if not node.is_streamed]:
+            self._refresh("R", chunk == 0, of_rows)
+        self.refreshed.update(due)
+
+
+class _Total:
+    """A reduction over the chunks so far."""
+
+    def __init__(self, kernel: _Kernel, node: Node) -> None:
+        self._k, self._period = kernel.k, kernel.flush_period
+        self._combine, self._identity = COMBINERS[node.detail]
+        self._count = kernel.values.tile.elems(node.form)
+        levels = 2 if kernel.recipe.is_cascaded and node.detail == "sum" else 1
+        self._levels = [kernel.values.buffer(f"{node.detail}_total", node) for _ in range(levels)]
+        for level in self._levels:
+            duplicate(level, self._identity, self._count)
+
+    def add(self, part: Tensor, chunk: Expr) -> None:
+        recent, *older = self._levels
+        self._combine(recent, recent, part, self._count)
+        if older:
+            with self._k.when((chunk + 1) % self._period == 0):
+                self._flush()
+                duplicate(recent, self._identity, self._count)
+
+    def _flush(self) -> None:
+        recent, older = self._levels
+        self._combine(older, older, recent, self._count)
+
+    def finish(self) -> Tensor:
+        if len(self._levels) > 1:
+            self._flush()
+        return self._levels[-1]
+
+
+def _product(factors: Iterable[Scalar]) -> Expr:
+    return functools.reduce(operator.mul, factors, Const(1))

@@ -1,0 +1,183 @@
+"""From the body of a `MapReduce` to a flow. A boolean becomes the float 0 or 1."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from functools import partial
+
+from tilewright.ascend.chips import Chip
+from tilewright.ascend.kernels.fused import formulas
+from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
+from tilewright.ascend.kernels.fused.geometry import Form, Geometry
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, DType
+from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.mapreduce import MapReduce
+from tilewright.ir.ops import REDUCTIONS, Op
+
+ROW_LENGTH = "row_length"
+_DTYPES = (FLOAT16, BFLOAT16, FLOAT32, BOOL)
+_UNASKED_FOR = {
+    FLOAT64: "NumPy also widens to float64 for its own scalars, such as np.sqrt(2) where math.sqrt(2) would "
+    "do, and for np.where between two Python numbers.",
+    INT64: "NumPy also gives int64 for a sum of bools: write mask.sum(dtype=np.float32).",
+}
+_COMPARISONS = {Op.LESS: "<", Op.LESS_EQUAL: "<=", Op.EQUAL: "==", Op.NOT_EQUAL: "!="}
+_PRIMITIVES = {
+    Op.ADD: Prim.ADD,
+    Op.SUBTRACT: Prim.SUB,
+    Op.MULTIPLY: Prim.MUL,
+    Op.MINIMUM: Prim.MIN,
+    Op.MAXIMUM: Prim.MAX,
+    Op.ABS: Prim.ABS,
+    Op.SQRT: Prim.SQRT,
+    Op.EXP: Prim.EXP,
+    Op.LOG: Prim.LN,
+    Op.FLOOR: Prim.FLOOR,
+    Op.RINT: Prim.RINT,
+    Op.AND: Prim.MIN,
+    Op.OR: Prim.MAX,
+}
+_FORMULAS: dict[Op, Callable[..., Node]] = {
+    Op.NEGATIVE: lambda x: -x,
+    Op.XOR: lambda a, b: abs(a - b),
+    Op.NOT: lambda a: -a + 1,
+    Op.COPYSIGN: formulas.copysign,
+    Op.FMOD: formulas.fmod,
+    Op.POWER: formulas.power,
+    Op.EXPM1: formulas.expm1,
+    Op.LOG1P: formulas.log1p,
+    Op.TANH: formulas.tanh,
+    Op.ERF: formulas.erf,
+    Op.SIN: formulas.sine,
+    Op.COS: partial(formulas.sine, quarter_turns=1),
+}
+
+
+def scalar_name(slot: int) -> str:
+    return f"scalar{slot}"
+
+
+def storage_dtype(dtype: DType) -> DType:
+    return UINT8 if dtype == BOOL else dtype
+
+
+def require_supported(work: MapReduce, chip: Chip) -> None:
+    """A number that comes with the call may have any dtype, as long as it is only converted."""
+    computed = {*work.stores, *(arg for x in work.body if x.op is not Op.CAST for arg in x.args)}
+    for value, (op, dtype, *_) in enumerate(work.body):
+        if dtype not in _DTYPES and (op is not Op.SCALAR or value in computed):
+            raise UnsupportedError(
+                f"{chip} computes fused kernels in float16, bfloat16, float32 and bool, and this one has "
+                f"{dtype} values. Convert with .astype(np.float32), or use target='cpu'. "
+                f"{_UNASKED_FOR.get(dtype, '')}".rstrip()
+            )
+
+
+class Lowering:
+    """`values` has the node of each value of the body, and `stores` that of each output, ready for DMA."""
+
+    def __init__(
+        self, geometry: Geometry, chip: Chip, cached: Collection[int], *, in_registers: bool
+    ) -> None:
+        work = geometry.work
+        self.flow = Flow(geometry, in_registers=in_registers)
+        self._work, self._cached_values = work, cached
+        self._divide = Prim.PRECISE_DIV if chip.has_vector_registers else Prim.DIV
+        self._uses = Counter([*work.stores, *cached, *(arg for x in work.body for arg in x.args)])
+        self.values: list[Node] = []
+        for value in range(len(work.body)):
+            self.values.append(self._lower(value))
+        held = dict.fromkeys(self.flow.held(self.values[value]) for value in cached)
+        # What is computed from scalars alone is cheap, and has the extent of a tile's rows.
+        self.cached = [n for n in held if n.form and not (n.is_streamed and geometry.kept_form in n.form)]
+        self.stores: list[Node] = []
+        for slot, value in enumerate(work.stores):
+            self.stores.append(self._stored(self.values[value], slot))
+
+    def _lower(self, value: int) -> Node:
+        flow, (op, dtype, _, positions, slot) = self.flow, self._work.body[value]
+        args = [self.values[position] for position in positions]
+        match op:
+            case Op.CONSTANT:
+                return flow.node(float(dtype.type(self._work.constants[slot])))
+            case Op.SCALAR:
+                return self._rounded(flow.make(Prim.PARAMETER, (), Form.SCALAR, scalar_name(slot)), dtype)
+            case Op.LOAD:
+                return self._loaded(slot)
+            case Op.CAST if dtype == BOOL:
+                return formulas.choose(flow, args[0], "!=", 0, 1, 0)
+            case Op.CAST:
+                return self._rounded(args[0], dtype)
+            case Op.BROADCAST:
+                return flow.spread(args[0], is_shared=False)  # to merge these is the task of broadcast_cse
+            case Op.WHERE:
+                return self._where(positions[0], *args)
+            case Op.DIVIDE:
+                return flow.apply(self._divide, *args)
+            case Op.RSQRT:
+                return (
+                    args[0](Prim.RSQRT) if flow.in_registers else flow.apply(Prim.DIV, 1, args[0](Prim.SQRT))
+                )
+            case Op.ADD if flow.in_registers and (fused := self._multiply_add(*positions)):
+                return fused
+        if op in REDUCTIONS:
+            return self._reduced(op, args[0])
+        if op in _COMPARISONS:
+            return formulas.choose(flow, args[0], _COMPARISONS[op], args[1], 1, 0)
+        return flow.apply(_PRIMITIVES[op], *args) if op in _PRIMITIVES else _FORMULAS[op](*args)
+
+    def _rounded(self, node: Node, dtype: DType) -> Node:
+        if dtype not in (FLOAT16, BFLOAT16):
+            return node
+        return self.flow.convert(self.flow.convert(node, dtype), FLOAT32)
+
+    def _loaded(self, slot: int) -> Node:
+        flow, operand = self.flow, self.flow.geometry.operands[slot]
+        if not operand.form:  # the scalar unit reads it, and converts it too
+            return flow.make(Prim.LOAD, (), Form.SCALAR, slot)
+        node = flow.make(Prim.LOAD, (), operand.form, slot, storage_dtype(operand.dtype))
+        return flow.convert(flow.convert(node, FLOAT16) if operand.dtype == BOOL else node, FLOAT32)
+
+    def _stored(self, node: Node, slot: int) -> Node:
+        """The node that writes an output's buffer. No other buffer may be its place."""
+        flow, operand = self.flow, self.flow.geometry.operands[slot]
+
+        def is_free(candidate: Node) -> bool:
+            has_place = candidate.op in (Prim.LOAD, Prim.SPREAD, Prim.REDUCE) or candidate in self.cached
+            return candidate.form is operand.form and not has_place and candidate not in self.stores
+
+        def narrowed(wide: Node) -> Node:
+            return flow.convert(
+                flow.convert(wide, FLOAT16) if operand.dtype == BOOL else wide, storage_dtype(operand.dtype)
+            )
+
+        if node.op is Prim.CONVERT and node.args[0].dtype == operand.dtype and is_free(node.args[0]):
+            return node.args[0]
+        direct = narrowed(node)
+        return direct if is_free(direct) else narrowed(flow.copy(node, operand.form))
+
+    def _where(self, position: int, condition: Node, if_true: Node, if_false: Node) -> Node:
+        op, _, _, compared, _ = self._work.body[position]
+        if op in _COMPARISONS and position not in self._cached_values:
+            a, b = (self.values[value] for value in compared)
+            return formulas.choose(self.flow, a, _COMPARISONS[op], b, if_true, if_false)
+        return formulas.choose(self.flow, 0, "<", condition, if_true, if_false)
+
+    def _multiply_add(self, *terms: int) -> Node | None:
+        """Only a product with no other use is left unrounded, so that all uses see one number."""
+        for product, addend in (terms, terms[::-1]):
+            node = self.values[product]
+            is_product = self._work.body[product].op is Op.MULTIPLY and node.op is Prim.MUL
+            if is_product and self._uses[product] == 1:
+                return self.flow.apply(Prim.MUL_ADD, *node.args, self.values[addend])
+        return None
+
+    def _reduced(self, op: Op, node: Node) -> Node:
+        flow = self.flow
+        # Lines are folded in place, so that takes a tile of its own.
+        tile = flow.expand(node, Form.FULL) if flow.geometry.along_rows else flow.copy(node, Form.FULL)
+        total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, "sum" if op is Op.MEAN else str(op))
+        if op is not Op.MEAN:
+            return total
+        return total(self._divide, flow.make(Prim.PARAMETER, (), Form.SCALAR, ROW_LENGTH))

@@ -1,0 +1,68 @@
+"""What the emitters of plain calls and of VFs are told about a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.ascend.ir.expr import Expr, Scalar
+from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.kernels.fused.flow import Node, Prim
+from tilewright.ascend.kernels.fused.geometry import Form
+
+UNROLL = 4
+"""Registers of a line that a VF reduces in one trip, which is enough to hide the latency of accumulating."""
+
+Places: TypeAlias = Mapping[Node, Tensor | Expr]
+
+
+class Style(NamedTuple):
+    """The few facts about a tiling that shape the code. The sizes themselves arrive in the tiling data."""
+
+    is_chunked: bool
+    """Whether the lane axis takes several tiles, so that lines have no one length."""
+    is_long: bool
+    """Whether a line has more than `UNROLL` registers of 64 lanes."""
+    last_registers: int
+    """How many of them, 1 to `UNROLL`, follow the whole groups."""
+    by_line: bool
+    """Whether a strided call repeats along one line, and not down one group of 64 lanes."""
+    is_wide: bool
+    """Whether lines are too far apart for a strided call to go from one to the next."""
+    is_padded: bool
+    """Whether some lines end before their place in UB does."""
+
+
+class Tile(NamedTuple):
+    """The current tile."""
+
+    lines: Expr
+    lanes: Expr
+    width: Expr
+    """From one line to the next: the lanes, padded so that lines of every dtype start on a block."""
+
+    def elems(self, form: Form) -> Expr:
+        """How many elements a buffer of that form holds, padding included."""
+        return {Form.LINES: self.lines, Form.LANES: self.width, Form.FULL: self.lines * self.width}[form]
+
+
+def immediate(node: Node, places: Places) -> Scalar:
+    """The value of a node that has no buffer."""
+    if node.op is Prim.CONSTANT:
+        return float(np.uint32(node.detail).view(np.float32))
+    value = places[node]
+    assert isinstance(value, Expr)
+    return value
+
+
+def is_bit_pattern(node: Node) -> bool:
+    """Whether a constant is a NaN, whose bits a float literal would not keep."""
+    return node.op is Prim.CONSTANT and bool(np.isnan(np.uint32(node.detail).view(np.float32)))
+
+
+def tensor(node: Node, places: Places) -> Tensor:
+    place = places[node]
+    assert isinstance(place, Tensor)
+    return place

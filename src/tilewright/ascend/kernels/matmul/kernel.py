@@ -1,0 +1,269 @@
+"""The one kernel behind every matmul template. Its code depends on a tiling's form; sizes are parameters."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from tilewright.ascend.chips import Chip, Core, Memory, Pipe
+from tilewright.ascend.ir.expr import Const, Expr, align_up, labelled, maximum, minimum
+from tilewright.ascend.ir.program import Program
+from tilewright.ascend.ir.tensors import DType, Tensor
+from tilewright.ascend.kernels.copy.words import deal, unravel
+from tilewright.ascend.kernels.matmul.feeds import (
+    BiasFeed,
+    Extents,
+    FactorForm,
+    Feed,
+    Ring,
+    Span,
+    declare,
+    each,
+    spans,
+)
+from tilewright.ascend.kernels.matmul.tiling import Slots, Tile, Tiling
+from tilewright.ascend.language.builder import Builder
+from tilewright.ascend.language.isa.cube_dma import MAX_L1_PITCH, MAX_PITCH, fixpipe
+from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
+from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS, mmad
+from tilewright.ascend.language.isa.sync import pipe_barrier
+from tilewright.ascend.launch import Launch
+from tilewright.ir.dtypes import FLOAT32
+
+
+class Form(NamedTuple):
+    """What the kernel's code depends on."""
+
+    name: str
+    chip: Chip
+    dtype: DType
+    out_dtype: DType
+    bias_dtype: DType | None
+    a: FactorForm
+    b: FactorForm
+    slots: Slots
+    axes: tuple[str, ...]
+    """What each axis of the items cuts, slowest first: "group", "m", "n", or "" for single batches."""
+    consecutive: bool
+    is_chunked: bool
+    splits_group: bool
+    splits_depth: bool
+    """Whether what is in L1 takes several `l0` tiles along the batches, and along k."""
+    l0_has_batches: bool
+    stores_each_matrix: bool
+
+
+def launch(name: str, tiling: Tiling) -> Launch:
+    # An axis of one item needs no coordinate.
+    axes = [axis for axis in tiling.order if tiling.counts[axis] > 1] or [tiling.group_axis]
+    program, values = _build(_form(name, tiling, axes)), _parameters(tiling, axes)
+    return Launch(program, tiling.blocks, **{param.name: values[param.name] for param in program.params})
+
+
+def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
+    product, l1, l0, group_axis = tiling.product, tiling.l1, tiling.l0, tiling.group_axis
+    roles = {len(product.batch): "m", len(product.batch) + 1: "n"}
+    roles |= {group_axis: "group"} if l1.batches > 1 else {}
+    return Form(
+        name,
+        tiling.chip,
+        dtype=product.a.dtype,
+        out_dtype=product.out.dtype,
+        bias_dtype=None if product.bias is None else product.bias.dtype,
+        a=_factor_form(tiling, 0),
+        b=_factor_form(tiling, 1),
+        slots=tiling.slots,
+        axes=tuple(roles.get(axis, "") for axis in axes),
+        consecutive=tiling.consecutive,
+        is_chunked=tiling.is_chunked,
+        splits_group=l0.batches < l1.batches,
+        splits_depth=l0.k < l1.k,
+        l0_has_batches=l0.batches > 1,
+        stores_each_matrix=not 0 < product.out.batch_strides[group_axis] <= MAX_PITCH,
+    )
+
+
+def _parameters(tiling: Tiling, axes: list[int]) -> dict[str, Any]:
+    """Every parameter that the kernel may have, in any form."""
+    product, l1, l0, group_axis = tiling.product, tiling.l1, tiling.l0, tiling.group_axis
+    values: dict[str, Any] = {"m": product.m, "n": product.n, "k": product.k, "items": tiling.items}
+    values |= {"a_run": tiling.runs[0], "b_run": tiling.runs[1], "bias_run": tiling.bias_run}
+    for level, tile in (("l1", l1), ("l0", l0)):
+        values |= {f"{level}_{field}": size for field, size in tile._asdict().items()}
+    by_axis = {"a_step": tiling.steps(0), "b_step": tiling.steps(1), "out_step": tiling.out_steps()}
+    for field, sizes in (by_axis | {"count": tiling.counts}).items():
+        values[field] = [sizes[axis] for axis in axes]
+    values["group"] = product.batch[group_axis] if l1.batches > 1 else 1
+    for role in ("out", "a", "b", "bias"):
+        if operand := getattr(product, role):
+            values |= {f"{role}_elements": operand.size, f"{role}_offset": operand.offset}
+            values |= {
+                f"{role}_pitch": operand.pitch,
+                f"{role}_batch_stride": operand.batch_strides[group_axis],
+            }
+    return values
+
+
+def _factor_form(tiling: Tiling, side: int) -> FactorForm:
+    factor, l1, slots = tiling.product.factors[side], tiling.l1, tiling.slots
+    is_grouped, by_row = tiling.matrices(side, l1) > 1, factor.pitch > MAX_PITCH
+    in_range = (
+        0 < factor.batch_strides[tiling.group_axis] <= MAX_PITCH and l1[1 + side] * l1.k <= MAX_L1_PITCH
+    )
+    return FactorForm(
+        factor.transposed,
+        is_kept=tiling.runs[side] > 1,
+        is_grouped=is_grouped,
+        copies_each_matrix=is_grouped and (by_row or not in_range),
+        copies_each_row=by_row,
+        is_split=tiling.l0[1 + side] < l1[1 + side],
+        l1_slots=(slots.a_l1, slots.b_l1)[side],
+        l0_slots=(slots.a_l0, slots.b_l0)[side],
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _build(form: Form) -> Program:
+    with Builder(form.name, form.chip, core=Core.CUBE) as k:
+        _Kernel(k, form).write()
+    return k.build()
+
+
+class _Item(NamedTuple):
+    """One `l1` tile of the result, and where it starts in each operand."""
+
+    number: Expr
+    batches: Expr
+    rows: Expr
+    columns: Span
+    a_offset: Expr
+    b_offset: Expr
+    out: Tensor
+
+
+class _Kernel:
+    def __init__(self, k: Builder, form: Form) -> None:
+        self._k, self._form = k, form
+        self._total = {axis: k.param(axis) for axis in ("group", "m", "n", "k")}
+        self._l1, self._l0 = l1, l0 = [
+            {axis: k.param(f"{level}_{field}") for axis, field in zip(self._total, Tile._fields, strict=True)}
+            for level in ("l1", "l0")
+        ]
+
+        def feed(name: str, factor: FactorForm, axis: str, memory: Memory) -> Feed:
+            in_l1, in_l0 = (Extents(tile["group"], tile[axis], tile["k"]) for tile in (l1, l0))
+            return Feed(k, name, form.dtype, factor, in_l1, in_l0, memory)
+
+        self._out = declare(k, "out", form.out_dtype, is_output=True)
+        self._out_pitch, self._out_batch_stride = k.param("out_pitch"), k.param("out_batch_stride")
+        self._a, self._b = feed("a", form.a, "m", Memory.L0A), feed("b", form.b, "n", Memory.L0B)
+        self._bias = None
+        if form.bias_dtype is not None:
+            self._bias = BiasFeed(
+                k, form.bias_dtype, l1["n"], l0["n"], form.slots.bias_l1, form.slots.bias_table
+            )
+        self._sums_size = labelled("sums_matrix", l0["m"] * l0["n"])
+        self._sums = Ring(k, "sums", FLOAT32, l0["group"] * self._sums_size, Memory.L0C, form.slots.sums)
+
+    def write(self) -> None:
+        k, form, l0 = self._k, self._form, self._l0
+        items = k.param("items")
+        first, stop = deal(k, items) if form.consecutive else (k.block_index, items)
+        with k.loop("item", first, stop, 1 if form.consecutive else k.block_count) as index:
+            item = self._locate(index)
+            if not form.is_chunked:
+                self._fetch(item, Span(Const(0), self._total["k"]))
+            if self._bias is not None:
+                self._bias.fetch(index, item.columns)
+            with (
+                spans(k, "batch", item.batches, l0["group"], several=form.splits_group) as batches,
+                spans(k, "column", item.columns.size, l0["n"], several=form.b.is_split) as columns,
+                spans(k, "row", item.rows, l0["m"], several=form.a.is_split) as rows,
+            ):
+                self._sum(item, batches, rows, columns)
+                self._store(item, batches, rows, columns)
+
+    def _locate(self, index: Expr) -> _Item:
+        k, axes = self._k, self._form.axes
+        counts = list(k.param("count", length=len(axes)))
+        coordinates = [
+            k.let(f"{axis or 'batch'}_index", coordinate)
+            for axis, coordinate in zip(axes, unravel(k, index, counts), strict=True)
+        ]
+
+        def offset(name: str) -> Expr:
+            steps = k.param(f"{name}_step", length=len(axes))
+            return k.let(f"{name}_start", sum(i * step for i, step in zip(coordinates, steps, strict=True)))
+
+        def span(axis: str) -> Span:
+            if axis not in axes:
+                return Span(Const(0), self._total[axis])
+            start = coordinates[axes.index(axis)] * self._l1[axis]
+            return Span(start, k.let(f"item_{axis}", minimum(self._l1[axis], self._total[axis] - start)))
+
+        batches, rows, columns = span("group").size, span("m").size, span("n")
+        return _Item(index, batches, rows, columns, offset("a"), offset("b"), self._out[offset("out")])
+
+    def _fetch(self, item: _Item, depth: Span) -> None:
+        loads = [(self._a, item.a_offset, item.rows), (self._b, item.b_offset, item.columns.size)]
+        # A kept factor may have to wait for its readers, and must not hold up the other one meanwhile.
+        for feed, offset, extent in reversed(loads) if self._form.a.is_kept else loads:
+            feed.fetch(item.number, offset, item.batches, extent, depth)
+
+    def _sum(self, item: _Item, batches: Span, rows: Span, columns: Span) -> None:
+        """One `l0` tile of the result, over all of k."""
+        k, form = self._k, self._form
+        self._sums.advance()
+        bias = None if self._bias is None else self._bias.stage(columns)
+        with spans(k, "chunk", self._total["k"], self._l1["k"], several=form.is_chunked) as chunk:
+            if form.is_chunked:
+                self._fetch(item, chunk)
+            with spans(k, "depth", chunk.size, self._l0["k"], several=form.splits_depth) as depth:
+                self._a.stage(batches, rows, depth, several=form.l0_has_batches)
+                self._b.stage(batches, columns, depth, several=form.l0_has_batches)
+                with each(k, "batch", batches.size, several=form.l0_has_batches) as batch:
+                    self._multiply(
+                        batch, rows.size, columns.size, depth.size, chunk.start + depth.start, bias
+                    )
+
+    def _multiply(self, batch: Expr, m: Expr, n: Expr, depth: Expr, done: Expr, bias: Tensor | None) -> None:
+        """Add `depth` more terms to sums that have `done` so far."""
+        k, form = self._k, self._form
+        product = functools.partial(
+            mmad,
+            self._sums.tensor[batch * self._sums_size],
+            self._a.staged(batch),
+            self._b.staged(batch),
+            maximum(m, 2),  # with one row, the cube would read a as a plain vector
+            n,
+            depth,
+            align_k=form.a.transposed and form.dtype == FLOAT32 and form.chip.l0a_layout == "ZZ",
+        )
+        if not (form.is_chunked or form.splits_depth):
+            product(bias=bias)
+            return
+        with k.when(done == 0):
+            product(bias=bias)
+        with k.otherwise():
+            with k.when((m // FRACTAL_ROWS) * (n // FRACTAL_ROWS) < ORDERED_FROM_FRACTALS):
+                pipe_barrier(Pipe.M)
+            product(accumulate=True)
+
+    def _store(self, item: _Item, batches: Span, rows: Span, columns: Span) -> None:
+        form, stride = self._form, self._out_batch_stride
+        out = item.out[batches.start * stride + rows.start * self._out_pitch + columns.start]
+        store = functools.partial(
+            fixpipe,
+            rows=rows.size,
+            columns=columns.size,
+            src_rows=align_up(rows.size, FRACTAL_ROWS),
+            dst_row_pitch=self._out_pitch,
+        )
+        if form.l0_has_batches and not form.stores_each_matrix:
+            pitch = self._sums_size // FRACTAL_ROWS**2
+            store(
+                out, self._sums.tensor, matrices=batches.size, src_matrix_pitch=pitch, dst_matrix_pitch=stride
+            )
+            return
+        with each(self._k, "stored", batches.size, several=form.l0_has_batches) as batch:
+            store(out[batch * stride], self._sums.tensor[batch * self._sums_size])

@@ -1,0 +1,164 @@
+"""How a product is cut up, and what follows from that: the items that cores take, and the buffers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tilewright.ascend.chips import Chip
+from tilewright.ascend.kernels.matmul.product import Product
+from tilewright.ascend.language.isa.cube_loads import BIAS_BURST_BYTES
+from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.integers import ceil_div, round_up
+
+
+class Tile(NamedTuple):
+    """A number of batches, and extents that are multiples of 16."""
+
+    batches: int
+    m: int
+    n: int
+    k: int
+
+    @classmethod
+    def whole(cls, product: Product, batches: int = 1) -> Tile:
+        return cls(batches, *(round_up(x, FRACTAL_ROWS) for x in (product.m, product.n, product.k)))
+
+
+class Slots(NamedTuple):
+    """How many copies each on-chip buffer has: 2 for ping-pong, 1 for a fixed place, 0 if it cannot fit."""
+
+    a_l1: int
+    b_l1: int
+    bias_l1: int
+    a_l0: int
+    b_l0: int
+    bias_table: int
+    sums: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The result is cut into items of an `l1` tile each, and the cube takes an item an `l0` tile at a time.
+
+    Items are numbered along the batch axes, then m, then n, in `order`. An item's batches lie along
+    `group_axis`. If `l1` does not cover k, then it has one `l0` tile of sums, and k passes through in chunks.
+    """
+
+    product: Product
+    chip: Chip
+    l1: Tile
+    l0: Tile
+    group_axis: int
+    order: tuple[int, ...]
+    """The axes, slowest first."""
+    keeps: bool = False
+    """Whether a factor stays in L1 for as long as the items need the same part of it."""
+    upstream: bool = False
+    """CANN's ITER schedule: every core is launched, and a kept factor has one fixed place."""
+    consecutive: bool = False
+    """Whether a core takes consecutive items. Otherwise the cores take them in turn."""
+
+    @cached_property
+    def counts(self) -> tuple[int, ...]:
+        """Items along each axis."""
+        product, l1 = self.product, self.l1
+        batch = (ceil_div(n, l1.batches) if i == self.group_axis else n for i, n in enumerate(product.batch))
+        return (*batch, ceil_div(product.m, l1.m), ceil_div(product.n, l1.n))
+
+    @cached_property
+    def items(self) -> int:
+        return math.prod(self.counts)
+
+    @cached_property
+    def blocks(self) -> int:
+        cores = self.chip.cube_cores
+        return cores if self.upstream else ceil_div(self.items, ceil_div(self.items, cores))
+
+    @property
+    def l0_steps(self) -> int:
+        """The `l0` tiles in a whole item, over all of k."""
+        item = self.l1._replace(k=self.product.k)
+        return math.prod(map(ceil_div, item, self.l0))
+
+    @property
+    def is_chunked(self) -> bool:
+        return self.l1.k < self.product.k
+
+    def steps(self, side: int) -> tuple[int, ...]:
+        """Elements of factor `side` (0 for a, 1 for b) from one item to the next, along each axis."""
+        factor = self.product.factors[side]
+        along = self.l1[1 + side] * (1 if factor.transposed else factor.pitch)
+        return (*self._batch_steps(factor.batch_strides), *((0, along) if side else (along, 0)))
+
+    def out_steps(self) -> tuple[int, ...]:
+        out = self.product.out
+        return (*self._batch_steps(out.batch_strides), self.l1.m * out.pitch, self.l1.n)
+
+    def _batch_steps(self, strides: tuple[int, ...]) -> list[int]:
+        return [step * self.l1.batches if i == self.group_axis else step for i, step in enumerate(strides)]
+
+    @cached_property
+    def runs(self) -> tuple[int, int]:
+        """For each factor, how many consecutive items share one load."""
+        if not self.keeps or self.is_chunked:
+            return 1, 1
+        return self._run(self.steps(0)), self._run(self.steps(1))
+
+    @property
+    def bias_run(self) -> int:
+        return self._run((0,) * (len(self.order) - 1) + (self.l1.n,))
+
+    def _run(self, steps: tuple[int, ...]) -> int:
+        run = 1
+        for axis in reversed(self.order):
+            if steps[axis] and self.counts[axis] > 1:
+                break
+            run *= self.counts[axis]
+        return run
+
+    def matrices(self, side: int, tile: Tile) -> int:
+        """How many of a factor's matrices a tile holds: one, if its batches share it."""
+        return tile.batches if self.product.factors[side].batch_strides[self.group_axis] else 1
+
+    def factor_bytes(self, side: int, tile: Tile) -> int:
+        return self.matrices(side, tile) * tile[1 + side] * tile.k * self.product.itemsize
+
+    @cached_property
+    def slots(self) -> Slots:
+        chip, l0, bias = self.chip, self.l0, self.product.bias
+        bias_slots = 1 if self.bias_run == self.items else 2
+        bias_bytes = table_bytes = 0
+        if bias is not None:
+            # A copy to the table is whole bursts, and the last may start at any fractal of the row.
+            burst = BIAS_BURST_BYTES // bias.dtype.itemsize
+            bias_bytes = bias_slots * (self.l1.n + burst - FRACTAL_ROWS) * bias.dtype.itemsize
+            table_bytes = round_up(l0.n, burst) * FLOAT32.itemsize
+        return Slots(
+            *self._l1_slots(chip.l1_bytes - bias_bytes),
+            bias_l1=bias_slots,
+            a_l0=min(2, chip.l0a_bytes // self.factor_bytes(0, l0)),
+            b_l0=min(2, chip.l0b_bytes // self.factor_bytes(1, l0)),
+            bias_table=min(2, chip.bt_bytes // max(1, table_bytes)),
+            sums=min(2, chip.l0c_bytes // (l0.batches * l0.m * l0.n * FLOAT32.itemsize)),
+        )
+
+    def _l1_slots(self, free_bytes: int) -> tuple[int, int]:
+        """A kept factor gets a second slot only if it is ever reloaded, and if there is room."""
+        a_bytes, b_bytes = (self.factor_bytes(side, self.l1) for side in (0, 1))
+        for spare in (not self.upstream, False):
+            a, b = (2 if run == 1 or (spare and run < self.items) else 1 for run in self.runs)
+            if a * a_bytes + b * b_bytes <= free_bytes:
+                return a, b
+        return 0, 0
+
+    @property
+    def fits(self) -> bool:
+        return all(self.slots)
+
+
+def natural_order(product: Product) -> tuple[int, ...]:
+    return tuple(range(len(product.batch) + 2))

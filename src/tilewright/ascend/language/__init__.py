@@ -1,0 +1,1 @@
+"""Writing a tile program: the builder, the instructions, and the passes that finish it."""

@@ -1,0 +1,175 @@
+"""Pipe M: the cube's matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.ascend.chips import Chip, Memory, Pipe
+from tilewright.ascend.ir.errors import ParameterError
+from tilewright.ascend.ir.expr import Scalar, as_int, constant
+from tilewright.ascend.ir.instruction import Access, Cost, Instruction, Machine, Operands, State, reading
+from tilewright.ascend.ir.spelling import Speller
+from tilewright.ascend.ir.tensors import DType, Tensor
+from tilewright.ascend.language.isa.cube_loads import call_with_fields
+from tilewright.ascend.language.isa.fractals import (
+    CUBE_DTYPES,
+    FRACTAL_ROWS,
+    as_matrix,
+    element_states,
+    fractal_width,
+    fractals,
+    nz,
+    set_matrix,
+    whole_element,
+)
+from tilewright.ascend.language.tracing import current, emit
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.integers import ceil_div, round_up
+
+MAX_EXTENT = 4095
+ORDERED_FROM_FRACTALS = 10
+"""With at least so many whole fractals in the result, an Mmad waits by itself for the one before it."""
+
+
+def mmad_cycles(chip: Chip, dtype: DType, m: int, n: int, k: int) -> float:
+    """For how long one product holds the cube."""
+    timing = chip.timing
+    depth_per_cycle = timing.float32_depth_per_cycle if dtype == FLOAT32 else FRACTAL_ROWS
+    results = ceil_div(m, FRACTAL_ROWS) * ceil_div(n, FRACTAL_ROWS)
+    return timing.mmad_start_cycles + results * round_up(k, fractal_width(dtype)) / depth_per_cycle
+
+
+@dataclass(frozen=True, eq=False)
+class Mmad(Instruction):
+    """`a_layout` is the chip's layout of L0A."""
+
+    dst: Tensor
+    a: Tensor
+    b: Tensor
+    m: Scalar
+    n: Scalar
+    k: Scalar
+    bias: Tensor | None
+    accumulate: Scalar
+    align_k: bool
+    a_layout: str
+
+    reads = ("a", "b", "bias", "dst")
+    writes = ("dst",)
+
+    @property
+    def pipe(self) -> Pipe:
+        return Pipe.M
+
+    def validate(self, chip: Chip) -> None:
+        for field, memory in (("dst", Memory.L0C), ("a", Memory.L0A), ("b", Memory.L0B)):
+            self.require_memory(memory, field)
+        self.require_same_dtype("a", "b")
+        self.require_integers("m", "n", "k", "accumulate")
+        is_known = self.a.dtype.name in CUBE_DTYPES and self.dst.dtype == FLOAT32
+        self.require_support(is_known, chip, f"from {self.a.dtype} to {self.dst.dtype}")
+        self.require_support(self.a_layout == "ZZ" or not self.align_k, chip, "with kDirectionAlign")
+        if self.bias is not None:
+            self.require_memory(Memory.BT, "bias")
+            self.require_same_dtype("dst", "bias")
+            if constant(self.accumulate) != 0:
+                raise ParameterError("Mmad starts from the bias or accumulates, not both")
+
+    def check(self, a: Operands, chip: Chip) -> None:
+        for field in ("m", "n", "k"):
+            self.require_range(field, getattr(a, field), 0, MAX_EXTENT)
+        for ref in filter(None, (a.dst, a.a, a.b, a.bias)):
+            self.require_aligned(ref.storage.memory.alignment_bytes, ref)
+
+    def accesses(self, a: Operands) -> Sequence[Access]:
+        """A, B, what the sums start from if that is not 0, and the result."""
+        if not (a.m and a.n and a.k):
+            return (reading(a.a, 0),)
+        if a.bias is not None:
+            start = [reading(a.bias, a.n, needs=State.FILLER)]
+        else:
+            start = [nz(a.dst, False, a.m, a.n, State.FILLER)] if a.accumulate else []
+        b = nz(a.b, False, a.n, a.k, State.FILLER)
+        return self._left_factor(a), b, *start, nz(a.dst, True, a.m, a.n, None)
+
+    def _left_factor(self, a: Operands) -> Access:
+        if a.m == 1:
+            return reading(a.a, a.k, needs=State.FILLER)
+        if self.a_layout == "NZ":
+            return nz(a.a, False, a.m, a.k, State.FILLER)
+        down = ceil_div(round_up(a.k, FRACTAL_ROWS) if self.align_k else a.k, fractal_width(self.a.dtype))
+        return fractals(a.a, False, a.m, a.k, down=down, across=1, state=State.FILLER)
+
+    def execute(self, a: Operands, accesses: Sequence[Access], machine: Machine) -> None:
+        left, right, *start, result = accesses
+        lhs, lhs_defined = _operand(machine, left, a.m, a.k)
+        rhs, rhs_defined = _operand(machine, right, a.n, a.k)
+        padded = np.full((round_up(a.m, FRACTAL_ROWS), round_up(a.n, FRACTAL_ROWS)), np.nan, np.float32)
+        padded[: a.m, : a.n] = lhs @ rhs.T
+        defined = np.outer(lhs_defined.all(axis=1), rhs_defined.all(axis=1))
+        for access in start:
+            addend, addend_defined = _operand(machine, access, a.m, a.n)
+            padded[: a.m, : a.n] += addend
+            defined &= addend_defined
+        states = np.full(padded.shape, whole_element(State.FILLER, FLOAT32), np.uint32)
+        np.copyto(states[: a.m, : a.n], whole_element(State.DEFINED, FLOAT32), where=defined)
+        set_matrix(machine.values(result), padded)
+        set_matrix(element_states(machine, result), states)
+
+    def follows_its_pipe(self, a: Operands) -> bool:
+        return bool((a.m // FRACTAL_ROWS) * (a.n // FRACTAL_ROWS) >= ORDERED_FROM_FRACTALS)
+
+    def cost(self, a: Operands, chip: Chip) -> Cost:
+        return Cost(mmad_cycles(chip, self.a.dtype, a.m, a.n, a.k), chip.timing.mmad_latency_cycles)
+
+    def spell(self, c: Speller) -> str:
+        tensors = [c(tensor) for tensor in self.tensors(("dst", "a", "b", "bias"))]
+        fields = {field: c.cast("uint16_t", getattr(self, field)) for field in ("m", "n", "k")}
+        if constant(self.accumulate) is None:
+            from_zero = c(~as_int(self.accumulate))
+        else:
+            from_zero = str(self.bias is None and not constant(self.accumulate)).lower()
+        if self.align_k:
+            fields |= {"cmatrixInitVal": from_zero, "kDirectionAlign": "true"}
+            return call_with_fields("MmadParams", fields, "Mmad", tensors)
+        return (
+            f"Mmad({', '.join(tensors)}, MmadParams{{{', '.join(fields.values())}, 0, false, {from_zero}}})"
+        )
+
+
+def _operand(
+    machine: Machine, access: Access, rows: int, columns: int
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """A matrix without its padding, and which of its elements are defined. A plain run is one row."""
+    values, states = (
+        (as_matrix(view) if access.dims else view[None])[:rows, :columns]
+        for view in (machine.values(access), element_states(machine, access))
+    )
+    return values.astype(np.float32, copy=False), states == whole_element(State.DEFINED, access.ref.dtype)
+
+
+def mmad(
+    dst: Tensor,
+    a: Tensor,
+    b: Tensor,
+    m: Scalar,
+    n: Scalar,
+    k: Scalar,
+    *,
+    bias: Tensor | None = None,
+    accumulate: Scalar = False,
+    align_k: bool = False,
+) -> None:
+    """`dst = a @ b` in float32, plus the row `bias` or, if `accumulate` is not 0, plus `dst` itself.
+
+    `a` is [m, k] in the chip's layout of L0A, `b` is [k, n] in ZN and `dst` is in NZ, all without gaps. The
+    padding of their fractals is ignored. With m = 1, `a` is read as a plain vector instead. `align_k` pads
+    the rows of a float32 `a` in ZZ to 16 elements, as a transposing load leaves them.
+
+    An Mmad that accumulates onto fewer than 10 whole fractals needs `pipe_barrier(Pipe.M)` before it.
+    """
+    emit(Mmad(dst, a, b, m, n, k, bias, accumulate, align_k, current().chip.l0a_layout))

@@ -1,0 +1,195 @@
+"""The modelled time of a launch, where it goes, and its trace."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilewright.ascend.ir.binding import Binding
+from tilewright.ascend.model.timing.memory import MemorySystem
+from tilewright.ascend.model.timing.recorder import Recording, Repeat, Step, Steps
+from tilewright.ascend.model.timing.timeline import Bus, Span, Timeline
+
+
+class Track(NamedTuple):
+    """The timeline of a set of like blocks. Its spans are laid out only if a trace is asked for."""
+
+    label: str
+    blocks: tuple[int, ...]
+    start_us: float
+    cycle_us: float
+    cycles: float
+    """How long each of the blocks takes."""
+    spans: Callable[[], list[Span]]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the timing model predicts. Nothing in it is measured."""
+
+    time_us: float
+    """From the launch until the last block ends."""
+    launch_us: float
+    """The part of that before the first instruction."""
+    bandwidths: Mapping[str, float]
+    """Microseconds for which the traffic would fill each bandwidth that the cores share: "HBM" and "L2"."""
+    pipes: Mapping[str, float]
+    """Microseconds for which each pipe has work in flight, on the core where that is longest."""
+    instructions: Mapping[str, int]
+    """Executions over all blocks, by Ascend C name."""
+    pipe_instructions: Mapping[str, int]
+    """The same by pipe, without flags, mutexes and barriers."""
+    traffic: Mapping[str, int]
+    """Bytes moved over all blocks, by path: "gm_to_ub", "ub_to_gm" and so on."""
+    is_exact: bool
+    """False if counts were extrapolated from a sample of the iterations or blocks."""
+    tracks: tuple[Track, ...] = field(default=(), repr=False, compare=False)
+
+    @staticmethod
+    def chain(profiles: Iterable[Profile]) -> Profile:
+        """The profile of launches that run one after another."""
+        parts, tracks, time_us = list(profiles), [], 0.0
+        for part in parts:
+            tracks += [track._replace(start_us=track.start_us + time_us) for track in part.tracks]
+            time_us += part.time_us
+        return Profile(
+            time_us=time_us,
+            launch_us=sum(part.launch_us for part in parts),
+            bandwidths=_add(part.bandwidths for part in parts),
+            pipes=_add(part.pipes for part in parts),
+            instructions=_add(part.instructions for part in parts),
+            pipe_instructions=_add(part.pipe_instructions for part in parts),
+            traffic=_add(part.traffic for part in parts),
+            is_exact=all(part.is_exact for part in parts),
+            tracks=tuple(tracks),
+        )
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the timeline in the Trace Event format, which Perfetto opens."""
+        events = [event for number, track in enumerate(self.tracks, 1) for event in _events(number, track)]
+        Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}), encoding="utf-8")
+
+    def __str__(self) -> str:
+        rows = {
+            "pipes": [f"{pipe} {busy:.2f} us" for pipe, busy in self.pipes.items()],
+            "instructions": [f"{name} {count:,}" for name, count in self.instructions.items()],
+            "traffic": [f"{path} {moved:,} B" for path, moved in self.traffic.items()],
+        }
+        head = f"{self.time_us:.2f} us (modelled{'' if self.is_exact else ', extrapolated from a sample'})"
+        return "\n".join([head, *(f"  {name}: {', '.join(items)}" for name, items in rows.items() if items)])
+
+
+def _add(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    total: Counter[str] = Counter()
+    for table in tables:
+        total.update(table)
+    return dict(total)
+
+
+def _events(process: int, track: Track) -> Iterator[dict[str, Any]]:
+    spans = track.spans()
+    yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": track.label}}
+    for pipe in sorted({span.pipe for span in spans}):
+        yield {"ph": "M", "pid": process, "tid": pipe + 1, "name": "thread_name", "args": {"name": pipe.name}}
+    for pipe, start, end, step in spans:
+        name, args = "steady state (extrapolated)", {}
+        if step is not None and step.site is not None:
+            name, args = (
+                step.site.instruction.name,
+                {"source": str(step.site.source), "bytes": step.cost.moved_bytes},
+            )
+        # Whole nanoseconds, the viewer's unit, so that rounding cannot make neighbours overlap.
+        start_ns, end_ns = (round(1e3 * (track.start_us + cycle * track.cycle_us)) for cycle in (start, end))
+        timing = {"ts": start_ns / 1e3, "dur": (end_ns - start_ns) / 1e3}
+        yield {"ph": "X", "pid": process, "tid": pipe + 1, "name": name, **timing, "args": args}
+
+
+def model(binding: Binding, recording: Recording) -> Profile:
+    program = binding.program
+    chip, timing = program.chip, program.chip.timing
+    cores = min(binding.blocks, chip.cores(program.core))
+    cycle_us = 1e-3 / chip.clock_ghz
+    like_blocks: dict[Steps, list[int]] = defaultdict(list)
+    for block, steps in enumerate(recording.blocks):
+        like_blocks[steps].append(block)
+
+    def by_core(values: Mapping[Steps, float]) -> list[float]:
+        """Blocks are dealt to the cores in turn."""
+        sums = [0.0] * cores
+        for steps, blocks in like_blocks.items():
+            value = values[steps]
+            for block in blocks:
+                sums[block % cores] += value
+        return sums
+
+    def core_cycles(chip_cycles: Callable[[Step], float]) -> list[float]:
+        """Each item's time on a core's share of a bandwidth, from its time on the whole.
+
+        The share is that at which the most demanding core finishes just as all the traffic has passed.
+        """
+        cycles: list[float] = []
+        for item in recording.items:
+            if isinstance(item, Repeat):
+                cycles.append(item.times * sum(cycles[index] for index in item.body))
+            else:
+                cycles.append(chip_cycles(item))
+        demands = by_core({steps: sum(cycles[index] for index in steps) for steps in like_blocks})
+        competitors = sum(demands) / max(demands) if any(demands) else 1
+        return [each * competitors for each in cycles]
+
+    memory = MemorySystem(binding, recording)
+    bandwidths = {"HBM": memory.hbm_cycles, "L2": memory.l2_cycles}
+    shares = [core_cycles(chip_cycles) for chip_cycles in bandwidths.values()]
+
+    def lay_out(steps: Steps, *, traced: bool = False) -> Timeline:
+        buses = [Bus(cycles, timing.idle_credit) for cycles in shares]
+        timeline = Timeline(recording.items, buses, timing.scalar_cycles, traced=traced)
+        timeline.run(steps)
+        return timeline
+
+    def spans(steps: Steps) -> list[Span]:
+        return lay_out(steps, traced=True).spans or []
+
+    timelines = {steps: lay_out(steps) for steps in like_blocks}
+    start_us = timing.launch_us + timing.core_launch_us * cores + timing.block_launch_us * binding.blocks
+    calls = [(step, step.site, count) for step, count in recording.totals if step.site is not None]
+    return Profile(
+        time_us=start_us + cycle_us * max(by_core({steps: line.end for steps, line in timelines.items()})),
+        launch_us=start_us,
+        bandwidths={
+            name: cycle_us * sum(count * chip_cycles(step) for step, count in recording.totals)
+            for name, chip_cycles in bandwidths.items()
+        },
+        pipes={
+            pipe.name: cycle_us * max(by_core({steps: line.busy[pipe] for steps, line in timelines.items()}))
+            for pipe in program.core.pipes
+        },
+        instructions=_add({site.instruction.name: count} for _, site, count in calls),
+        pipe_instructions=_add({step.pipe.name: count} for step, _, count in calls if step.signal is None),
+        traffic=_add(
+            {step.cost.path: count * step.cost.moved_bytes} for step, _, count in calls if step.cost.path
+        ),
+        is_exact=recording.is_exact,
+        tracks=tuple(
+            Track(
+                _label(program.name, blocks),
+                tuple(blocks),
+                start_us,
+                cycle_us,
+                timelines[steps].end,
+                functools.partial(spans, steps),
+            )
+            for steps, blocks in like_blocks.items()
+        ),
+    )
+
+
+def _label(name: str, blocks: list[int]) -> str:
+    others = f" and {len(blocks) - 1} like it" if len(blocks) > 1 else ""
+    return f"{name}: block {blocks[0]}{others} (modelled)"

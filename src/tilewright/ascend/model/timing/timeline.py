@@ -1,0 +1,142 @@
+"""Lays one block's steps out in time, on parallel pipes that meet at flags, mutexes and the way to GM."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Hashable
+from operator import itemgetter
+from typing import NamedTuple
+
+from tilewright.ascend.chips import Pipe
+from tilewright.ascend.ir.instruction import SignalKind
+from tilewright.ascend.model.timing.recorder import Repeat, Step, Steps
+
+_REMEMBERED_GAPS = 64
+_SETTLING_ROUNDS = 3
+"""How often a repeat is laid out before its pace is taken as steady."""
+
+
+class Span(NamedTuple):
+    """A step on its pipe, in cycles from the block's start; without a step, iterations that were skipped."""
+
+    pipe: Pipe
+    start: float
+    end: float
+    step: Step | None
+
+
+class Bus:
+    """One core's share of a bandwidth. `cycles` gives, by item, for how long a transfer takes it."""
+
+    def __init__(self, cycles: list[float], idle_credit: float) -> None:
+        self._cycles = cycles
+        self._idle_credit = idle_credit
+        self._gaps: list[list[float]] = []  # the start and end of each recent idle stretch, in order
+        self.free = 0.0  # when it is free for good
+
+    def serve(self, item: int, start: float, quiet_since: float) -> float:
+        """When a transfer has had its turn. The core has used no bandwidth of any kind after `quiet_since`.
+
+        Steps come in program order, not in time order: a load may start before earlier stores that are
+        still waiting for their data. So a transfer first fills the gaps that such stores have left.
+        """
+        cycles = self._cycles[item]
+        if not cycles:
+            return start
+        if start > self.free:
+            # Other cores ran ahead while this one was idle, and leave it more than its share in return.
+            begin = start - self._idle_credit * max(0, start - quiet_since)
+            self._gaps = [*self._gaps[-_REMEMBERED_GAPS:], [self.free, begin]]
+            self.free = begin
+        for gap in self._gaps[bisect.bisect_right(self._gaps, start, key=itemgetter(1)) :]:
+            begin = max(start, gap[0])
+            gap[0] = min(begin + cycles, gap[1])
+            if begin + cycles <= gap[1]:
+                return gap[0]
+            cycles -= gap[1] - begin
+        self.free += cycles
+        return self.free
+
+    def skip(self, cycles: float) -> None:
+        self._gaps = [[start + cycles, end + cycles] for start, end in self._gaps]
+        self.free += cycles
+
+
+class Timeline:
+    def __init__(
+        self, items: list[Step | Repeat], buses: list[Bus], issue_cycles: float, *, traced: bool
+    ) -> None:
+        self._items = items
+        self._buses = buses
+        self._issue_cycles = issue_cycles
+        self.spans: list[Span] | None = [] if traced else None
+        self.busy = [0.0] * len(Pipe)
+        self._free = [0.0] * len(Pipe)  # when each pipe can start its next step
+        self._finished = [0.0] * len(Pipe)  # when its results so far can be used
+        self._released: dict[Hashable, float] = defaultdict(float)
+
+    @property
+    def end(self) -> float:
+        return max(*self._free, *self._finished)
+
+    def run(self, steps: Steps) -> None:
+        free, finished = self._free, self._finished
+        for index in steps:
+            step = self._items[index]
+            if isinstance(step, Repeat):
+                self._repeat(step)
+                continue
+            pipe = step.pipe
+            if pipe is not Pipe.S:
+                free[Pipe.S] += self._issue_cycles
+                self.busy[Pipe.S] += self._issue_cycles
+            start = max(free[pipe], free[Pipe.S])
+            if step.signal is not None:
+                free[pipe] = self._synchronise(pipe, start, *step.signal)
+                continue
+            end = start + step.cost.cycles
+            if step.gm is not None:
+                quiet_since = max(bus.free for bus in self._buses)
+                end = max(end, *[bus.serve(index, start, quiet_since) for bus in self._buses])
+            usable = end + step.cost.latency_cycles
+            self.busy[pipe] += max(0, usable - max(start, finished[pipe]))
+            finished[pipe] = max(finished[pipe], usable)
+            free[pipe] = usable if pipe is Pipe.S else end
+            if self.spans is not None and step.site is not None:
+                self.spans.append(Span(pipe, start, end, step))
+
+    def _synchronise(self, pipe: Pipe, now: float, kind: SignalKind, key: tuple[int, ...]) -> float:
+        """When the pipe may go on."""
+        if kind is SignalKind.SET:
+            self._released[key] = max(now, self._finished[pipe])
+        elif kind is SignalKind.UNLOCK:
+            self._released[key, pipe] = max(now, self._finished[pipe])
+        elif kind is SignalKind.WAIT:
+            return max(now, self._released[key])
+        elif kind is SignalKind.LOCK:
+            return max(now, *[self._released.get((key, other), 0) for other in _OTHERS[pipe]])
+        else:
+            return max(now, self._finished[pipe] if kind is SignalKind.BARRIER else self.end)
+        return now
+
+    def _repeat(self, repeat: Repeat) -> None:
+        tables = (self.busy, self._free, self._finished)
+        for _ in range(min(repeat.times, _SETTLING_ROUNDS)):
+            before, released = [list(table) for table in tables], dict(self._released)
+            buses_free = [bus.free for bus in self._buses]
+            self.run(repeat.body)
+        if (left := repeat.times - _SETTLING_ROUNDS) <= 0:
+            return
+        starts = list(self._free)
+        for table, old in zip(tables, before, strict=True):
+            table[:] = [now + left * (now - then) for now, then in zip(table, old, strict=True)]
+        for bus, then in zip(self._buses, buses_free, strict=True):
+            bus.skip(left * (bus.free - then))
+        for key, now in self._released.items():
+            self._released[key] = now + left * (now - released[key])
+        if self.spans is not None:
+            self.spans += [Span(p, starts[p], self._free[p], None) for p in Pipe if self._free[p] > starts[p]]
+
+
+_OTHERS = {pipe: [other for other in Pipe if other is not pipe] for pipe in Pipe}

@@ -1,0 +1,1 @@
+"""A planner for each kind of work, and the routines that it chooses from."""

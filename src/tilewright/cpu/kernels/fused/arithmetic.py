@@ -1,0 +1,117 @@
+"""Each operation of a fused kernel, on vectors, and about what it costs."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewright.cpu.builder import Value, convert
+from tilewright.cpu.kernels.fused import transcendentals
+from tilewright.ir.dtypes import BOOL, FLOATS, DType, unsigned
+from tilewright.ir.ops import Op
+
+
+def _maximum(x: Value, y: Value) -> Value:
+    return _with_nan_of(x, x.builder.maximum(x, y))
+
+
+def _minimum(x: Value, y: Value) -> Value:
+    return _with_nan_of(x, x.builder.minimum(x, y))
+
+
+def _with_nan_of(x: Value, result: Value) -> Value:
+    """Setting every bit makes a NaN. A select would be merged with the comparison into a slow blend."""
+    if not x.is_float:
+        return result
+    bits = unsigned(x.dtype.itemsize)
+    return (result.bitcast(bits) | -convert(x.ne(x), bits)).bitcast(x.dtype)
+
+
+def _absolute(x: Value) -> Value:
+    if x.is_float:
+        return x.builder.intrinsic("fabs", x)
+    return x.builder.maximum(x, -x) if x.dtype.kind == "i" else x
+
+
+def _safe_divisor(y: Value) -> Value:
+    """Division by 0 traps, and so does that of the most negative integer by -1."""
+    return y.builder.select(y.eq(0) | y.eq(-1) if y.dtype.kind == "i" else y.eq(0), 1, y)
+
+
+def _divide(x: Value, y: Value) -> Value:
+    if x.is_float:
+        return x / y
+    divisor = _safe_divisor(y)
+    return x.builder.select(divisor.eq(y), x // divisor, x * y)
+
+
+def _fmod(x: Value, y: Value) -> Value:
+    return x.like(x.builder.ir.frem(x.ir, y.ir)) if x.is_float else x % _safe_divisor(y)
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda *operands: operands[0].builder.intrinsic(name, *operands)
+
+
+# With each, its cost in simple vector instructions.
+_OPERATIONS: dict[Op, tuple[Callable[..., Value], int]] = {
+    Op.WHERE: (lambda mask, x, y: mask.builder.select(mask, x, y), 1),
+    Op.ADD: (operator.add, 1),
+    Op.SUBTRACT: (operator.sub, 1),
+    Op.MULTIPLY: (operator.mul, 1),
+    Op.DIVIDE: (_divide, 10),
+    Op.FMOD: (_fmod, 200),
+    Op.POWER: (transcendentals.power, 120),
+    Op.MINIMUM: (_minimum, 3),
+    Op.MAXIMUM: (_maximum, 3),
+    Op.COPYSIGN: (_intrinsic("copysign"), 1),
+    Op.NEGATIVE: (operator.neg, 1),
+    Op.ABS: (_absolute, 1),
+    Op.SQRT: (_intrinsic("sqrt"), 12),
+    Op.RSQRT: (lambda x: 1.0 / x.builder.intrinsic("sqrt", x), 22),
+    Op.EXP: (transcendentals.exp, 15),
+    Op.EXPM1: (transcendentals.expm1, 20),
+    Op.LOG: (transcendentals.log, 30),
+    Op.LOG1P: (transcendentals.log1p, 45),
+    Op.TANH: (transcendentals.tanh, 25),
+    Op.ERF: (transcendentals.erf, 25),
+    Op.SIN: (transcendentals.sin, 40),
+    Op.COS: (transcendentals.cos, 40),
+    Op.FLOOR: (_intrinsic("floor"), 1),
+    Op.RINT: (_intrinsic("rint"), 1),
+    Op.AND: (operator.and_, 1),
+    Op.OR: (operator.or_, 1),
+    Op.XOR: (operator.xor, 1),
+    Op.NOT: (operator.invert, 1),
+    Op.LESS: (operator.lt, 1),
+    Op.LESS_EQUAL: (operator.le, 1),
+    Op.EQUAL: (Value.eq, 1),
+    Op.NOT_EQUAL: (Value.ne, 1),
+}
+
+_COMBINERS = {Op.SUM: Op.ADD, Op.MEAN: Op.ADD, Op.PROD: Op.MULTIPLY, Op.MAX: Op.MAXIMUM, Op.MIN: Op.MINIMUM}
+
+
+def apply(op: Op, dtype: DType, *operands: Value) -> Value:
+    return convert(operands[0], dtype) if op is Op.CAST else _OPERATIONS[op][0](*operands)
+
+
+def cost(op: Op) -> int:
+    """Loads and casts count as one. What stays in a register for a whole row is free."""
+    if op in (Op.BROADCAST, Op.CONSTANT, Op.SCALAR):
+        return 0
+    return _OPERATIONS.get(_COMBINERS.get(op, op), (None, 1))[1]
+
+
+def combiner(reduction: Op) -> Callable[[Value, Value], Value]:
+    return _OPERATIONS[_COMBINERS[reduction]][0]
+
+
+def identity(reduction: Op, dtype: DType) -> int | float:
+    if reduction not in (Op.MAX, Op.MIN):
+        return 1 if reduction is Op.PROD else 0
+    if dtype in FLOATS:
+        return -math.inf if reduction is Op.MAX else math.inf
+    low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low if reduction is Op.MAX else high

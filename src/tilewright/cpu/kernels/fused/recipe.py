@@ -1,0 +1,163 @@
+"""Which values each part of a fused kernel computes, and which wait in memory in between. No sizes.
+
+A kernel takes a block of rows through alternating steps: a *row step* computes ROW values, with a lane for
+each row; a *sweep* runs along the rows, and either feeds the next row step's reductions or, if it is the
+last, stores the elements.
+"""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum, auto
+from functools import cached_property
+
+from tilewright.cpu.isa import Isa
+from tilewright.cpu.kernels.fused.arithmetic import cost
+from tilewright.ir.mapreduce import Body, Instruction, Level, ancestry, sweeps_before
+from tilewright.ir.ops import REDUCTIONS, Op
+
+# A value that costs more than this to compute again is stashed by the first sweep that has it.
+_MAX_REPEATED_COST = 8
+# A load or a store for each lane, in simple vector instructions.
+STRIDED_COST = 24
+
+
+class Access(StrEnum):
+    """How an operand moves from one lane to the next."""
+
+    DENSE = auto()
+    SAME = auto()
+    STRIDED = auto()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    body: Body
+    stores: tuple[int, ...]
+    accesses: tuple[Access, ...]  # of each operand
+    cached: tuple[int, ...] = ()  # the same for many rows, and read from a buffer that is refreshed on change
+    chains: tuple[tuple[int, ...], ...] = ()
+    stashed: tuple[int, ...] = ()  # written to a buffer by one sweep, and read by the later ones
+
+    @cached_property
+    def operands(self) -> list[Instruction]:
+        """The value that each operand receives or gives."""
+        loads = sorted((x for x in self.body if x.op is Op.LOAD), key=lambda load: load.slot)
+        return [*(self.body[value] for value in self.stores), *loads]
+
+    @cached_property
+    def itemsize(self) -> int:
+        """Of the widest value, which decides the number of lanes."""
+        varying = [x for x in self.body if x.level is not Level.UNIFORM]
+        return max(4, *(instruction.dtype.itemsize for instruction in varying + self.operands))
+
+    def lanes(self, isa: Isa) -> int:
+        return isa.vector_bytes // self.itemsize
+
+    @cached_property
+    def _depths(self) -> list[int]:
+        return sweeps_before(self.body)
+
+    @cached_property
+    def depth(self) -> int:
+        """How many sweeps reduce. One more may follow, to store elements."""
+        return max(self._depths)
+
+    @property
+    def steps(self) -> range:
+        """Row steps have the even numbers, and sweeps the odd ones."""
+        return range(2 * self.depth + 1 + bool(self.stores_at(Level.ELEMENT)))
+
+    def reductions(self, sweep: int) -> list[int]:
+        return [v for v, x in enumerate(self.body) if x.op in REDUCTIONS and self._depths[v] == sweep + 1]
+
+    def stores_at(self, level: Level) -> dict[int, int]:
+        """The value of each operand that is stored per element or, otherwise, per row."""
+        per_element = level is Level.ELEMENT
+        stores = enumerate(self.stores)
+        return {i: value for i, value in stores if (self.body[value].level is Level.ELEMENT) == per_element}
+
+    def _roots(self, sweep: int) -> list[int]:
+        if sweep == self.depth:
+            return list(self.stores_at(Level.ELEMENT).values())
+        return [self.body[reduction].args[0] for reduction in self.reductions(sweep)]
+
+    def element_ancestry(self, roots: list[int], at_hand: set[int]) -> list[int]:
+        """The ELEMENT values that give `roots`, in order, down to those `at_hand`."""
+        values = ancestry(self.body, roots, lambda v: v in at_hand or self.body[v].op is Op.BROADCAST)
+        return [value for value in values if self.body[value].level is Level.ELEMENT]
+
+    @cached_property
+    def sweeps(self) -> list[tuple[list[int], set[int]]]:
+        """For each sweep, the values that it needs, and those that it finds in buffers."""
+        result, buffered = [], set(self.cached)
+        for sweep in range(self.depth + 1):
+            values = self.element_ancestry(self._roots(sweep), buffered)
+            result.append((values, buffered))
+            buffered = buffered | set(values).intersection(self.stashed)
+        return result
+
+    def cost_of(self, value: int) -> int:
+        op, _, _, _, slot = self.body[value]
+        return STRIDED_COST if op is Op.LOAD and self.accesses[slot] is Access.STRIDED else cost(op)
+
+    def sweep_cost(self, sweep: int) -> int:
+        """Per vector."""
+        values, buffered = self.sweeps[sweep]
+        total = sum(1 if value in buffered else self.cost_of(value) for value in values)
+        if sweep < self.depth:
+            return total + sum(map(self.cost_of, self.reductions(sweep)))
+        accesses = (self.accesses[operand] for operand in self.stores_at(Level.ELEMENT))
+        return total + sum(STRIDED_COST if access is Access.STRIDED else 2 for access in accesses)
+
+    def unroll(self, sweep: int) -> int:
+        """How many registers wide a sweep's vectors are.
+
+        LLVM cuts a wide vector's every operation into one per register, which interleaves independent
+        chains. Unrolled one after another, they would fill the processor's scheduler before they overlapped.
+        """
+        # Stashing depends on the number of threads, so it must not bear on the order of a sum.
+        cost = replace(self, stashed=()).sweep_cost(sweep)
+        return 4 if cost <= 48 else 2 if cost <= 120 else 1
+
+    def with_stash(self) -> "Recipe":
+        """The same, with the values stashed that a later sweep would find costly to compute again."""
+        computed, buffered = set[int](), set(self.cached)
+        for sweep in range(self.depth + 1):
+            for value in self.element_ancestry(self._roots(sweep), computed | buffered):
+                chain = self.element_ancestry([value], buffered) if value in computed - buffered else []
+                if sum(map(self.cost_of, set(chain) - buffered)) > _MAX_REPEATED_COST:
+                    buffered.add(value)
+            computed.update(self.element_ancestry(self._roots(sweep), buffered))
+        return replace(self, stashed=tuple(sorted(buffered.difference(self.cached))))
+
+    def row_loops(self, step: int) -> list[list[int]]:
+        """A row step's values, as the loops over the block that compute them."""
+        values = [v for v, x in enumerate(self.body) if x.level is Level.ROW and self._depths[v] == step]
+        if step == 0:
+            return [values + [v for v in self.stores if self.body[v].level is Level.UNIFORM]]
+        reductions = self.reductions(step - 1)
+        rest = [value for value in values if value not in reductions]
+        is_chained = len(rest) <= 1 or tuple(rest) in self.chains
+        return [reductions + rest] if is_chained else [reductions, *([value] for value in rest)]
+
+    @cached_property
+    def slots(self) -> dict[int, int]:
+        """The ROW values that outlive their loop, each with its place among the block's arrays."""
+        loops = (loop for step in range(self.depth + 1) for loop in self.row_loops(step))
+        loop_of = {value: number for number, loop in enumerate(loops) for value in loop}
+        outliving = {
+            arg
+            for value, instruction in enumerate(self.body)
+            for arg in instruction.args
+            if self.body[arg].level is Level.ROW and loop_of[arg] != loop_of.get(value)
+        }
+        return {value: slot for slot, value in enumerate(sorted(outliving))}
+
+    @cached_property
+    def partials_per_segment(self) -> int:
+        return max((len(self.reductions(sweep)) for sweep in range(self.depth)), default=0)
+
+    @cached_property
+    def cache_sources(self) -> list[int]:
+        """The operands that the cached values are computed from."""
+        values = self.element_ancestry(list(self.cached), set())
+        return [self.body[value].slot for value in values if self.body[value].op is Op.LOAD]

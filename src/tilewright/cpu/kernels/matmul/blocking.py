@@ -1,0 +1,157 @@
+"""How a recipe's work is cut up: the order of the batch axes, and block sizes from the caches and threads."""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.cpu.kernels.matmul import costs
+from tilewright.cpu.kernels.matmul.axes import batch_axes, last_batch, sums_dtype, with_batch
+from tilewright.cpu.kernels.matmul.recipes import Recipe
+from tilewright.cpu.kernels.matmul.slabs import Slabs
+from tilewright.cpu.machine import Machine
+from tilewright.ir.integers import ceil_div, round_down, round_up
+from tilewright.ir.matmul import Matmul
+
+_ROW_UNIT = 24  # every tile height divides it
+_COLUMN_UNIT = 16  # so that two threads seldom write one cache line
+_SHORT_BLOCK_ROWS = 4 * _ROW_UNIT
+_TALL_BLOCK_ROWS = 16 * _ROW_UNIT  # enough to pay for packing b anew in every block
+_MIN_BLOCK_COLUMNS = 128  # with fewer, fetching a's rows again for each block begins to show
+_ITEMS_PER_THREAD = 8
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A work item is `rows` x `columns` of each of `group` results, which it sums `depth` terms at a time.
+
+    `work` has its batch axes in the order in which they are run. The items that share a block of the factor
+    named `kept` come one after another. A factor in `held` has room to be packed for the whole of k, so a
+    thread packs it once for all of those items.
+    """
+
+    work: Matmul
+    kept: str
+    group: int
+    rows: int
+    columns: int
+    depth: int
+    held: frozenset[str]
+
+
+def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
+    """`depth` decides the order of the sums, so it alone never depends on the thread count."""
+    if recipe.step_matrices is not None:
+        work = recipe.work
+        return Blocking(work, "b", _group_size(recipe, work, machine), work.m, work.n, work.k, frozenset())
+    work, kept = _order_batches(recipe, machine)
+    sums = sums_dtype(work)
+    depth = _even(slabs.depth, recipe.max_depth, machine.isa.lanes(sums))
+    rows, columns = _fit_caches(recipe, slabs.depth, depth, machine)
+    is_whole = (rows, columns) == (work.m, work.n) and depth >= work.k
+    group = _group_size(recipe, work, machine) if is_whole else 1
+    if group == 1:
+        rows, columns = _share_among_threads(recipe, slabs, rows, columns, machine.threads)
+
+    held = set()
+    factors = (("a", work.a, rows, columns < work.n), ("b", work.b, columns, rows < work.m))
+    for name, x, extent, spans_blocks in factors:
+        is_reused = spans_blocks or 0 in x.batch_strides
+        if depth == slabs.depth or (
+            is_reused and extent * slabs.depth * sums.itemsize <= machine.caches.l2_bytes
+        ):
+            held.add(name)
+    return Blocking(work, kept, group, rows, columns, depth, frozenset(held))
+
+
+def _order_batches(recipe: Recipe, machine: Machine) -> tuple[Matmul, str]:
+    """Make the axes along which a factor is shared the fastest, if it would otherwise be fetched again."""
+    work = recipe.work
+    saved_elems = {"b": 0.0, "a": 0.0}
+    for name, x, elems in (("a", work.a, work.m * work.k), ("b", work.b, work.k * work.n)):
+        if 0 not in x.batch_strides:
+            continue
+        later = list(zip(work.batch, x.batch_strides, strict=True))[x.batch_strides.index(0) :]
+        sharers = math.prod(extent for extent, stride in later if not stride)
+        between_uses = math.prod(extent for extent, stride in later if stride)
+        is_packed = name in recipe.staging
+        stays_near = between_uses * elems * x.dtype.itemsize <= machine.caches.l2_bytes // 4
+        # Groups run along the fastest axis, so a short one leaves small items.
+        if (is_packed or not stays_near) and sharers * recipe.kernel_cost >= 4 * costs.ITEM:
+            saved_elems[name] = elems * (1 - 1 / sharers) * (2 if is_packed else 1)
+    kept = max(saved_elems, key=saved_elems.__getitem__)
+    if saved_elems[kept]:
+        operand = 1 if kept == "a" else 2
+        work = with_batch(work, sorted(batch_axes(work), key=lambda axis: axis.strides[operand] == 0))
+    return work, kept
+
+
+def _fit_caches(recipe: Recipe, slab_depth: int, depth: int, machine: Machine) -> tuple[int, int]:
+    """The rows and columns of a block.
+
+    Every tile's height of rows passes over the block of b, so that takes half of L2, for the whole of k
+    if it can. The rows of a are used up one tile at a time and need no room.
+    """
+    work, staging = recipe.work, recipe.staging
+    l1_elems, l2_elems = (size // sums_dtype(work).itemsize for size in machine.caches[:2])
+    unit = _column_unit(recipe)
+    holds_b = "b" in staging and min(work.n, _MIN_BLOCK_COLUMNS) * slab_depth <= l2_elems
+    columns = max(_MIN_BLOCK_COLUMNS, l2_elems // 2 // (slab_depth if holds_b else depth))
+    rows = _TALL_BLOCK_ROWS if "b" in staging and not holds_b else _SHORT_BLOCK_ROWS
+    # Short rows are cheap, and it takes more of them to make an item worth its overhead.
+    short_rows = min(int(costs.GRAIN * work.m / recipe.matrix_cost), l1_elems // (work.k + work.n))
+    rows = _even(work.m, max(rows, round_down(short_rows, _ROW_UNIT)), _ROW_UNIT)
+    if depth < slab_depth or "out" in staging or "bias" in staging:
+        # A block of the result is in scratch memory too. A stream passes over it every few terms.
+        columns = min(columns, l2_elems // (8 if recipe.streams else 2) // rows)
+    return rows, _even(work.n, max(unit, round_down(columns, unit)), unit)
+
+
+def _group_size(recipe: Recipe, work: Matmul, machine: Machine) -> int:
+    """How many whole matrices make an item: a grain of work, if what is staged for them fits half of L1."""
+    sums = sums_dtype(work)
+    k, n = (round_up(extent, machine.isa.lanes(sums)) for extent in (work.k, work.n))
+    elems = {"out": work.m * n, "a": work.m * k, "b": k * n, "bias": work.m * n}
+    staged_elems = sum(
+        elems[name]
+        for name, x in zip(elems, work.operands, strict=False)
+        if name in recipe.staging and any(x.batch_strides[-1:])
+    )
+    most = int(costs.GRAIN / recipe.matrix_cost)
+    if staged_elems:
+        most = min(most, machine.caches.l1_bytes // 2 // (staged_elems * sums.itemsize))
+    step = recipe.step_matrices or 1
+    return _even(last_batch(work), round_up(max(most, 1), step), step)
+
+
+def _share_among_threads(
+    recipe: Recipe, slabs: Slabs, rows: int, columns: int, threads: int
+) -> tuple[int, int]:
+    """Smaller blocks, if there are too few to keep the threads evenly busy."""
+    work, unit = recipe.work, _column_unit(recipe)
+    matrices = work.batch_count * slabs.count
+    wanted = min(recipe.cost / costs.GRAIN, _ITEMS_PER_THREAD * threads)
+    if threads == 1 or wanted < 2:
+        return rows, columns
+    while not recipe.streams and (columns > unit or rows > _ROW_UNIT):
+        column_blocks = matrices * ceil_div(work.n, columns)
+        if column_blocks * ceil_div(work.m, rows) >= wanted:
+            break
+        # Threads that share a block of b each load or pack it, so first give each its own.
+        if columns > unit and (column_blocks < threads or rows <= _ROW_UNIT):
+            columns = _even(work.n, round_up(columns // 2, unit), unit)
+        else:
+            rows = _even(work.m, round_up(rows // 2, _ROW_UNIT), _ROW_UNIT)
+    row_blocks = matrices * ceil_div(work.m, rows)
+    items = row_blocks * ceil_div(work.n, columns)
+    if 2 * items < _ITEMS_PER_THREAD * threads:  # so few that one left over would show
+        column_blocks = ceil_div(round_up(items, threads), row_blocks)
+        columns = _even(work.n, ceil_div(work.n, column_blocks), unit)
+    return rows, columns
+
+
+def _column_unit(recipe: Recipe) -> int:
+    return max(recipe.panel, _COLUMN_UNIT)
+
+
+def _even(extent: int, most: int, unit: int) -> int:
+    """The multiple of `unit` that cuts `extent` most evenly into as many blocks as `most` would."""
+    return min(extent, round_up(ceil_div(extent, ceil_div(extent, most)), unit))

@@ -1,0 +1,1 @@
+"""From the code that users write to graphs."""

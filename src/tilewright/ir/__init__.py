@@ -1,0 +1,1 @@
+"""What every layer shares: dtypes, layouts, operations, kinds of work and programs. No hardware."""

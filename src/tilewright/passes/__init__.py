@@ -1,0 +1,1 @@
+"""Rewrites of programs and of the work in their steps. No hardware."""

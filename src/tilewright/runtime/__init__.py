@@ -1,0 +1,1 @@
+"""Running a planned program on the user's arrays."""
