@@ -26,6 +26,16 @@ def planned(cli, line):
         "'8 x 768'",
         "8*768",
         "2^3x768",
+        "2**3x768",
+        "8\N{FULLWIDTH COMMA}768",
+        "8\N{FULLWIDTH COMMA} 768",
+        "8\N{IDEOGRAPHIC COMMA}768",
+        "\N{FULLWIDTH LEFT PARENTHESIS}8\N{FULLWIDTH COMMA}768\N{FULLWIDTH RIGHT PARENTHESIS}",
+        "\N{LEFT BLACK LENTICULAR BRACKET}8, 768\N{RIGHT BLACK LENTICULAR BRACKET}",
+        "\N{FULLWIDTH DIGIT EIGHT}\N{MULTIPLICATION SIGN}768\N{FULLWIDTH COLON}fp32",
+        "torch.Size([8, 768])",
+        "'torch.Size([8, 768]):fp32'",
+        "{8, 768}",
     ],
 )
 def test_spellings_of_a_shape(cli, shape):
@@ -45,10 +55,25 @@ def test_spellings_of_a_shape(cli, shape):
         ("4x4:float", "float32"),
         ("4x4:Double", "float64"),
         ("float16[4, 4]", "float16"),
+        ("4x4:ACL_FLOAT16", "float16"),
+        ("4x4 -d DT_FLOAT16", "float16"),
+        ("4x4:ge::DT_BF16:T", "bfloat16"),
+        ("4x4:ACL_FLOAT", "float32"),
+        ("4x4:torch.int", "int32"),
+        ("4x4:bfloat16_t", "bfloat16"),
+        ("4x4:fp8_e5m2", "float8_e5m2"),
     ],
 )
 def test_spellings_of_a_dtype(cli, array, dtype):
     assert planned(cli, f"contiguous {array}")["inputs"][0]["dtype"] == dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("ACL_FLOAT16", "float16"), ("DT_FLOAT", "float32"), ("torch.long", "int64"), ("float", "float64")],
+)
+def test_the_library_knows_those_names_and_keeps_numpys(name, dtype):
+    assert tw.spec(4, name).dtype == dtype
 
 
 @pytest.mark.parametrize(
@@ -73,6 +98,8 @@ def test_views(cli, array, shape, strides):
         ("Broadcast-To 1 shape=7", [[7]]),
         ("LayerNorm 4x6 none 4 axis=0 eps=1e-3 return_stats=True", [[4, 6], [1, 6], [1, 6], [1, 6]]),
         ("softmax 4x6 -1", [[4, 6]]),
+        ("softmax 4x6 axis\N{FULLWIDTH EQUALS SIGN}\N{MINUS SIGN}1", [[4, 6]]),
+        ("broadcast_to 1 torch.Size([2, 100])", [[2, 100]]),
         ("matmul 3x1x4x5 2x5x6 bias=6", [[3, 2, 4, 6]]),
         ("view_copy 20 2,3 1,2 0 30 2,3 3,1 4", [[20]]),
     ],
@@ -99,7 +126,13 @@ def test_every_operator_is_offered():
         ("plan softmax 8x8 target=cpu", "--target cpu"),
         ("plan softmax 8xx8", "neither a shape"),
         ("plan softmax '[8, 8'", "neither a shape"),
-        ("plan softmax 1,024x768", "neither a shape"),
+        ("plan softmax 1,024", "thousands separator, and would be read as [1, 24]"),
+        ("plan softmax 16,384x768", "thousands separator"),
+        ("plan softmax 8x4,196", "thousands separator"),
+        ("plan softmax [8, 1,048,576]", "thousands separator"),
+        ("plan broadcast_to 1 1,000", "thousands separator"),
+        ("plan softmax 2\N{SUPERSCRIPT TWO}x8", "neither a shape"),
+        ("plan softmax 8x8:DT_F8", "not a dtype"),
         ("plan softmax 8x-8", "negative extent"),
         ("plan softmax 2^40x2^40", "too large"),
         ("plan softmax 8x8:fp15", "'fp15' is not a dtype"),

@@ -72,6 +72,82 @@ def test_several_results(cli, refusal):
     np.testing.assert_equal(dict(np.load("y.npz")), {"file": 2 * X, "ends.0": X.min(), "ends.1": X.max()})
 
 
+RECORDS = """
+from collections import namedtuple
+from dataclasses import dataclass
+from types import SimpleNamespace
+Pair = namedtuple("Pair", "low high")
+@dataclass
+class Plain:
+    low: object
+    high: object
+@dataclass(slots=True, frozen=True)
+class Slots:
+    low: object
+    high: object
+"""
+
+
+@pytest.mark.parametrize("kind", ["Pair", "Plain", "Slots", "SimpleNamespace"])
+def test_results_in_a_record(cli, kind):
+    np.save("x.npy", X)
+    Path("f.py").write_text(f"{RECORDS}\ndef f(x):\n    return {kind}(low=x - 1, high=[None, x + 1])")
+    cli("run f.py:f x.npy -o y.npz")
+    np.testing.assert_equal(dict(np.load("y.npz")), {"result.low": X - 1, "result.high.1": X + 1})
+
+
+@pytest.mark.parametrize(
+    ("results", "suffix", "message"),
+    [
+        ("{'a.b': x + 1, 'a': {'b': x + 2}}", ".npz", "both be named 'a.b'"),
+        ("{1: x + 1, '1': x + 2}", ".safetensors", "both be named '1'"),
+        ("{'__metadata__': x + 1}", ".safetensors", "named '__metadata__'"),
+        ("{'a': x + 1, 'a.npy': x + 2}", ".npz", "named 'a.npy'"),
+        (r"{'a\0b': x + 1}", ".npz", r"named 'a\x00b'"),
+        (r"{'\udc80': x + 1}", ".safetensors", r"named '\udc80'"),
+        ("{'a': x + 1, 'b': range}", ".npz", "b is a Python object"),
+    ],
+)
+def test_no_result_is_lost(refusal, results, suffix, message):
+    np.save("x.npy", X)
+    Path("f.py").write_text(f"def f(x):\n    return {results}")
+    assert message in refusal(f"run f.py:f x.npy -o y{suffix}")
+    assert not Path(f"y{suffix}").exists()
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "bfloat16", "uint16", "float64"])
+def test_it_reads_the_dtypes_that_it_writes(cli, dtype):
+    x = np.abs(X).astype(dtype)
+    safetensors.numpy.save_file({"a": WEIGHT, "x": x}, "x.safetensors")
+    cli("run contiguous x.safetensors:x -o y.safetensors")
+    cli("run contiguous y.safetensors:fp32 -o z.npy")
+    np.testing.assert_array_equal(np.load("z.npy"), x.astype(np.float32))
+
+
+def test_float8_that_numpy_saved_as_raw_bytes(cli, refusal):
+    x = X.astype(ml_dtypes.float8_e4m3fn)
+    np.save("x.npy", x)
+    assert "add :float8_e4m3fn" in refusal("run contiguous x.npy:fp32 -o y.npy")
+    cli("run contiguous x.npy:float8_e4m3fn -o y.safetensors")
+    assert Path("y.safetensors").read_bytes().endswith(x.tobytes())
+
+
+@pytest.mark.parametrize(
+    "folder", ["lr=0.1", "weight=2", "target=cpu", "run (1", "1,024", "8\N{FULLWIDTH COMMA}8"]
+)
+def test_a_folder_of_any_name(cli, folder):
+    Path(folder).mkdir()
+    np.savez(f"{folder}/x.npz", x=X, w=WEIGHT)
+    cli(f"run rms_norm '{folder}/x.npz:x' 'weight={folder}/x.npz:w' -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), rms_norm(X, WEIGHT), rtol=1e-5)
+
+
+def test_a_word_that_names_two_files(refusal):
+    np.save("x=a.npy", X)
+    np.save("a.npy", X)
+    assert "write ./x=a.npy or x=./a.npy" in refusal("run softmax x=a.npy -o y.npy")
+
+
 @pytest.mark.parametrize("target", ["cpu", "ascend950"])
 def test_an_operator_that_writes_in_place_leaves_its_file_alone(cli, target):
     np.save("dst.npy", np.asfortranarray(X))
@@ -131,6 +207,7 @@ def test_a_file_cut_short_anywhere(refusal, name):
     ("line", "message", "exit_code"),
     [
         ("softmax absent.npy -o y.npy", "absent.npy: No such file", 1),
+        ("softmax lr=0.1/absent.npy -o y.npy", "lr=0.1/absent.npy: No such file", 1),
         ("softmax two.npz -o y.npy", "two.npz:NAME, with one of a, b", 2),
         ("softmax two.npz:c -o y.npy", "no array 'c'", 2),
         ("softmax one.npz:c -o y.npy", "no array 'c'", 2),

@@ -22,7 +22,7 @@ OPERATORS = (
 )
 
 _ARRAY_PARAMETERS = {"x", "weight", "bias", "a", "b", "dst", "src", "out"}  # of those operators
-_KEYWORD = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
+_KEYWORD = re.compile(r"([^\W\d]\w*)[=\N{FULLWIDTH EQUALS SIGN}](.*)", re.DOTALL)
 _PLANS_OWN = ("target", "template", "disable")
 
 
@@ -58,11 +58,10 @@ def parse(name: str, words: Sequence[str], dtype: str) -> Call:
     positions = iter(signature.parameters)
     default_dtype = spelling.dtype(dtype)
     args, kwargs = [], {}
-    for word in spelling.rejoined(words):
+    for word in spelling.rejoined(words, files.exists):
         if re.match(r"--|-[A-Za-z]$", word):
             raise tw.ArgumentError(f"there is no option {word}; an operator's arguments are NAME=VALUE")
-        match = _KEYWORD.fullmatch(word)
-        keyword, text = (match[1], match[2]) if match else (None, word)
+        keyword, text = _keyword_and_text(word, signature)
         if keyword in _PLANS_OWN or keyword in kwargs:
             fix = "is given twice" if keyword in kwargs else f"is an option: write --{keyword} {text}"
             raise tw.ArgumentError(f"{keyword} {fix}")
@@ -85,10 +84,25 @@ def parse(name: str, words: Sequence[str], dtype: str) -> Call:
     return Call(operator, tuple(args), kwargs, file)
 
 
+def _keyword_and_text(word: str, signature: inspect.Signature) -> tuple[str | None, str]:
+    """`weight=w.npy` has a keyword. `lr=0.1/x.npy`, in a folder named after an experiment, has none."""
+    if (match := _KEYWORD.fullmatch(word)) is None:
+        return None, word
+    keyword, text = match.groups()
+    is_parameter = keyword in signature.parameters
+    if is_parameter and files.exists(word) and files.exists(text):
+        raise tw.ArgumentError(
+            f"{word!r} could name either of two files: write ./{word} or {keyword}=./{text}"
+        )
+    is_path = files.exists(word) or (files.is_reference(word) and not is_parameter and not files.exists(text))
+    return (None, word) if is_path else (keyword, text)
+
+
 def _looks_like_array(text: str, is_named: bool) -> bool:
     """A user's function does not say which arguments are arrays, and `768` could be either."""
     if is_named:
-        return re.match(r"[\w.]*\[|[-\d^]+[xX*\N{MULTIPLICATION SIGN}]|[(\d].*(:|\.T$)", text) is not None
+        text = spelling.normalised(text)
+        return re.match(r"[\w.]*\[|[-\d^]+[xX*]|([({\d]|torch\.Size).*(:|\.T$)", text) is not None
     value = spelling.value(text)
     return isinstance(value, str | tuple) or (type(value) is int and value >= 0)
 

@@ -1,5 +1,7 @@
 """Arrays in .npy, .npz and .safetensors files. Nothing is ever unpickled, or left half written."""
 
+import json
+import math
 import os
 import re
 import secrets
@@ -28,10 +30,26 @@ SUFFIXES = (".npy", ".npz", ".safetensors")
 _REFERENCE = re.compile(r"(.*?\.(?:npy|npz|safetensors))(?::(.*))?", re.IGNORECASE | re.DOTALL)
 _DAMAGE = (ValueError, EOFError, SyntaxError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error)
 _NAMES_SHOWN = 12
+_SAVED_AS_BYTES: dict[DType, str] = {np.dtype("V2"): "bf16", np.dtype("V1"): "float8_e4m3fn"}
+# The names in a .safetensors header that are not read as F16 and U8 are.
+_SAFETENSORS_DTYPES = {
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
+
+
+def exists(text: str) -> bool:
+    """Whether it refers to a file that is there."""
+    match = _REFERENCE.fullmatch(text)
+    return match is not None and os.path.exists(os.path.expanduser(match[1]))
 
 
 def read(reference: str) -> Array:
@@ -67,11 +85,7 @@ def _read(path: Path, fields: list[str]) -> tuple[Array, list[str]]:
     if path.suffix.lower() == ".safetensors":
         with safetensors.safe_open(path, "numpy") as tensors:
             name, fields = _choose(path, tensors.keys(), fields)
-            try:
-                return tensors.get_tensor(name), fields
-            except (AttributeError, TypeError):
-                kind = tensors.get_slice(name).get_dtype()
-                raise ArgumentError(f"{path}:{name} is {kind}, which safetensors cannot give NumPy") from None
+        return _read_safetensor(path, name), fields
     if not start.startswith(b"PK"):
         raise ValueError(f"it starts with {start!r}" if start else "it is empty")
     with zipfile.ZipFile(path) as archive:
@@ -79,6 +93,18 @@ def _read(path: Path, fields: list[str]) -> tuple[Array, list[str]]:
         name, fields = _choose(path, members, fields)
         with archive.open(members[name]) as member:
             return npy.read_array(member, allow_pickle=False), fields
+
+
+def _read_safetensor(path: Path, name: str) -> Array:
+    """From a file that the library has checked. It would not give NumPy an 8-bit float itself."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        try:
+            dtype = spelling.dtype(_SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]))
+        except ArgumentError:
+            raise ArgumentError(f"{path}:{name} is {entry['dtype']}, which NumPy cannot hold") from None
+        shape = entry["shape"]
+        return np.fromfile(file, dtype, math.prod(shape), offset=entry["data_offsets"][0]).reshape(shape)
 
 
 def _choose(path: Path, names: Collection[str], fields: list[str]) -> tuple[str, list[str]]:
@@ -105,9 +131,11 @@ def _are_modifiers(fields: list[str]) -> bool:
 
 
 def _as_dtype(array: Array, dtype: DType | None, reference: str) -> Array:
-    if array.dtype == np.dtype("V2"):
-        if dtype is None or dtype.itemsize != 2:
-            raise ArgumentError(f"{reference} holds raw 2-byte items, as NumPy saves bfloat16: add :bf16")
+    if likely := _SAVED_AS_BYTES.get(array.dtype):
+        if dtype is None or dtype.itemsize != array.itemsize:
+            raise ArgumentError(
+                f"{reference} holds raw bytes, as NumPy saves {likely} and its like: add :{likely}"
+            )
         return array.view(dtype)
     if dtype is None:
         return array
@@ -131,7 +159,11 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
     suffix = path.suffix.lower()
     if suffix == ".npy" and len(arrays) != 1:
         raise ArgumentError(f"a .npy file holds one array, not {len(arrays)}: write .npz or .safetensors")
-    for array in arrays.values():
+    for name, array in arrays.items():
+        if not _keeps_name(suffix, name, arrays):
+            raise ArgumentError(f"a {suffix} file cannot hold a result named {name!r}: give it another key")
+        if array.dtype.hasobject:
+            raise ArgumentError(f"the result {name} is a Python object, which only a pickle could hold")
         if suffix != ".safetensors" and array.dtype.type.__module__ == "ml_dtypes":
             raise ArgumentError(f"a {suffix} file cannot record the dtype {array.dtype}: write .safetensors")
     with replacing(path) as draft:
@@ -146,6 +178,15 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
                 for name, array in arrays.items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         npy.write_array(member, array, allow_pickle=False)
+
+
+def _keeps_name(suffix: str, name: str, names: Collection[str]) -> bool:
+    """Whether the format's usual reader would find the array under this name."""
+    if re.search("[\ud800-\udfff]", name):  # no UTF-8 spells these
+        return suffix == ".npy"
+    if suffix == ".npz":  # a zip archive ends a name at NUL, and np.load tries one both with and without .npy
+        return "\0" not in name and not (name.endswith(".npy") and name.removesuffix(".npy") in names)
+    return suffix == ".npy" or name != "__metadata__"
 
 
 def _write_safetensors(draft: Path, arrays: Mapping[str, Array], path: Path) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tilewright.ascend.chips import ASCEND950, CHIPS
+from tilewright.ascend.chips import ASCEND950, CHIPS, chip
 from tilewright.cli.calls import OPERATORS, Call
 from tilewright.ir.backend import OPTIMISATIONS
 from tilewright.ir.errors import ArgumentError
@@ -40,6 +40,6 @@ def chip_for(call: Call, target: str | None) -> object:
     """The target of a command that only makes sense for Ascend."""
     if target is None:
         return ASCEND950 if str(call.own_target).lower() == "cpu" else call.own_target
-    if target.lower() not in CHIPS:
+    if target.lower() == "cpu":
         raise ArgumentError(f"--target must be an Ascend chip here: {' or '.join(CHIPS)}, not {target!r}")
-    return target
+    return chip(target)

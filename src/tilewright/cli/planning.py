@@ -1,8 +1,9 @@
 """`tilewright plan`, `run` and `export`."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import numpy as np
@@ -65,7 +66,7 @@ def run(
         results = call.run(planned)
     if call.operator is tw.layer_norm and isinstance(results, tuple):
         results = dict(zip(("y", "mean", "var", "rstd"), results, strict=True))
-    arrays = dict(_named(results, "" if isinstance(results, dict) else "result"))
+    arrays = _by_name(results)
     if not arrays:
         raise tw.ArgumentError(f"{operator} returns no arrays, so there is nothing to write")
     with working(f"Writing {output}"):
@@ -129,15 +130,28 @@ def _with_random_data(call: calls.Call) -> calls.Call:
     return replace(call, args=tuple(map(fill, call.args)), kwargs=kwargs)
 
 
-def _named(results: Any, name: str) -> Iterator[tuple[str, files.Array]]:
+def _by_name(results: object) -> dict[str, files.Array]:
     """The arrays in nested results, each under its keys, fields or positions joined by dots."""
-    if hasattr(results, "_asdict"):
-        results = results._asdict()
-    if isinstance(results, dict | tuple | list):
-        for key, item in results.items() if isinstance(results, dict) else enumerate(results):
-            yield from _named(item, f"{name}.{key}" if name else str(key))
-    elif results is not None:
-        yield name, np.asarray(results)
+    arrays = {}
+    for keys, leaf in _leaves(results, () if isinstance(results, Mapping) else ("result",)):
+        if (name := ".".join(keys)) in arrays:
+            raise tw.ArgumentError(f"two results would both be named {name!r}: give one another key")
+        arrays[name] = np.asarray(leaf)
+    return arrays
+
+
+def _leaves(value: object, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
+    if is_dataclass(value) and not hasattr(value, "__dict__"):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif is_dataclass(value) or isinstance(value, SimpleNamespace):
+        value = vars(value)
+    elif isinstance(value, tuple | list):
+        value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, (*keys, str(key)))
+    elif value is not None:
+        yield keys, value
 
 
 def _shapes(call: calls.Call) -> list[Layout]:

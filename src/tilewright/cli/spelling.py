@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +10,23 @@ from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout, spec
 
-_SEPARATOR = re.compile(r"\s*[,xX*\N{MULTIPLICATION SIGN}]\s*|\s+")
+_SEPARATOR = re.compile(r"\s*[,xX*]\s*|\s+")
 _INTEGER = re.compile(r"(-?\d{1,30})(?:\^(\d{1,2}))?")
+_PRINTED_SHAPE = re.compile(r"(?:torch\.Size|TensorShape)\((.*)\)")
+# Nobody writes an extent as 024, or parts a shape with both commas and crosses.
+_THOUSANDS = re.compile(r"\d[, ]0\d\d\b|\d,\d{3} *[xX*]|[xX*] *\d+,\d{3}\b")
+_COLON = re.compile("(?<!:):(?!:)")  # not the two of ge::DT_FLOAT16
 _DTYPE_FIRST = re.compile(r"([A-Za-z][\w.]*)\s*(\[.*?\])(.*)")
 _WORDS = {"true": True, "false": False, "none": None}
+
+# What an input method for Chinese, or a typeset page, has in place of ASCII.
+_ASCII = {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)} | {
+    ord("\N{IDEOGRAPHIC COMMA}"): ",",
+    ord("\N{LEFT BLACK LENTICULAR BRACKET}"): "[",
+    ord("\N{RIGHT BLACK LENTICULAR BRACKET}"): "]",
+    ord("\N{MULTIPLICATION SIGN}"): "x",
+    ord("\N{MINUS SIGN}"): "-",
+}
 
 # NumPy counts the width in "f16" and "i8" in bytes, and everybody else in bits.
 _DTYPE_NAMES = {
@@ -23,12 +36,19 @@ _DTYPE_NAMES = {
 }
 
 
-def rejoined(words: Iterable[str]) -> Iterator[str]:
+def normalised(text: str) -> str:
+    """With ASCII's punctuation, and `^` for a power."""
+    return text.translate(_ASCII).replace("**", "^")
+
+
+def rejoined(words: Iterable[str], is_whole: Callable[[str], bool]) -> Iterator[str]:
     """Undo the shell's splitting of an unquoted `[8, 768]` or `8, 768`."""
     pending = ""
     for word in words:
         pending += word
-        if pending.endswith(",") or sum(map(pending.count, "[(")) > sum(map(pending.count, "])")):
+        text = normalised(pending)
+        is_open = text.endswith(",") or sum(map(text.count, "[({")) > sum(map(text.count, "])}"))
+        if is_open and not is_whole(pending):
             pending += " "
         else:
             yield pending
@@ -38,26 +58,31 @@ def rejoined(words: Iterable[str]) -> Iterator[str]:
 
 
 def integers(text: str) -> tuple[int, ...] | None:
-    """`8x768`, `8,768`, `[8, 768]`, `(768,)` or `2^20x4`; None if the text is anything else."""
-    inner = text.strip()
-    if inner[:1] + inner[-1:] in ("[]", "()"):
+    """`8x768`, `8,768`, `[8, 768]`, `torch.Size([768])` or `2^20x4`; None if the text is anything else."""
+    inner = normalised(text).strip()
+    if match := _PRINTED_SHAPE.fullmatch(inner):
+        inner = match[1]
+    if inner[:1] + inner[-1:] in ("[]", "()", "{}"):
         inner = inner[1:-1].strip()
         if not inner:
             return ()
-    if "," in inner.removesuffix(",") and re.search("[xX]", inner):
-        return None  # 1,024x768 has a thousands separator, not three axes
     numbers = []
     for part in _SEPARATOR.split(inner.removesuffix(",")):
         if not (match := _INTEGER.fullmatch(part)):
             return None
         numbers.append(int(match[1]) ** int(match[2] or 1))
-    return tuple(numbers)
+    if _THOUSANDS.search(inner):
+        raise ArgumentError(
+            f"{text!r} seems to have a thousands separator, and would be read as {numbers}: "
+            "write each number in plain digits, as in 1024x768"
+        )
+    return None if "," in inner.removesuffix(",") and re.search("[xX]", inner) else tuple(numbers)
 
 
 def dtype(text: str) -> DType:
-    name = re.sub(r"^(torch|numpy|np)\.", "", text.strip().lower())
+    name = re.sub(r"^(numpy|j?np)\.", "", normalised(text).strip().lower())
     name = _DTYPE_NAMES.get(name, name)
-    if re.fullmatch(r"[a-z]\w{2,}", name):  # not NumPy's one-letter codes, which a slip would hit
+    if re.fullmatch(r"[a-z][\w.:]{2,}", name):  # not NumPy's one-letter codes, which a slip would hit
         with suppress(ArgumentTypeError):
             if (found := as_dtype(name)).itemsize and not found.hasobject:
                 return found
@@ -66,21 +91,24 @@ def dtype(text: str) -> DType:
 
 def value(text: str) -> Any:
     """A number, a truth value, None, a tuple of integers or any Python literal; failing those, the text."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if (numbers := integers(text)) is not None:
-        return numbers[0] if _INTEGER.fullmatch(text.strip()) else numbers
-    for read in (float, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError):
-            return read(text)
+    plain = normalised(text).strip()
+    if plain.lower() in _WORDS:
+        return _WORDS[plain.lower()]
+    if plain != "{}" and (numbers := integers(text)) is not None:
+        return numbers[0] if _INTEGER.fullmatch(plain) else numbers
+    with suppress(ValueError):
+        return float(plain)
+    with suppress(ValueError, SyntaxError, TypeError):
+        return ast.literal_eval(text)
     return text
 
 
 def layout(text: str, default_dtype: DType) -> Layout | None:
     """`SHAPE[:DTYPE][:VIEW]` or `DTYPE[SHAPE][:VIEW]`; None if the text does not start with a shape."""
+    text = normalised(text)
     if match := _DTYPE_FIRST.fullmatch(text):
         text = f"{match[2]}:{match[1]}{match[3]}"
-    first, *fields = re.sub(r"\.T$", ":T", text).split(":")
+    first, *fields = _COLON.split(re.sub(r"\.T$", ":T", text))
     if (shape := integers(first)) is None:
         return None
     named, views = dtype_and_views(fields)

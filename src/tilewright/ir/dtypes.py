@@ -1,5 +1,8 @@
 """Element types: their spellings, and the precision in which each is computed."""
 
+import functools
+import re
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -23,20 +26,28 @@ FLOAT64: DType = np.dtype(np.float64)
 
 FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 
-_SHORT_NAMES = {"fp16": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32, "fp64": FLOAT64}
+# What PyTorch, CANN and C put around a name. They mean 32 bits by "float" and "int", where NumPy means 64.
+_DECORATION = re.compile(r"^(torch\.|(acldatatype::)?acl_|(ge::)?dt_)|_t$")
+_FOREIGN_NAMES = {"bf16": "bfloat16", "float": "float32", "int": "int32", "cfloat": "complex64"}
 
 
 def as_dtype(spelling: Any) -> DType:
-    """The dtype that a NumPy type, a torch dtype or a name such as "bf16" stands for."""
-    if type(spelling).__module__ == "torch":
-        spelling = str(spelling).removeprefix("torch.")
-    if isinstance(spelling, str) and spelling.lower() in _SHORT_NAMES:
-        return _SHORT_NAMES[spelling.lower()]
+    """The dtype that a NumPy type, a torch dtype or a name such as "bf16" or "ACL_FLOAT16" stands for."""
+    is_name = isinstance(spelling, str) or type(spelling).__module__ == "torch"
     try:
-        dtype: DType = np.dtype(spelling)
+        return _named(str(spelling)) if is_name else np.dtype(spelling)
     except (TypeError, ValueError):
         raise ArgumentTypeError(f"{spelling!r} is not a dtype that NumPy or ml_dtypes knows") from None
-    return dtype
+
+
+@functools.lru_cache
+def _named(spelling: str) -> DType:
+    """NumPy's reading if it has one. Its short codes count bytes, so "DT_F8" is not taken for "f8"."""
+    with suppress(TypeError, ValueError):
+        return np.dtype(spelling)
+    name = re.sub("^fp", "float", _DECORATION.sub("", spelling.lower()))
+    name = _FOREIGN_NAMES.get(name, name)
+    return np.dtype(name if len(name) > 3 else spelling)
 
 
 def unsigned(itemsize: int) -> DType:
