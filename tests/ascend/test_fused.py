@@ -179,7 +179,7 @@ SPECIALS = [
 ]
 UNARY = (
     "negative abs sqrt exp expm1 log log1p log2 tanh sin cos tan floor ceil trunc rint sign reciprocal "
-    "isnan isinf isfinite logical_not"
+    "exp2 log10 isnan isinf isfinite logical_not"
 )
 BINARY = (
     "add subtract multiply divide minimum maximum fmax copysign fmod remainder power logaddexp "

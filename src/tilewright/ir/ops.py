@@ -19,7 +19,9 @@ class Op(StrEnum):
     MULTIPLY = auto()
     DIVIDE = auto()  # integers round toward zero, and give 0 for a divisor of 0
     FMOD = auto()
-    POWER = auto()  # floats only
+    POWER = auto()  # floats only; like the other powers, roots and logarithms, exact wherever it can be
+    HYPOT = auto()
+    ARCTAN2 = auto()
     MINIMUM = auto()
     MAXIMUM = auto()
     COPYSIGN = auto()
@@ -27,9 +29,13 @@ class Op(StrEnum):
     ABS = auto()
     SQRT = auto()
     RSQRT = auto()
+    CBRT = auto()
     EXP = auto()
+    EXP2 = auto()
     EXPM1 = auto()
     LOG = auto()
+    LOG2 = auto()
+    LOG10 = auto()
     LOG1P = auto()
     TANH = auto()
     ERF = auto()

@@ -31,6 +31,10 @@ SPECIAL = [
 # The function, its exact twin, the interval to sample densely, and the bound in units of the last place.
 FUNCTIONS = {
     "exp": (np.exp, mpmath.exp, (-87, 88), 1.5),
+    "exp2": (np.exp2, lambda x: mpmath.power(2, x), (-126, 127), 1.5),
+    "log2": (np.log2, lambda x: mpmath.log(x, 2), (0, 4), 2),
+    "log10": (np.log10, mpmath.log10, (0, 4), 3),
+    "cbrt": (np.cbrt, lambda x: mpmath.sign(x) * mpmath.cbrt(abs(x)), (-9, 9), 1),
     "expm1": (np.expm1, mpmath.expm1, (-20, 20), 3),
     "log": (np.log, mpmath.log, (0, 4), 2),
     "log1p": (np.log1p, mpmath.log1p, (-1, 2), 2),
@@ -96,11 +100,19 @@ def test_erf_and_tanh_saturate_at_exactly_one():
     assert (tw.fuse(np.tanh)(-x[x > 10]) == -1).all()
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1.2e-7), (np.float64, 2e-13)])
-def test_power(dtype, tolerance):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("name", "bound_ulps"), [("pow", 1), ("hypot", 1), ("atan2", 3)])
+def test_functions_of_two_arguments(name, bound_ulps, dtype):
     generator = np.random.default_rng(0)
-    x = np.array([*SPECIAL, *np.exp(generator.uniform(-20, 20, 200))], dtype)[:, None]
-    y = np.array([*SPECIAL, *generator.uniform(-30, 30, 200)], dtype)
+    near_one = 1 + generator.uniform(-0.3, 0.4, 100)
+    x = np.array([*SPECIAL, *np.exp(generator.uniform(-20, 20, 200)), *near_one], dtype)[:, None]
+    y = np.array([*SPECIAL, *generator.uniform(-30, 30, 200), *generator.uniform(-2000, 2000, 50)], dtype)
     with np.errstate(all="ignore"):
-        expected = np.array([[np.float64(a) ** np.float64(b) for b in y] for a in x[:, 0]]).astype(dtype)
-    np.testing.assert_allclose(tw.fuse(np.power)(x, y), expected, rtol=tolerance, atol=np.finfo(dtype).tiny)
+        expected = getattr(np, name)(x.astype(np.longdouble), y.astype(np.longdouble))
+        rounded = expected.astype(dtype)
+    result, finite = tw.fuse(getattr(np, name))(x, y), np.isfinite(rounded)
+    np.testing.assert_array_equal(result[~finite], rounded[~finite])
+    np.testing.assert_array_equal(np.signbit(result[finite]), np.signbit(rounded[finite]))
+    assert (
+        np.max(np.abs(result[finite] - expected[finite]) / np.spacing(np.abs(rounded[finite]))) <= bound_ulps
+    )

@@ -41,8 +41,8 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
 class Value:
     """A scalar (one lane) or a vector. Python numbers and scalars are widened to meet a vector.
 
-    Dtypes never change unasked: see `convert`. `//` and `%` round toward zero. No operation is contracted
-    or reordered, so a value has the same bits wherever it is computed.
+    Dtypes never change unasked: see `convert`. `//` and `%` round toward zero. LLVM may not contract or
+    reorder these operators, so a value has the same bits wherever it is computed. `Builder.fma` is explicit.
     """
 
     builder: Builder

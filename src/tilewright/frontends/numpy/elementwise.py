@@ -145,9 +145,6 @@ _FORMULAS: dict[str, Op | Callable[..., _Term]] = {
     "floor": _if_float(lambda x: x(Op.FLOOR)),
     "ceil": _if_float(lambda x: -(-x)(Op.FLOOR)),
     "trunc": _if_float(lambda x: x(Op.ABS)(Op.FLOOR)(Op.COPYSIGN, x)),
-    "exp2": lambda x: x.like(2)(Op.POWER, x),
-    "log2": lambda x: x(Op.LOG) / math.log(2),
-    "log10": lambda x: x(Op.LOG) / math.log(10),
     "tan": lambda x: x(Op.SIN) / x(Op.COS),
     "sinh": lambda x: x(Op.TANH) * _cosh(x),
     "cosh": _cosh,
@@ -176,6 +173,7 @@ _FORMULAS |= {
     for op in (
         *(Op.SUBTRACT, Op.DIVIDE, Op.FMOD, Op.MINIMUM, Op.MAXIMUM, Op.COPYSIGN, Op.NEGATIVE, Op.RINT),
         *(Op.SQRT, Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.TANH, Op.SIN, Op.COS),
+        *(Op.EXP2, Op.LOG2, Op.LOG10, Op.CBRT, Op.HYPOT, Op.ARCTAN2),
         *(Op.LESS, Op.LESS_EQUAL, Op.EQUAL, Op.NOT_EQUAL),
     )
 }

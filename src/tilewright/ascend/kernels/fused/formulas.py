@@ -106,11 +106,52 @@ def copysign(x: Node, sign: Node) -> Node:
     return abs(x)(Prim.OR, sign & _SIGN_BIT)
 
 
-def power(x: Node, y: Node) -> Node:
-    """exp(y ln |x|), with C's special cases. It is within 1e-5 even at the ends of float32's range."""
+def _scaled(x: Node, exponent: Node) -> Node:
+    """x 2^exponent, exactly, for a whole exponent within ±250. Each of its two factors is normal."""
+    half = (exponent * 0.5)(Prim.FLOOR)
+    for part in (half, exponent - half):
+        x = x * (((part + 0.5) * math.log(2))(Prim.EXP) & _INFINITY_BITS)
+    return x
+
+
+def exp2(x: Node) -> Node:
+    bounded = x.clip(-200, 200)
+    whole = bounded(Prim.RINT)
+    return _scaled(((bounded - whole) * math.log(2))(Prim.EXP), whole)
+
+
+def logarithm(x: Node, base: int) -> Node:
+    """The exponent's share is added last and all but exactly, so a power of the base gives a whole number."""
+    exponent = (x(Prim.LN) * (1 / math.log(2))).clip(-200, 200)(Prim.RINT)
+    total = _scaled(x, -exponent)(Prim.LN) * (1 / math.log(base))
+    share = math.log(2, base)
+    short = round(share * 2**15) / 2**15
+    return total + exponent if share == 1 else (total + exponent * (share - short)) + exponent * short
+
+
+def _positive_power(x: Node, y: Node) -> Node:
+    """2^(y log2 x), which is exact for a power of two.
+
+    Any other base has exact powers only at whole eighths below 16, as 3^16 is too long for a float32. Those
+    are multiplied out, a factor for each bit of y.
+    """
     flow = x.flow
-    exponent = choose(flow, y, "==", 0, 0, choose(flow, abs(x), "==", 1, 0, y * abs(x)(Prim.LN)))
-    size = exponent(Prim.EXP)
+    general = exp2(choose(flow, y, "==", 0, 0, choose(flow, x, "==", 1, 0, y * logarithm(x, 2))))
+    factors = {1.0: x}
+    for weight in (1.0, 2.0, 4.0):
+        factors[2 * weight] = factors[weight] * factors[weight]
+        factors[0.5 / weight] = factors[1 / weight](Prim.SQRT)
+    product, rest = flow.node(1), y.clip(-1, 16)
+    for weight, factor in sorted(factors.items(), reverse=True):
+        bit = (rest * (1 / weight))(Prim.FLOOR).clip(0, 1)
+        product, rest = product * choose(flow, 0, "<", bit, factor, 1), rest - bit * weight
+    return choose(flow, rest, "==", 0, product, general)
+
+
+def power(x: Node, y: Node) -> Node:
+    """With C's special cases. It is within 1e-5 even at the ends of float32's range."""
+    flow = x.flow
+    size = _positive_power(abs(x), y)
     signed = choose(flow, abs(y - (y * 0.5)(Prim.RINT) * 2), "==", 1, copysign(size, x), size)
     finite = choose(flow, x, "==", -math.inf, 0, x)
     return choose(flow, y, "==", y(Prim.RINT), signed, choose(flow, finite, "<", 0, math.nan, signed))

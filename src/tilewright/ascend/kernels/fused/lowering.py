@@ -45,6 +45,9 @@ _FORMULAS: dict[Op, Callable[..., Node]] = {
     Op.COPYSIGN: formulas.copysign,
     Op.FMOD: formulas.fmod,
     Op.POWER: formulas.power,
+    Op.EXP2: formulas.exp2,
+    Op.LOG2: partial(formulas.logarithm, base=2),
+    Op.LOG10: partial(formulas.logarithm, base=10),
     Op.EXPM1: formulas.expm1,
     Op.LOG1P: formulas.log1p,
     Op.TANH: formulas.tanh,
@@ -125,6 +128,8 @@ class Lowering:
             return self._reduced(op, args[0])
         if op in _COMPARISONS:
             return formulas.choose(flow, args[0], _COMPARISONS[op], args[1], 1, 0)
+        if op not in _PRIMITIVES and op not in _FORMULAS:
+            raise UnsupportedError(f"Ascend has no fused kernel for {op}: use target='cpu'")
         return flow.apply(_PRIMITIVES[op], *args) if op in _PRIMITIVES else _FORMULAS[op](*args)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:

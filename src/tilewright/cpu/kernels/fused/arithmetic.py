@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.cpu.builder import Value, convert
-from tilewright.cpu.kernels.fused import transcendentals
+from tilewright.cpu.kernels.fused import angles, powers, transcendentals
 from tilewright.ir.dtypes import BOOL, FLOATS, DType, unsigned
 from tilewright.ir.ops import Op
 
@@ -62,7 +62,9 @@ _OPERATIONS: dict[Op, tuple[Callable[..., Value], int]] = {
     Op.MULTIPLY: (operator.mul, 1),
     Op.DIVIDE: (_divide, 10),
     Op.FMOD: (_fmod, 200),
-    Op.POWER: (transcendentals.power, 120),
+    Op.POWER: (powers.power, 120),
+    Op.HYPOT: (powers.hypot, 50),
+    Op.ARCTAN2: (angles.arctan2, 45),
     Op.MINIMUM: (_minimum, 3),
     Op.MAXIMUM: (_maximum, 3),
     Op.COPYSIGN: (_intrinsic("copysign"), 1),
@@ -70,14 +72,18 @@ _OPERATIONS: dict[Op, tuple[Callable[..., Value], int]] = {
     Op.ABS: (_absolute, 1),
     Op.SQRT: (_intrinsic("sqrt"), 12),
     Op.RSQRT: (lambda x: 1.0 / x.builder.intrinsic("sqrt", x), 22),
+    Op.CBRT: (powers.cbrt, 75),
     Op.EXP: (transcendentals.exp, 15),
+    Op.EXP2: (transcendentals.exp2, 15),
     Op.EXPM1: (transcendentals.expm1, 20),
     Op.LOG: (transcendentals.log, 30),
+    Op.LOG2: (transcendentals.log2, 30),
+    Op.LOG10: (transcendentals.log10, 30),
     Op.LOG1P: (transcendentals.log1p, 45),
     Op.TANH: (transcendentals.tanh, 25),
     Op.ERF: (transcendentals.erf, 25),
-    Op.SIN: (transcendentals.sin, 40),
-    Op.COS: (transcendentals.cos, 40),
+    Op.SIN: (angles.sin, 40),
+    Op.COS: (angles.cos, 40),
     Op.FLOOR: (_intrinsic("floor"), 1),
     Op.RINT: (_intrinsic("rint"), 1),
     Op.AND: (operator.and_, 1),

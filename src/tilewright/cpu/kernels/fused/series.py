@@ -7,8 +7,6 @@ from functools import cache
 
 from tilewright.cpu.builder import Value
 
-_TAYLOR_TERMS = 18
-
 
 @cache
 def economised(taylor: Callable[[int], Fraction], low: float, high: float, degree: int) -> list[float]:
@@ -18,12 +16,13 @@ def economised(taylor: Callable[[int], Fraction], low: float, high: float, degre
     """
     scale = 2 / (Fraction(high) - Fraction(low))
     shift = -1 - Fraction(low) * scale
+    terms = max(18, 2 * degree + 6)  # by then each series here has converged
     chebyshev = [[Fraction(1)], [shift, scale]]
-    while len(chebyshev) < _TAYLOR_TERMS:
+    while len(chebyshev) < terms:
         older, last = chebyshev[-2:]
         columns = itertools.zip_longest([Fraction(0), *last], last, older, fillvalue=Fraction(0))
         chebyshev.append([2 * (scale * raised + shift * same) - old for raised, same, old in columns])
-    series = [taylor(power) for power in range(_TAYLOR_TERMS)]
+    series = [taylor(power) for power in range(terms)]
     for top in reversed(chebyshev[degree + 1 :]):
         multiple = series[-1] / top[-1]
         series = [mine - multiple * theirs for mine, theirs in zip(series[:-1], top, strict=False)]

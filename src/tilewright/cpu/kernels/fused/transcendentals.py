@@ -1,19 +1,20 @@
-"""Vector exp, log, tanh, erf, sin, cos and pow for float32 and float64.
+"""Vector exponentials, logarithms, tanh and erf for float32 and float64.
 
 LLVM would call the C library lane by lane. docs/fusion.md has the error bounds, which tests enforce.
 """
 
 import math
-import operator
 from fractions import Fraction
 from typing import NamedTuple
 
-from tilewright.cpu.builder import Value, Var, concatenate, convert, reduce_lanes
+from tilewright.cpu.builder import Value, concatenate, convert
 from tilewright.cpu.kernels.fused.series import economised, horner, in_pieces
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, unsigned
 
-_LN2 = Fraction("0.693147180559945309417232121458176568075500134")
-_HALF_PI = Fraction("1.570796326794896619231321691639751442098584700")
+LN2 = Fraction("0.693147180559945309417232121458176568075500134")
+_LN10 = Fraction("2.302585092994045684017991454684364207601101488")
+
+MAX_ATANH_SQUARE = 0.0295  # of ((sqrt(2) - 1) / (sqrt(2) + 1))^2
 
 # erf(x) = x P(x^2) / Q(x^2): a minimax fit on [0, 3.92], where float32's erf is below 1, to 2e-8.
 _ERF_P = (1.1283791, 0.19040689, 0.052748784, 0.003765637, 0.00028488346, 2.0500877e-06)
@@ -27,9 +28,6 @@ _ERF_R = (
     *(6.377655212627053e-05, 4.71439558416075e-06, -4.561844040274895e-06, 6.337035895111028e-07),
 )
 
-# Below this, a multiple of each short piece of pi/2 is exact. Larger angles go to the C library.
-_MAX_REDUCED_ANGLE = 2.0**20
-
 
 class _Format(NamedTuple):
     integer: DType
@@ -38,9 +36,10 @@ class _Format(NamedTuple):
     exp_degree: int
     log_degree: int
     sin_degree: int
+    arctan_degree: int
 
 
-_FORMATS = {FLOAT32: _Format(INT32, 23, 127, 4, 2, 2), FLOAT64: _Format(INT64, 52, 1023, 9, 6, 5)}
+FORMATS = {FLOAT32: _Format(INT32, 23, 127, 4, 2, 2, 4), FLOAT64: _Format(INT64, 52, 1023, 9, 6, 5, 10)}
 
 
 class _Rounded(NamedTuple):
@@ -51,9 +50,9 @@ class _Rounded(NamedTuple):
     twice_biased: Value  # in its low bits, the integer plus twice the format's bias
 
 
-def _round_product(x: Value, factor: float) -> _Rounded:
+def round_product(x: Value, factor: float) -> _Rounded:
     """Adding a number whose last place is 1 rounds, and leaves the integer in the low bits."""
-    form = _FORMATS[x.dtype]
+    form = FORMATS[x.dtype]
     shifter = x.builder.const(1.5 * 2.0**form.fraction_bits + 2 * form.bias, x.dtype, x.lanes)
     shifted = x.builder.fma(x, factor, shifter)
     bits = shifted.bitcast(form.integer)
@@ -61,7 +60,7 @@ def _round_product(x: Value, factor: float) -> _Rounded:
 
 
 def _power_of_two(exponent: Value, dtype: DType) -> Value:
-    form = _FORMATS[dtype]
+    form = FORMATS[dtype]
     return ((exponent + form.bias) << form.fraction_bits).bitcast(dtype)
 
 
@@ -70,7 +69,7 @@ def _has_scale_instruction(x: Value) -> bool:
     return isa.is_x86 and isa.vector_bytes == 64 and x.lanes >= isa.lanes(x.dtype)
 
 
-def _scale(x: Value, exponent: _Rounded) -> Value:
+def scale(x: Value, exponent: _Rounded) -> Value:
     """x 2^exponent, overflowing and underflowing as a single product would."""
     b = x.builder
     lanes = b.isa.lanes(x.dtype)
@@ -83,7 +82,7 @@ def _scale(x: Value, exponent: _Rounded) -> Value:
         ]
         return concatenate(scaled)
     # Two powers, each with one bias and half of the exponent, stay normal where a single one would not.
-    both, shift = exponent.twice_biased, _FORMATS[x.dtype].fraction_bits
+    both, shift = exponent.twice_biased, FORMATS[x.dtype].fraction_bits
     first = both >> 1 << shift
     return x * first.bitcast(x.dtype) * ((both << shift) - first).bitcast(x.dtype)
 
@@ -94,16 +93,16 @@ def _exp_series(power: int) -> Fraction:
 
 def _reduce_exponent(x: Value) -> tuple[_Rounded, Value, Value]:
     """n, r and q such that exp(x) = 2^n (1 + r q), with |r| at most ln(2) / 2."""
-    form = _FORMATS[x.dtype]
-    n, r = _round_product(x, float(1 / _LN2)), x
-    for piece in in_pieces(_LN2, form.fraction_bits * 2 // 3, 2):
+    form = FORMATS[x.dtype]
+    n, r = round_product(x, float(1 / LN2)), x
+    for piece in in_pieces(LN2, form.fraction_bits * 2 // 3, 2):
         r = x.builder.fma(n.real, -piece, r)
     return n, r, horner(r, [1.0, *economised(_exp_series, -0.35, 0.35, form.exp_degree)])
 
 
 def _exp_range(dtype: DType) -> tuple[float, float]:
     """Arguments just past those whose exp rounds to 0 and to infinity."""
-    form = _FORMATS[dtype]
+    form = FORMATS[dtype]
     return -(form.bias + form.fraction_bits + 0.1) * math.log(2), (form.bias + 1.4) * math.log(2)
 
 
@@ -113,21 +112,38 @@ def exp(x: Value) -> Value:
     # The instruction scales 0 to 0 by any exponent, so only building a power of two needs a lower bound.
     n, r, q = _reduce_exponent(b.minimum(high, x) if _has_scale_instruction(x) else b.clamp(x, low, high))
     # Masked attention scores all land here, and reaching 0 by underflow is slow on many processors.
-    return _scale(b.select(x < low, 0.0, b.fma(r, q, 1.0)), n)
+    return scale(b.select(x < low, 0.0, b.fma(r, q, 1.0)), n)
+
+
+def exp2_series(power: int) -> Fraction:
+    return LN2**power / math.factorial(power)
+
+
+def _exp2_tail(power: int) -> Fraction:
+    return exp2_series(power + 1)
+
+
+def exp2(x: Value) -> Value:
+    b, form = x.builder, FORMATS[x.dtype]
+    low = -form.bias - form.fraction_bits
+    bounded = b.clamp(x, low, form.bias + 2)
+    n = round_product(bounded, 1.0)
+    grown = horner(bounded - n.real, [1.0, *economised(_exp2_tail, -0.5, 0.5, form.exp_degree + 1)])
+    return scale(b.select(x < low, 0.0, grown), n)
 
 
 def expm1(x: Value) -> Value:
     b = x.builder
     n, r, q = _reduce_exponent(b.clamp(x, -40.0, _exp_range(x.dtype)[1]))
     one_less = 1.0 - _power_of_two(-b.minimum(n.integer, 64), x.dtype)
-    return b.intrinsic("copysign", _scale(b.fma(r, q, one_less), n), x)
+    return b.intrinsic("copysign", scale(b.fma(r, q, one_less), n), x)
 
 
 def tanh(x: Value) -> Value:
     b = x.builder
     n, r, q = _reduce_exponent(b.minimum(40.0, b.intrinsic("fabs", x + x)))
-    scale = _power_of_two(n.integer, x.dtype)
-    grown = b.fma(r * q, scale, scale - 1.0)
+    power = _power_of_two(n.integer, x.dtype)
+    grown = b.fma(r * q, power, power - 1.0)
     return b.intrinsic("copysign", grown / (grown + 2.0), x)
 
 
@@ -146,24 +162,44 @@ def _atanh_series(power: int) -> Fraction:
     return Fraction(2, 2 * power + 3)
 
 
-def log(x: Value) -> Value:
-    """With x = 2^k m and m within a factor sqrt(2) of 1, log(m) = 2 atanh((m - 1) / (m + 1))."""
-    b, form = x.builder, _FORMATS[x.dtype]
+def split_exponent(x: Value) -> tuple[Value, Value]:
+    """k and f such that a positive, finite x is 2^k (1 + f), with 1 + f within a factor sqrt(2) of 1."""
+    b, form = x.builder, FORMATS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - form.bias)
     bits = b.select(is_subnormal, x * 2.0**form.fraction_bits, x).bitcast(form.integer)
     exponent = (bits - b.const(math.sqrt(0.5), x.dtype).bitcast(form.integer)) >> form.fraction_bits
     f = (bits - (exponent << form.fraction_bits)).bitcast(x.dtype) - 1.0
     k = convert(convert(exponent, INT32), x.dtype)
-    k = b.select(is_subnormal, k - form.fraction_bits, k)
+    return b.select(is_subnormal, k - form.fraction_bits, k), f
+
+
+def _logarithm(x: Value, ln_base: Fraction) -> Value:
+    """log(1 + f) = 2 atanh(f / (2 + f)).
+
+    The exponent's share is added last and all but exactly, so a power of the base gives a whole number.
+    """
+    b, form = x.builder, FORMATS[x.dtype]
+    k, f = split_exponent(x)
     s = f / (f + 2.0)
     # 2s is f - fs, and leading with the exact f hides most of the division's rounding.
-    total = b.fma(
-        s, b.fma(s * s, horner(s * s, economised(_atanh_series, 0, 0.0295, form.log_degree)), -f), f
-    )
-    for piece in reversed(in_pieces(_LN2, form.fraction_bits * 2 // 3, 2)):
+    series = horner(s * s, economised(_atanh_series, 0, MAX_ATANH_SQUARE, form.log_degree))
+    total = b.fma(s, b.fma(s * s, series, -f), f) * float(1 / ln_base)
+    for piece in filter(None, reversed(in_pieces(LN2 / ln_base, form.fraction_bits * 2 // 3, 2))):
         total = b.fma(k, piece, total)
     special = b.select(x.eq(0.0), -math.inf, b.select(x < 0.0, math.nan, x))
     return b.select((x > 0.0) & (x < math.inf), total, special)
+
+
+def log(x: Value) -> Value:
+    return _logarithm(x, Fraction(1))
+
+
+def log2(x: Value) -> Value:
+    return _logarithm(x, LN2)
+
+
+def log10(x: Value) -> Value:
+    return _logarithm(x, _LN10)
 
 
 def log1p(x: Value) -> Value:
@@ -171,53 +207,3 @@ def log1p(x: Value) -> Value:
     b, u = x.builder, x + 1.0
     correction = b.select((u > 0.0) & (u < math.inf), (x - (u - 1.0)) / u, 0.0)
     return b.select(u.eq(1.0), x, log(u) + correction)
-
-
-def power(x: Value, y: Value) -> Value:
-    """exp(y log|x|) in float64, with C's special cases."""
-    b = x.builder
-    size = b.intrinsic("fabs", x)
-    result = convert(exp(convert(y, FLOAT64) * log(convert(size, FLOAT64))), x.dtype)
-    result = b.select(y.eq(0.0) | x.eq(1.0) | (size.eq(1.0) & y.eq(y)), 1.0, result)
-    is_whole = b.intrinsic("floor", y).eq(y)
-    is_odd = is_whole & b.intrinsic("floor", y * 0.5).ne(y * 0.5)
-    result = b.select(is_odd, b.intrinsic("copysign", result, x), result)
-    return b.select((x < 0.0) & (x > -math.inf) & ~is_whole, math.nan, result)
-
-
-def _sin_series(power: int) -> Fraction:
-    return Fraction(-((-1) ** power), math.factorial(2 * power + 3))
-
-
-def _cos_series(power: int) -> Fraction:
-    return Fraction(-((-1) ** power), math.factorial(2 * power + 2))
-
-
-def sin(x: Value) -> Value:
-    return x.builder.select(x.eq(0.0), x, _sine(x, "sin", quarter_turns=0))
-
-
-def cos(x: Value) -> Value:
-    return _sine(x, "cos", quarter_turns=1)
-
-
-def _sine(x: Value, libm_name: str, quarter_turns: int) -> Value:
-    b, degree = x.builder, _FORMATS[x.dtype].sin_degree
-    angle = convert(x, FLOAT64)
-    turns, rest = _round_product(angle, float(1 / _HALF_PI)), angle
-    for piece in in_pieces(_HALF_PI, 32, 3):
-        rest = b.fma(turns.real, -piece, rest)
-    r = convert(rest, x.dtype)
-    sine = b.fma(r * r * r, horner(r * r, economised(_sin_series, 0, 0.62, degree)), r)
-    cosine = horner(r * r, [1.0, *economised(_cos_series, 0, 0.62, degree + 1)])
-    quadrant = convert(turns.integer, INT32) + quarter_turns
-    size = b.select((quadrant & 1).eq(0), sine, cosine)
-    result = Var(b.select((quadrant & 2).eq(0), size, -size))
-    is_large = b.intrinsic("fabs", x) >= _MAX_REDUCED_ANGLE
-    with b.when(reduce_lanes(is_large, operator.or_), likely=False):
-        lanes = b.stack(8 * x.lanes)
-        lanes.store(angle)
-        with b.loop(0, x.lanes) as lane:
-            lanes.word(lane).store(b.call(libm_name, lanes.word(lane).load(FLOAT64), returns=FLOAT64))
-        result.value = b.select(is_large, convert(lanes.load(FLOAT64, x.lanes), x.dtype), result.value)
-    return result.value
