@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
 from tilewright.ir.ops import REDUCTIONS, Op
+
+T = TypeVar("T")
 
 
 class Level(IntEnum):
@@ -93,22 +95,29 @@ class MapReduce:
         return "\n".join(lines)
 
 
+def sweep_depth(depths_of_args: Iterable[int], *, reduces: bool) -> int:
+    """How many sweeps along the row must end before a value can be known."""
+    return max(depths_of_args, default=0) + reduces
+
+
 def sweeps_before(body: Body) -> list[int]:
-    """For each value, how many sweeps along the row must end before it can be known."""
+    """The `sweep_depth` of each value."""
     depths: list[int] = []
-    for instruction in body:
-        depths.append(
-            max((depths[arg] for arg in instruction.args), default=0) + (instruction.op in REDUCTIONS)
-        )
+    for x in body:
+        depths.append(sweep_depth((depths[arg] for arg in x.args), reduces=x.op in REDUCTIONS))
     return depths
+
+
+def reachable(roots: Iterable[T], sources: Callable[[T], Iterable[T]]) -> set[T]:
+    """The roots, their sources, and so on, in any graph."""
+    found, pending = set[T](), list(roots)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += sources(value)
+    return found
 
 
 def ancestry(body: Body, values: Iterable[int], is_given: Callable[[int], bool]) -> list[int]:
     """`values` and all that they depend on, in order. Given values are listed but not looked behind."""
-    found, pending = set(), list(values)
-    while pending:
-        value = pending.pop()
-        if value not in found:
-            found.add(value)
-            pending += () if is_given(value) else body[value].args
-    return sorted(found)
+    return sorted(reachable(values, lambda value: () if is_given(value) else body[value].args))

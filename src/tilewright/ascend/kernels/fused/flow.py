@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.ascend.kernels.fused.geometry import Form, Geometry
 from tilewright.ir.dtypes import FLOAT32, DType
+from tilewright.ir.mapreduce import reachable, sweep_depth
 
 
 class Prim(enum.StrEnum):
@@ -125,7 +126,7 @@ class Flow:
         key = (op, args, form, detail, dtype)
         if is_shared and key in self._known:
             return self._known[key]
-        depth = max((arg.depth for arg in args), default=0) + (op is Prim.REDUCE)
+        depth = sweep_depth((arg.depth for arg in args), reduces=op is Prim.REDUCE)
         if op is Prim.LOAD:
             assert isinstance(detail, int)
             is_streamed = self.geometry.operands[detail].is_streamed
@@ -189,10 +190,5 @@ class Flow:
         self, roots: Iterable[Node], is_given: Callable[[Node], bool] = lambda _: False
     ) -> list[Node]:
         """The roots and all that they depend on, in order. Given nodes are listed but not looked behind."""
-        found, pending = set(), list(roots)
-        while pending:
-            node = pending.pop()
-            if node not in found:
-                found.add(node)
-                pending += () if is_given(node) else self.sources(node)
+        found = reachable(roots, lambda node: () if is_given(node) else self.sources(node))
         return sorted(found, key=lambda node: node.number)
