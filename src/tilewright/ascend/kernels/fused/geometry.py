@@ -12,8 +12,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.ascend.chips import Chip
-from tilewright.ascend.language.isa.dma import max_gm_gap_bytes
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
 from tilewright.ir.mapreduce import Level, MapReduce
@@ -117,8 +115,8 @@ class Geometry:
             operands.append(Operand(name, dtype, form, strides, is_stored, is_streamed))
         return tuple(operands)
 
-    def can_move(self, operand: Operand, chip: Chip) -> bool:
-        """Whether one DataCopyPad moves a tile of the operand."""
+    def can_move(self, operand: Operand) -> bool:
+        """Whether DataCopyPad moves a tile of the operand."""
         item_bytes = operand.dtype.itemsize
         line_stride, lane_stride = operand.strides[self.line_position], operand.strides[self.lane_position]
         if any(stride % item_bytes for stride in operand.strides):
@@ -129,4 +127,4 @@ class Geometry:
             return True
         if operand.form is Form.LINES:
             return line_stride == item_bytes
-        return self.lanes * item_bytes <= line_stride <= max_gm_gap_bytes(chip)
+        return self.lanes * item_bytes <= line_stride

@@ -13,7 +13,7 @@ from tilewright.ascend.kernels.fused.geometry import Form, Geometry
 from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, DType
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.mapreduce import MapReduce
-from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.ops import Op
 
 ROW_LENGTH = "row_length"
 _DTYPES = (FLOAT16, BFLOAT16, FLOAT32, BOOL)
@@ -23,6 +23,7 @@ _UNASKED_FOR = {
     INT64: "NumPy also gives int64 for a sum of bools: write mask.sum(dtype=np.float32).",
 }
 _COMPARISONS = {Op.LESS: "<", Op.LESS_EQUAL: "<=", Op.EQUAL: "==", Op.NOT_EQUAL: "!="}
+_REDUCTIONS = {Op.SUM: "sum", Op.MEAN: "sum", Op.PROD: "prod", Op.MAX: "max", Op.MIN: "min"}
 _PRIMITIVES = {
     Op.ADD: Prim.ADD,
     Op.SUBTRACT: Prim.SUB,
@@ -55,6 +56,14 @@ _FORMULAS: dict[Op, Callable[..., Node]] = {
     Op.SIN: formulas.sine,
     Op.COS: partial(formulas.sine, quarter_turns=1),
 }
+_OPERATIONS = {
+    *(Op.CONSTANT, Op.SCALAR, Op.LOAD, Op.CAST, Op.BROADCAST, Op.WHERE, Op.DIVIDE, Op.RSQRT),
+    *_COMPARISONS,
+    *_PRIMITIVES,
+    *_FORMULAS,
+    *_REDUCTIONS,
+}
+"""All that has a lowering. Anything else is refused by name."""
 
 
 def scalar_name(slot: int) -> str:
@@ -69,6 +78,8 @@ def require_supported(work: MapReduce, chip: Chip) -> None:
     """A number that comes with the call may have any dtype, as long as it is only converted."""
     computed = {*work.stores, *(arg for x in work.body if x.op is not Op.CAST for arg in x.args)}
     for value, (op, dtype, *_) in enumerate(work.body):
+        if op not in _OPERATIONS:
+            raise UnsupportedError(f"fused kernels on {chip} cannot compute {op}. Use target='cpu'.")
         if dtype not in _DTYPES and (op is not Op.SCALAR or value in computed):
             raise UnsupportedError(
                 f"{chip} computes fused kernels in float16, bfloat16, float32 and bool, and this one has "
@@ -124,7 +135,7 @@ class Lowering:
                 )
             case Op.ADD if flow.in_registers and (fused := self._multiply_add(*positions)):
                 return fused
-        if op in REDUCTIONS:
+        if op in _REDUCTIONS:
             return self._reduced(op, args[0])
         if op in _COMPARISONS:
             return formulas.choose(flow, args[0], _COMPARISONS[op], args[1], 1, 0)
@@ -182,7 +193,7 @@ class Lowering:
         flow = self.flow
         # Lines are folded in place, so that takes a tile of its own.
         tile = flow.expand(node, Form.FULL) if flow.geometry.along_rows else flow.copy(node, Form.FULL)
-        total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, "sum" if op is Op.MEAN else str(op))
+        total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, _REDUCTIONS[op])
         if op is not Op.MEAN:
             return total
         return total(self._divide, flow.make(Prim.PARAMETER, (), Form.SCALAR, ROW_LENGTH))

@@ -13,7 +13,7 @@ from tilewright.ascend.kernels.fused.lowering import storage_dtype
 from tilewright.ascend.kernels.fused.tiles import Tile
 from tilewright.ascend.kernels.kernel import Window
 from tilewright.ascend.language.builder import Builder
-from tilewright.ascend.language.isa.dma import data_copy_pad
+from tilewright.ascend.language.isa.dma import data_copy_pad, max_gm_gap_bytes
 from tilewright.ascend.language.isa.scalar import get_value
 
 _MIN_BYPASSED_LINE_BYTES = 512
@@ -62,7 +62,7 @@ class Port:
     def __init__(
         self, k: Builder, geometry: Geometry, operand: Operand, *, is_read_once: bool, takes_whole_lines: bool
     ) -> None:
-        name, self.operand = operand.name, operand
+        name, self.operand, self._k = operand.name, operand, k
         declare = k.output if operand.is_stored else k.input
         bypass_l2 = is_read_once and bypasses_l2(geometry, operand, k.chip)
         whole = declare(name, storage_dtype(operand.dtype), k.param(f"{name}_elems"), bypass_l2=bypass_l2)
@@ -71,6 +71,7 @@ class Port:
         self._line_stride = self._strides[geometry.line_position]
         lines_touch = operand.strides[geometry.line_position] == geometry.lanes * operand.dtype.itemsize
         self._is_one_run = geometry.lines == 1 or (takes_whole_lines and lines_touch)
+        self._is_far_apart = operand.strides[geometry.line_position] > max_gm_gap_bytes(k.chip)
 
     def read_scalar(self, corner: Mapping[int, Expr]) -> Expr:
         return to_float(get_value(self._at(corner), f"{self.operand.name}_value"))
@@ -81,6 +82,11 @@ class Port:
         ends = (self._at(corner), buffer) if operand.is_stored else (buffer, self._at(corner))
         if operand.form is not Form.FULL or self._is_one_run:
             data_copy_pad(*ends, tile._replace(width=tile.lanes).elems(operand.form) * item_bytes)
+            return
+        if self._is_far_apart:  # the gap from line to line does not fit the field of one copy
+            with self._k.loop("line", tile.lines) as line:
+                gm, ub = self._at(corner)[line * self._line_stride], buffer[line * tile.width]
+                data_copy_pad(*((gm, ub) if operand.is_stored else (ub, gm)), tile.lanes * item_bytes)
             return
         block_elems = BLOCK_BYTES // item_bytes
         gm_gap = (self._line_stride - tile.lanes) * item_bytes

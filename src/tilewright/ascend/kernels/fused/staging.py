@@ -45,9 +45,7 @@ def stage_operands(step: Step, program: Program, chip: Chip) -> list[Step]:
     """The steps that replace a fused one. Their temporaries are added to the program."""
     work = step.work
     assert isinstance(work, MapReduce)
-    choices = (
-        _arrange(each, chip, flatten=flatten) for flatten in (False, True) for each in _geometries(work)
-    )
+    choices = (_arrange(each, flatten=flatten) for flatten in (False, True) for each in _geometries(work))
     geometry, temporaries = min(choices, key=lambda choice: _cycles(choice, chip))
     buffers, before, after = list(step.buffers), [], []
     original = Geometry(work, geometry.along_rows)
@@ -72,7 +70,7 @@ def stage_operands(step: Step, program: Program, chip: Chip) -> list[Step]:
 
 def geometry_of(work: MapReduce, chip: Chip) -> Geometry:
     """The better of the ways in which staged work can lie in UB."""
-    movable = [g for g in _geometries(work) if all(g.can_move(operand, chip) for operand in g.operands)]
+    movable = [g for g in _geometries(work) if all(g.can_move(operand) for operand in g.operands)]
     return min(movable, key=lambda geometry: _cycles(_Arrangement(geometry, {}), chip))
 
 
@@ -84,7 +82,7 @@ def _geometries(work: MapReduce) -> Iterator[Geometry]:
         yield Geometry(work, along_rows=False)
 
 
-def _arrange(geometry: Geometry, chip: Chip, *, flatten: bool) -> _Arrangement:
+def _arrange(geometry: Geometry, *, flatten: bool) -> _Arrangement:
     """Repack the operands that need it. `flatten` makes one axis of the kept ones, and one of the swept."""
     work, kept, swept = geometry.work, geometry.kept, geometry.swept
     groups = [kept, swept] if flatten else [(axis,) for axis in geometry.axes]
@@ -106,7 +104,7 @@ def _arrange(geometry: Geometry, chip: Chip, *, flatten: bool) -> _Arrangement:
         merges = all(
             len(merge_axes(Axis(a.extent, (a.strides[slot],)) for a in group)) <= 1 for group in groups
         )
-        if not (merges and unpacked.can_move(operand, chip)):
+        if not (merges and unpacked.can_move(operand)):
             inner = (split - 1, len(groups) - 1) if geometry.along_rows else (len(groups) - 1, split - 1)
             order = [*(n for n in range(len(groups)) if n not in inner), *inner]
             strides[slot], temporaries[slot] = _repack(operand, slot, groups, order)
