@@ -18,6 +18,7 @@ from tilewright.ir.errors import (
     UnsupportedError,
 )
 from tilewright.ir.layout import spec
+from tilewright.runtime.dynamo import hide_from_dynamo as _hide_from_dynamo
 
 __version__ = "0.1.0"
 
@@ -52,3 +53,5 @@ __all__ = [
     "tile",
     "view_copy",
 ]
+
+_hide_from_dynamo(globals()[name] for name in __all__)

@@ -20,6 +20,7 @@ from tilewright.ir.dtypes import require_float
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, Error, InternalError, UnsupportedError
 from tilewright.ir.layout import as_integers
 from tilewright.runtime.arrays import Array, layout_of
+from tilewright.runtime.dynamo import hide_from_dynamo
 
 __all__ = [
     "ACLNN_ERR_INNER",
@@ -273,3 +274,6 @@ def _one_integer(name: str, value: Any) -> int:
     if not isinstance(value, numbers.Integral):
         raise ArgumentTypeError(f"{name} must be an integer, not {value!r}")
     return int(value)
+
+
+hide_from_dynamo(globals()[name] for name in __all__)

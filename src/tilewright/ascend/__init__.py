@@ -51,6 +51,7 @@ from tilewright.ascend.language.isa.vector import (
 from tilewright.ascend.language.isa.vf.builder import VectorFunction, vector_function
 from tilewright.ascend.launch import Launch
 from tilewright.ascend.model.timing.profile import Profile
+from tilewright.runtime.dynamo import hide_from_dynamo as _hide_from_dynamo
 
 __all__ = [
     "ASCEND910B",
@@ -130,3 +131,5 @@ __all__ = [
     "vector_function",
     "wait_flag",
 ]
+
+_hide_from_dynamo([Launch])
