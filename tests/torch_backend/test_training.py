@@ -59,6 +59,23 @@ def test_ten_steps_match_eager(compiled):
     assert_products_and_norms_were_ours(report)
 
 
+def test_what_fuses_is_recomputed_and_not_kept(compiled):
+    def gelu(x):  # as GPT-2 spells it
+        return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+
+    x, kept = torch.randn(16, 32, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved) or saved, lambda x: x):
+        result = compiled(gelu)(x)
+    assert sum(saved.nbytes for saved in kept) <= 2 * x.nbytes
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, gelu(x))))
+
+
+def test_dropout_is_drawn_once_for_both_passes(compiled):
+    x = torch.rand(256).add(1).requires_grad_()
+    result = compiled(lambda x: F.dropout(x * x, 0.5) * 3)(x)
+    assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * result / x)
+
+
 def test_group_norm_gradients_in_channels_last(compiled):
     def function(x):
         return F.hardswish(F.group_norm(x, 2)).mean((2, 3)).square().sum()

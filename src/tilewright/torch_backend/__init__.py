@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.torch_backend.decompositions import DECOMPOSITIONS
@@ -32,6 +33,10 @@ def backend(
     def compile_aten(aten_module: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
         return CompiledGraph(aten_module, aten_module.graph, target)
 
-    compile_module = aot_autograd(fw_compiler=compile_aten, decompositions=DECOMPOSITIONS)
+    compile_module = aot_autograd(
+        fw_compiler=compile_aten,
+        decompositions=DECOMPOSITIONS,
+        partition_fn=min_cut_rematerialization_partition,  # what fuses is recomputed, and not kept
+    )
     compiled: Callable[..., Any] = compile_module(module, example_inputs)
     return compiled
