@@ -102,15 +102,16 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
         name: getattr(np, name)
         for name in (
             *("abs", "maximum", "minimum", "reciprocal", "sqrt"),
-            *("exp", "expm1", "log", "log1p", "log2", "tanh", "sin", "cos"),
+            *("exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "tanh", "sin", "cos"),
             *("logical_and", "logical_or", "logical_xor", "logical_not"),
         )
     },
 }
 
 
-def _pointwise(formula: Callable[..., Any], c: Context, *args: Any, **kwargs: Any) -> Any:
-    return formula(*(c.wide(x) if isinstance(x, Tracer) else x for x in args), **kwargs)
+def _pointwise(formula: Callable[..., Any], c: Context, first: Any, *others: Any, **kwargs: Any) -> Any:
+    """The first operand is made a tensor even if it is a number, as all the others may be numbers too."""
+    return formula(c.wide(first), *(c.wide(x) if isinstance(x, Tracer) else x for x in others), **kwargs)
 
 
 for _names, _formula in _FORMULAS.items():

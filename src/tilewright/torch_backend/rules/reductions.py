@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.api.norms import log_softmax, rsqrt, softmax
 from tilewright.frontends.numpy.reductions import moments
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.layout import as_axes
 from tilewright.torch_backend.rules.context import Context, translates, widened
@@ -39,14 +40,32 @@ translates("any", "any.dim")(lambda c, x, *args: _reduce(np.any, c, x != 0, *arg
 translates("all", "all.dim")(lambda c, x, *args: _reduce(np.all, c, x != 0, *args))
 
 
-@translates("var.correction")
-def _var(c: Context, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    return np.var(c.wide(x), _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+def _moderating_scale(x: Any, axes: tuple[int, ...]) -> Any:
+    """For each row, a power of two that brings it near enough to 1 for float32 to hold its squares."""
+    peak = np.max(abs(x), axes, keepdims=True)
+    scale = np.ones_like(peak)
+    for bound, factor in ((2.0**32, 2.0**64), (2.0**96, 2.0**120)):
+        scale = np.where(peak > bound, 1 / factor, np.where(peak < 1 / bound, factor, scale))
+    return scale
 
 
-@translates("std.correction")
-def _std(*args: Any, **kwargs: Any) -> Any:
-    return np.sqrt(_var(*args, **kwargs))
+def _spread(
+    is_root: bool, c: Context, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    """The variance or its root, and the mean. PyTorch takes them in float64, which some targets lack."""
+    axes, values = _axes(x, dim), c.wide(x)
+    scale = _moderating_scale(values, axes) if x.size and x.dtype in (FLOAT32, BFLOAT16) else 1
+    values = values * scale
+    variance = np.var(values, axes, ddof=1 if correction is None else correction, keepdims=True)
+    spread = np.sqrt(variance) if is_root else variance / scale
+    results = spread / scale, np.mean(values, axes, keepdims=True) / scale
+    return results if keepdim else [result.squeeze(axes) for result in results]
+
+
+translates("var_mean.correction")(partial(_spread, False))
+translates("std_mean.correction")(partial(_spread, True))
+translates("var.correction")(lambda *args, **kwargs: _spread(False, *args, **kwargs)[0])
+translates("std.correction")(lambda *args, **kwargs: _spread(True, *args, **kwargs)[0])
 
 
 @translates("_softmax")

@@ -1,0 +1,43 @@
+"""Values that PyTorch's own samples never reach: bare numbers, extreme ranges and exact cases."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tilewright.torch_backend import record
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_operators_on_python_numbers_alone(compiled, dynamic):
+    def function(x):
+        n = x.shape[0]
+        numbers = torch.div(n, 2), torch.add(n, 2, alpha=3), torch.sub(n, 0.5), torch.mul(n, n)
+        others = torch.add(True, True), torch.true_divide(1, 0), torch.mul(2.5, x), torch.div(n, x)
+        return [x / number for number in numbers], numbers, others
+
+    run = compiled(function, dynamic=dynamic)
+    for x in (torch.randn(5), torch.randn(6)):
+        with record() as report:
+            assert_close(run(x), function(x))
+        assert not report.in_pytorch
+
+
+@pytest.mark.parametrize("target", ["cpu", "ascend950"])
+def test_statistics_have_eagers_range(compiled, target):
+    def function(x):
+        return x.std(1), x.var(1), *torch.std_mean(x, 1, correction=0), *torch.var_mean(x, 1, keepdim=True)
+
+    sizes = torch.tensor([1e-40, 1e-36, 1e-29, 1e-25, 1e-19, 1e-10, 1, 1e9, 1e19, 1e25, 1e29, 1e38])[:, None]
+    x = torch.cat(
+        [(torch.rand(12, 40) + 1) * sizes, (torch.rand(12, 40) - 0.2) * sizes, sizes.expand(12, 40)]
+    )
+    with record() as report:
+        assert_close(compiled(function, target)(x), function(x), rtol=1e-5, atol=1e-44)
+    assert not report.in_pytorch
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("values", [[1e19, 3e19, -2e19], [1e-25, -1e-25], [3e38, 3e38, 1e38]])
+def test_the_deviation_of_a_whole_tensor(compiled, values, dtype):
+    x = torch.tensor(values, dtype=dtype)
+    assert_close(compiled(torch.std)(x), x.double().std().to(dtype), rtol=1e-6, atol=0)
