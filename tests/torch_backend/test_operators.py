@@ -1,8 +1,8 @@
 """Each translated ATen operator against eager PyTorch, on PyTorch's own samples.
 
 A sample runs eagerly, forward and backward, and each call that it makes to an operator of ours is repeated
-in a graph. By default each operator takes one call. TILEWRIGHT_EXHAUSTIVE=1 takes them all,
-in every dtype.
+in a graph. By default each operator takes one call, and two more for each of its settings.
+TILEWRIGHT_EXHAUSTIVE=1 takes them all, in every dtype.
 """
 
 import itertools
@@ -16,7 +16,8 @@ from functools import cache
 
 import pytest
 import torch
-from support import TOLERANCES, exhaustive_only
+import torch.nn.functional as F
+from support import SEED, TOLERANCES, exhaustive_only
 from torch import fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -102,6 +103,11 @@ def a_few(info, samples):
     return sorted(samples, key=lambda sample: not is_telling(sample.input))[:3]
 
 
+def differentiate(results):
+    if results := [x for x in tensors_in(results) if x.requires_grad]:
+        torch.autograd.backward(results, [torch.randn_like(x) for x in results])
+
+
 @cache
 def sample_calls(dtype, names=NAMES, *, every=False):
     collector = Collector()
@@ -113,9 +119,7 @@ def sample_calls(dtype, names=NAMES, *, every=False):
         for sample in samples if every else a_few(info, samples):
             # A few samples are of errors, or lack a derivative.
             with collector, warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
-                results = tensors_in(info(sample.input, *sample.args, **sample.kwargs))
-                if results := [x for x in results if x.requires_grad]:
-                    torch.autograd.backward(results, [torch.randn_like(x) for x in results])
+                differentiate(info(sample.input, *sample.args, **sample.kwargs))
     return collector.calls
 
 
@@ -187,7 +191,7 @@ def calls_of(op):
     is_bitwise = op.overloadpacket.__name__ in BITWISE_NAMES
     by_operator = sample_calls(torch.int32, BITWISE_NAMES) if is_bitwise else sample_calls(torch.float32)
     calls = list(by_operator[op].values())
-    random.Random(0).shuffle(calls)
+    random.Random(SEED).shuffle(calls)
     return sorted(calls, key=lambda call: not is_telling(call))
 
 
@@ -199,6 +203,105 @@ def test_one_sample(op):
 def test_one_sample_of_each_pointwise_operator():
     """In one graph, those of like shape fuse, which saves most of the compilations."""
     assert check(*(calls_of(op)[0] for op in POINTWISE))
+
+
+# Arguments on which no value depends. Those of the first line only decide whether an operator is ours.
+NO_EFFECT = {
+    *("layout", "device", "pin_memory"),
+    *("memory_format", "non_blocking", "implicit", "momentum"),
+    *("half_to_float", "dropout_p"),  # which the CPU takes only as False and 0
+}
+TRIAL_VALUES = {
+    "number": [0.75, -0.5, 3],
+    "float": [0.75, 3.0],
+    "int": [1, 0, 2],
+    "bool": [True, False],
+    "List[int]": [[0], [1]],
+    "str": ["tanh", "floor"],
+    "ScalarType": [torch.float64],
+}
+
+
+def type_of(argument):
+    return str(
+        getattr(argument.real_type, "getElementType", str)() if is_optional(argument) else argument.real_type
+    )
+
+
+def is_optional(argument):
+    return isinstance(argument.type, torch.OptionalType)
+
+
+def settings_of(op):
+    """The arguments that a rule could ignore unnoticed: the optional ones, and numbers and flags."""
+    return [
+        x
+        for x in op._schema.arguments
+        if x.has_default_value() or is_optional(x) or type_of(x) in ("number", "float", "bool")
+        if x.name not in NO_EFFECT
+    ]
+
+
+def with_setting(call, name, value):
+    """The call with one argument changed. As in a traced graph, defaults are left out where they can be."""
+    op, args, kwargs = call
+    parameters = op._schema.arguments
+    given = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs | {name: value}
+    values = {x.name: given.get(x.name, x.default_value) for x in parameters}
+    needed = [
+        x for x in parameters if not x.has_default_value() or repr(values[x.name]) != repr(x.default_value)
+    ]
+    count = max((i + 1 for i, x in enumerate(parameters) if x in needed and not x.kwarg_only), default=0)
+    return op, tuple(values.values())[:count], {x.name: values[x.name] for x in needed if x.kwarg_only}
+
+
+def outcome(call):
+    op, args, kwargs = call
+    with warnings.catch_warnings(action="ignore"), suppress(RuntimeError, IndexError, ValueError):
+        return tensors_in(op(*args, **kwargs))
+
+
+def differ(first, second):
+    """Whether two outcomes are too far apart for one answer to pass as both."""
+    return [(x.shape, x.dtype) for x in first] != [(x.shape, x.dtype) for x in second] or not all(
+        torch.allclose(x.double(), y.double(), 1e-4, 1e-4, equal_nan=True)
+        for x, y in zip(first, second, strict=True)
+    )
+
+
+@cache
+def own_calls():
+    """Calls in which a setting tells, where it does in none of PyTorch's samples."""
+    torch.manual_seed(0)
+    x, (query, key, value) = (torch.randn(size, requires_grad=True) for size in ((6, 6), (3, 1, 2, 6, 8)))
+    with Collector() as collector:
+        differentiate([F.gelu(3 * x), x.clamp_min(0), x.round() != x.new_ones(())])
+        differentiate([F.layer_norm(x, (6,), torch.rand(6)), torch.slice_scatter(x, x[:, :2], 1, 1, 4, 2)])
+        differentiate(F.scaled_dot_product_attention(query, key, value, x.detach()))
+    return collector.calls
+
+
+def telling_calls(op, argument):
+    """Calls of which one must go wrong if the rule ignores this argument.
+
+    They are a pair that differs in it alone, or one call that eager would refuse without it.
+    """
+    plain = [argument.default_value] if argument.has_default_value() or is_optional(argument) else []
+    for call in [*own_calls()[op].values(), *calls_of(op)]:
+        base = with_setting(call, argument.name, *plain) if plain else call
+        if (expected := outcome(base)) is None:
+            yield [call]
+            continue
+        trials = [with_setting(call, argument.name, x) for x in TRIAL_VALUES.get(type_of(argument), [])]
+        for other in [call, *trials]:
+            if (result := outcome(other)) is not None and differ(result, expected):
+                yield [base, other]
+
+
+@pytest.mark.parametrize("op", [op for op in RULES if settings_of(op)], ids=str)
+def test_every_setting(op):
+    for argument in settings_of(op):
+        assert any(check(*calls) for calls in telling_calls(op, argument)), f"no call shows {argument.name}"
 
 
 @exhaustive_only
