@@ -276,7 +276,8 @@ def own_calls():
     x, (query, key, value) = (torch.randn(size, requires_grad=True) for size in ((6, 6), (3, 1, 2, 6, 8)))
     with Collector() as collector:
         differentiate([F.gelu(3 * x), x.clamp_min(0), x.round() != x.new_ones(())])
-        differentiate([F.layer_norm(x, (6,), torch.rand(6)), torch.slice_scatter(x, x[:, :2], 1, 1, 4, 2)])
+        differentiate([F.layer_norm(x, (6,), torch.rand(6)), x.slice_scatter(x[:, :2], 1, 2, 4)])
+        differentiate(x.slice_scatter(x[:3], step=2))
         differentiate(F.scaled_dot_product_attention(query, key, value, x.detach()))
     return collector.calls
 
