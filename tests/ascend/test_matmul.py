@@ -129,7 +129,7 @@ CASES = [case for case in outside_cases("batch_matmul") if case["elements"] <= 1
 )
 def test_outside_cases(target, case):
     if case.get("error") or case["dtype"] == "float64":
-        with pytest.raises(tw.Error):
+        with pytest.raises((tw.ArgumentError, tw.UnsupportedError)):
             tw.matmul(*case_arrays(case), target=target)
     else:
         check(target, *case_arrays(case))
@@ -297,3 +297,27 @@ def test_float64_is_refused(target):
 def test_a_chip_too_small_for_a_fractal_is_refused():
     with pytest.raises(tw.UnsupportedError, match="not even a tile of 16 x 16 x 16"):
         tw.plan(tw.matmul, *specs((8, 8), (8, 8)), target=asc.ASCEND950.derive(l0c_bytes=512))
+
+
+@on_both_chips
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ((65536, 65536), (65536, 65536)),
+        ((1 << 20, 20000), (20000, 1 << 20)),
+        ((4096, 1024, 16384), (16384, 1024)),
+        ((1 << 31, 16384), (16384, 1)),
+    ],
+)
+def test_very_large_products_are_planned(target, a, b):
+    plan = tw.plan(tw.matmul, tw.spec(a, "float16"), tw.spec(b, "float16"), target=target)
+    chip = asc.chip(target)
+    at_peak_us = np.prod(a, dtype=float) * b[-1] / 16**3 / chip.cube_cores / chip.clock_ghz / 1e3
+    assert plan.profile().time_us > 0.99 * at_peak_us
+
+
+def test_parts_of_k_whose_rows_alternate_add_up(monkeypatch):
+    monkeypatch.setattr("tilewright.ascend.kernels.matmul.staging.max_gm_gap_bytes", lambda chip: 0)
+    a, b = np.arange(2 * 3 * 20000).reshape(2, 3, -1) % 5, np.arange(20000 * 7).reshape(-1, 7) % 3
+    result = tw.matmul(a.astype(np.float32), b.astype(np.float32), target="ascend910b")
+    np.testing.assert_array_equal(result, a @ b)

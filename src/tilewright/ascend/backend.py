@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from tilewright.ascend.chips import CHIPS, Chip, chip
+from tilewright.ascend.chips import Chip, chip, find_chip, names_like
 from tilewright.ascend.export import project
 from tilewright.ascend.kernels.copy.planner import plan_copy
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
@@ -54,6 +54,6 @@ class AscendBackend:
 
 
 def backend(target: str | Chip) -> AscendBackend:
-    if isinstance(target, str) and target.lower() not in CHIPS:
-        raise ArgumentError(f"target={target!r} is not one of cpu, {', '.join(CHIPS)}")
+    if isinstance(target, str) and find_chip(target) is None:
+        raise ArgumentError(f"target={target!r} is not one of cpu, {names_like(target)}")
     return AscendBackend(chip(target))

@@ -5,7 +5,8 @@ The figures come from Huawei's public repositories, keyed in the comments as:
 ARCH  cannmirror/asc-devkit, the architecture specifications of the programming guide
 API   the same repository, the API reference and its theoretical-performance appendix
 SPEC  Ascend/AscendNPU-IR, NPUTargetSpec.td
-INI   the pypto 0.2.0 package, A2A3.ini
+INI   hicann/runtime, the file for each chip in src/platform/platform_config
+MSOP  the msopmodeling 1.0.9 package, tilesim/core/config/arc_config
 PTO   hw-native-sys/pto-isa, the cost model
 FIT   fitted to published profiler readings by benchmarks/ascend/fit.py
 GUESS no figure is published; docs/timing-model.md lists these
@@ -14,9 +15,11 @@ GUESS no figure is published; docs/timing-model.md lists these
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -206,7 +209,7 @@ class Chip:
         return capacity
 
     def derive(self, **changes: Any) -> Chip:
-        """This chip with some fields changed, such as `derive(name="ascend910b4", vector_cores=40)`."""
+        """This chip with some fields changed, such as `derive(name="half", vector_cores=24)`."""
         fields = [field.name for field in dataclasses.fields(self)]
         if unknown := sorted(changes.keys() - fields):
             raise ArgumentError(f"a chip has no field {unknown[0]!r}; it has {', '.join(fields)}")
@@ -286,8 +289,8 @@ ASCEND910B = Chip(
     bias_dtypes=("float16", "float32"),
     bias_unit_bytes=64,
     timing=Timing(
-        launch_us=2.3,  # GUESS: as on the 950
-        core_launch_us=0.247,  # FIT
+        launch_us=0.47,  # FIT: what the runs on one core take beyond that core's time
+        core_launch_us=0.033,  # FIT: the least that a run on all cores takes beyond their mean time
         hbm_tb_per_s=1.58,  # FIT
         l2_tb_per_s=5.2,  # the samples of asc-devkit
         load_bytes_per_cycle=110,  # INI
@@ -312,14 +315,96 @@ ASCEND910B = Chip(
 )
 
 CHIPS = {known.name: known for known in (ASCEND950, ASCEND910B)}
+"""The two chips on which the timing model is fitted."""
+
+
+class _Bin(NamedTuple):
+    """Parts that differ from the fitted chip of their architecture in these figures alone."""
+
+    fitted: Chip
+    prefix: str
+    numbers: str
+    cube_cores: int
+    clock_ghz: float
+    l2_mib: int
+    hbm_share: float
+    """Their bandwidth over the fitted chip's."""
+
+
+# INI, where the bandwidth is `ddr_rate`. That is 32 for every 910B; MSOP has half as much for the 910B4
+# as for the 910B4-1, and 1.65 GHz for both.
+_BINS = (
+    _Bin(ASCEND910B, "Ascend910B", "1", 24, 1.85, 192, 1),
+    _Bin(ASCEND910B, "Ascend910B", "2 2C", 24, 1.8, 192, 1),
+    _Bin(ASCEND910B, "Ascend910B", "3", 20, 1.8, 192, 1),
+    _Bin(ASCEND910B, "Ascend910B", "4", 20, 1.65, 96, 1 / 2),
+    _Bin(ASCEND910B, "Ascend910B", "4-1", 20, 1.65, 168, 1),
+    _Bin(ASCEND910B, "Ascend910_", "9362 9363", 20, 1.5, 168, 1),
+    _Bin(ASCEND910B, "Ascend910_", "9372", 20, 1.8, 192, 1),
+    _Bin(ASCEND910B, "Ascend910_", "9381 9382", 24, 1.8, 192, 1),
+    _Bin(ASCEND910B, "Ascend910_", "9391 9392", 24, 1.85, 192, 1),
+    _Bin(ASCEND950, "Ascend950PR_", "9579", 28, 1.65, 128, 1),
+    _Bin(ASCEND950, "Ascend950PR_", "957b 957bx 957c", 28, 1.65, 112, 27 / 31),
+    _Bin(ASCEND950, "Ascend950PR_", "957d", 28, 1.65, 96, 23 / 31),
+    _Bin(ASCEND950, "Ascend950PR_", "9589", 32, 1.65, 128, 1),
+    _Bin(ASCEND950, "Ascend950PR_", "958b", 32, 1.65, 112, 27 / 31),
+    _Bin(ASCEND950, "Ascend950PR_", "9599", 36, 1.8, 128, 1),
+    _Bin(ASCEND950, "Ascend950DT_", "9571 9572", 28, 1.65, 128, 80 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9573 9574", 28, 1.65, 112, 70 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9575 9576", 28, 1.65, 128, 61 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9577 9578", 28, 1.65, 112, 54 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9581 9581x 9582 9582x", 32, 1.65, 128, 80 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9583 9584", 32, 1.65, 112, 70 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9585 9586", 32, 1.65, 128, 61 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9587 9588", 32, 1.65, 112, 54 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9591 9592 95A1 95A2", 36, 1.8, 128, 80 / 31),
+    _Bin(ASCEND950, "Ascend950DT_", "9595 9596", 36, 1.8, 128, 61 / 31),
+)
+
+
+def _parts(each: _Bin) -> Iterator[Chip]:
+    timing = each.fitted.timing
+    for number in each.numbers.split():
+        yield each.fitted.derive(
+            name=each.prefix + number,
+            cube_cores=each.cube_cores,
+            vector_cores=2 * each.cube_cores,
+            clock_ghz=each.clock_ghz,
+            l2_bytes=each.l2_mib * MIB,
+            timing=dataclasses.replace(timing, hbm_tb_per_s=round(timing.hbm_tb_per_s * each.hbm_share, 3)),
+        )
+
+
+PARTS = {part.name: part for each in _BINS for part in _parts(each)}
+"""The real chips, under the names that `aclrtGetSocName` gives."""
+
+
+def _key(name: str) -> str:
+    """npu-smi leaves out "Ascend", and Huawei's tools disagree on the hyphen of the 910B4-1."""
+    return name.strip().lower().replace("-", "_").removeprefix("ascend").lstrip()
+
+
+_BY_KEY = {_key(name): known for name, known in {**CHIPS, **PARTS, "Ascend950PR": ASCEND950}.items()}
+
+
+def find_chip(name: str) -> Chip | None:
+    return _BY_KEY.get(_key(name))
 
 
 def chip(target: str | Chip) -> Chip:
-    """The chip of that name, in any letter case. A `Chip` is returned as it is."""
+    """The chip of that name, such as "ascend950" or "Ascend910B3", in any letter case, or a `Chip` itself."""
     if isinstance(target, Chip):
         return target
     if not isinstance(target, str):
         raise ArgumentTypeError(f"a target is a name or a Chip, not {type(target).__name__}")
-    if target.lower() not in CHIPS:
-        raise ArgumentError(f"unknown target {target!r}; the Ascend targets are {' and '.join(CHIPS)}")
-    return CHIPS[target.lower()]
+    if (known := find_chip(target)) is None:
+        raise ArgumentError(f"unknown target {target!r}; the Ascend targets are {names_like(target)}")
+    return known
+
+
+def names_like(name: str) -> str:
+    """For an error: the fitted chips, and the parts that may have been meant."""
+    meant = [part for part in PARTS if _key(part).startswith(_key(name))]
+    meant = meant or difflib.get_close_matches(name, PARTS)
+    parts = ", ".join(meant[:8] or ["Ascend910B3", "Ascend950PR_9579"])
+    return f"{', '.join(CHIPS)}, or a part under CANN's name for it, such as {parts}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.matmul.product import as_product, fits_bias_table, is_one_row, is_readable
+from tilewright.ascend.language.isa.dma import max_gm_gap_bytes
 from tilewright.ir.axes import Axis, merge_axes, shared_axes
 from tilewright.ir.copy import Copy
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType
@@ -88,7 +90,7 @@ class _Stager:
         factors = [self._factor("a", a, dtype), self._factor("b", b, dtype)]
         if k >= 2 * _PART_DEPTH:
             reason = f"k is summed in parts of {_PART_DEPTH}, for accuracy and so that more cores take part"
-            self._add_sum(out, [self._partial_sums(out, factors[0], factors[1]), *biases], reason)
+            self._add_sum(out, [self._partial_sums(out, factors[0], factors[1], chip), *biases], reason)
             return
         if work.bias is not None and not is_one_row(work, work.bias):
             sums = self._temporary(out.layout.shape, FLOAT32)
@@ -119,16 +121,24 @@ class _Stager:
             return self._packed(view.transposed(), dtype, 2, reason).transposed()
         return self._packed(view, dtype, 2, reason)
 
-    def _partial_sums(self, out: _View, a: _View, b: _View) -> _View:
+    def _partial_sums(self, out: _View, a: _View, b: _View, chip: Chip) -> _View:
         """The products of the parts of k, along a new first axis."""
         whole, rest = divmod(a.layout.shape[-1], _PART_DEPTH)
-        sums = self._temporary((whole + (rest > 0), *out.layout.shape), FLOAT32)
+        sums = self._parts(whole + (rest > 0), out.layout.shape, chip)
         for first, depth, parts in ((whole, rest, 1), (0, _PART_DEPTH, whole)):
             if depth:
                 start, layout = first * _PART_DEPTH, sums.layout._replace(shape=(parts, *out.layout.shape))
                 factors = [a.cut(-1, start, depth, parts), b.cut(-2, start, depth, parts)]
                 self._add_cube(_View(sums.buffer, layout, first * layout.strides[0]), factors)
         return sums
+
+    def _parts(self, count: int, shape: Shape, chip: Chip) -> _View:
+        """Room for sums along a new first axis. Their rows alternate if one copy cannot step over a part."""
+        if math.prod(shape) * FLOAT32.itemsize <= max_gm_gap_bytes(chip):
+            return self._temporary((count, *shape), FLOAT32)
+        sums = self._temporary((*shape[:-1], count, shape[-1]), FLOAT32)
+        *rows, part, column = sums.layout.strides
+        return sums._replace(layout=Layout((count, *shape), (part, *rows, column), FLOAT32))
 
     def _packed(self, view: _View, dtype: DType, dense_axes: int, reason: str) -> _View:
         """A dense copy. What is repeated along an axis before the last `dense_axes` is copied once."""
