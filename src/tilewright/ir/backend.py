@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tilewright.ir.errors import ArgumentError, UnsupportedError
 from tilewright.ir.program import Program, Work
@@ -11,6 +11,7 @@ from tilewright.ir.program import Program, Work
 T = TypeVar("T")
 
 OPTIMISATIONS = ("input_cache", "broadcast_cse", "vf_fusion")
+Precision: TypeAlias = Literal["exact", "fast"]
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Prim(enum.StrEnum):
     # In VFs only.
     RSQRT = enum.auto()
     MUL_ADD = enum.auto()
+    EXP_SUB = enum.auto()
     CHOOSE = enum.auto()  # the comparison of the first two arguments, which picks the third or the fourth
 
     # In plain calls only: on the bits as an int32, and a constant.
@@ -74,6 +75,10 @@ class Node:
     """How many sweeps along the row must end before it is known."""
     is_streamed: bool
     """Whether it changes from one chunk of a row to the next."""
+
+    @property
+    def constant(self) -> float | None:
+        return float(np.uint32(self.detail).view(np.float32)) if self.op is Prim.CONSTANT else None
 
     def __call__(self, op: Prim, *others: Value) -> Node:
         return self.flow.apply(op, self, *others)
@@ -178,6 +183,11 @@ class Flow:
 
     def convert(self, node: Node, dtype: DType) -> Node:
         return node if node.dtype == dtype else self.apply(Prim.CONVERT, node, dtype=dtype)
+
+    def keep(self, roots: Iterable[Node]) -> None:
+        """Forget the nodes that a cheaper formula has left unused. The tiling data keeps its fields."""
+        used = reachable(roots, lambda node: node.args)
+        self.nodes = [node for node in self.nodes if node in used or node.op is Prim.PARAMETER]
 
     def sources(self, node: Node) -> tuple[Node, ...]:
         """What must be at hand to compute a node. A VF spreads an element as it loads it."""

@@ -28,6 +28,15 @@ _ERF = (
     (1.1283791, 0.19354554, 0.05310181, 0.003883366, 0.0002845667, 1.986782e-06),
     (1.0, 0.50485784, 0.1153502, 0.015207294, 0.001185577, 3.7420214e-05),
 )
+COARSE_ERROR = 2e-4
+"""Of the shorter fits, most of it from stopping just under 1, and of the plain powers and logarithms."""
+_COARSE_TANH = (4.6, (0.99996792, 0.10362425, 0.00070956767), (1.0, 0.43674666, 0.013196904))
+_COARSE_ERF = (2.8, (1.1283432, 0.17079955, 0.029582439), (1.0, 0.48417126, 0.089021053, 0.0035975959))
+# x P(x²) for 2 atanh(erf x), fitted so that 1 + erf x has a small relative error in its tail too: 5e-7 and
+# 6e-4, beside an absolute 3e-8 and 3.5e-7. Both P stay above 2 for every x, so x needs no clip.
+_ERF_LOGIT = (2.2567566, 0.20553838, -3.7263212e-4, -1.2526321e-3, 1.8065428e-4, -1.2235416e-5, 3.349637e-7)
+_COARSE_ERF_LOGIT = (2.2538918, 0.21206608, -0.00479757, 3.4699323e-05)
+COARSE_ERF_LOGIT_ERROR = 6e-4
 _SINE = tuple((-1) ** n * math.tau ** (2 * n + 1) / math.factorial(2 * n + 1) for n in range(7))
 """Taylor's series in turns, which is within 1e-9 up to a quarter turn."""
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A56
@@ -81,15 +90,56 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
 
 def _saturating(x: Node, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Node:
     x = x.clip(-limit, limit)
-    return (x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator)).clip(-1, 1)
+    return x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator)
 
 
 def tanh(x: Node) -> Node:
-    return _saturating(x, *_TANH)
+    return _saturating(x, *_TANH).clip(-1, 1)
 
 
 def erf(x: Node) -> Node:
-    return _saturating(x, *_ERF)
+    return _saturating(x, *_ERF).clip(-1, 1)
+
+
+def coarse_tanh(x: Node) -> Node:
+    return _saturating(x, *_COARSE_TANH)
+
+
+def coarse_erf(x: Node) -> Node:
+    return _saturating(x, *_COARSE_ERF)
+
+
+def constant_factor(x: Node) -> tuple[Node, float]:
+    """x as a value times a number, which is 1 unless it is moderate enough to move without overflow."""
+    factor = x.args[1].constant if x.op is Prim.MUL else None
+    return (x.args[0], factor) if factor and 2**-6 <= abs(factor) <= 2**6 else (x, 1.0)
+
+
+def times(x: Node, number: float) -> Node:
+    """The product, in one step with a constant that x was multiplied by. It may differ in the last place."""
+    if 2**-60 <= abs(number) <= 2**60:
+        x, factor = constant_factor(x)
+        number *= factor
+    return x if number == 1 else x * number
+
+
+def one_plus_tanh(x: Node) -> Node:
+    """A third of the operations of tanh, and no cancellation where that nears -1."""
+    return x.flow.node(2) / (times(x, -2)(Prim.EXP) + 1)
+
+
+def one_plus_erf(x: Node, *, is_coarse: bool) -> Node:
+    x, factor = constant_factor(x)
+    fit = _COARSE_ERF_LOGIT if is_coarse else _ERF_LOGIT
+    logit = x * _polynomial(x * x, [-each * factor ** (2 * n + 1) for n, each in enumerate(fit)])
+    return x.flow.node(2) / (logit(Prim.EXP) + 1)
+
+
+def tanh_of_log1p(x: Node) -> Node:
+    """((1 + x)² - 1) / ((1 + x)² + 1), for an x that is not negative. At the clip it has reached 1."""
+    x = x(Prim.MIN, 2.0**20)
+    excess = x * (x + 2)
+    return excess / (excess + 2)
 
 
 def expm1(x: Node) -> Node:
@@ -148,10 +198,14 @@ def _positive_power(x: Node, y: Node) -> Node:
     return choose(flow, rest, "==", 0, product, general)
 
 
-def power(x: Node, y: Node) -> Node:
+def _coarse_positive_power(x: Node, y: Node) -> Node:
+    return choose(x.flow, y, "==", 0, 0, choose(x.flow, x, "==", 1, 0, y * x(Prim.LN)))(Prim.EXP)
+
+
+def power(x: Node, y: Node, *, is_coarse: bool = False) -> Node:
     """With C's special cases. It is within 1e-5 even at the ends of float32's range."""
     flow = x.flow
-    size = _positive_power(abs(x), y)
+    size = (_coarse_positive_power if is_coarse else _positive_power)(abs(x), y)
     signed = choose(flow, abs(y - (y * 0.5)(Prim.RINT) * 2), "==", 1, copysign(size, x), size)
     finite = choose(flow, x, "==", -math.inf, 0, x)
     return choose(flow, y, "==", y(Prim.RINT), signed, choose(flow, finite, "<", 0, math.nan, signed))

@@ -123,7 +123,7 @@ class _Kernel:
             is_load = node.op is Prim.LOAD and bool(node.form)
             parts: Scalar = 1
             if node in self.cached:
-                name, slots = "cache", 1 if self._never_changes(node) else 2
+                name, slots = "cache", 2 if is_load and not self._never_changes(node) else 1
                 if is_split and node.is_streamed:
                     slots, parts = 1, self.chunks
             elif is_load:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
@@ -10,9 +11,11 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused import formulas
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form, Geometry
+from tilewright.ascend.kernels.fused.slack import bounds_of, slack_of
+from tilewright.ir.backend import Precision
 from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, DType
 from tilewright.ir.errors import UnsupportedError
-from tilewright.ir.mapreduce import MapReduce
+from tilewright.ir.mapreduce import Level, MapReduce
 from tilewright.ir.ops import Op
 
 ROW_LENGTH = "row_length"
@@ -56,6 +59,14 @@ _FORMULAS: dict[Op, Callable[..., Node]] = {
     Op.SIN: formulas.sine,
     Op.COS: partial(formulas.sine, quarter_turns=1),
 }
+_COARSE_FORMULAS: dict[Op, Callable[..., Node]] = {
+    Op.TANH: formulas.coarse_tanh,
+    Op.ERF: formulas.coarse_erf,
+    Op.POWER: partial(formulas.power, is_coarse=True),
+    Op.EXP2: lambda x: formulas.times(x, math.log(2))(Prim.EXP),
+    Op.LOG2: lambda x: x(Prim.LN) * (1 / math.log(2)),
+    Op.LOG10: lambda x: x(Prim.LN) * (1 / math.log(10)),
+}
 _OPERATIONS = {
     *(Op.CONSTANT, Op.SCALAR, Op.LOAD, Op.CAST, Op.BROADCAST, Op.WHERE, Op.DIVIDE, Op.RSQRT),
     *_COMPARISONS,
@@ -92,13 +103,23 @@ class Lowering:
     """`values` has the node of each value of the body, and `stores` that of each output, ready for DMA."""
 
     def __init__(
-        self, geometry: Geometry, chip: Chip, cached: Collection[int], *, in_registers: bool
+        self,
+        geometry: Geometry,
+        chip: Chip,
+        cached: Collection[int],
+        precision: Precision | None,
+        *,
+        in_registers: bool,
     ) -> None:
         work = geometry.work
         self.flow = Flow(geometry, in_registers=in_registers)
         self._work, self._cached_values = work, cached
         self._divide = Prim.PRECISE_DIV if chip.has_vector_registers else Prim.DIV
         self._uses = Counter([*work.stores, *cached, *(arg for x in work.body for arg in x.args)])
+        self._is_fast, self._bounds = precision == "fast", bounds_of(work)
+        self._slack = slack_of(work, self._bounds, precision)
+        self.shortcuts: dict[str, None] = {}
+        """What the results' tolerance was spent on."""
         self.values: list[Node] = []
         for value in range(len(work.body)):
             self.values.append(self._lower(value))
@@ -108,6 +129,7 @@ class Lowering:
         self.stores: list[Node] = []
         for slot, value in enumerate(work.stores):
             self.stores.append(self._stored(self.values[value], slot))
+        self.flow.keep(self.stores)
 
     def _lower(self, value: int) -> Node:
         flow, (op, dtype, _, positions, slot) = self.flow, self._work.body[value]
@@ -128,7 +150,16 @@ class Lowering:
             case Op.WHERE:
                 return self._where(positions[0], *args)
             case Op.DIVIDE:
-                return flow.apply(self._divide, *args)
+                return self._quotient(value, *args)
+            case Op.MULTIPLY if self._may_differ(value) and (product := self._cheaper_product(*positions)):
+                return product
+            case Op.ADD if logistic := self._logistic(value):
+                return logistic
+            case Op.TANH if (logarithm := self._work.body[positions[0]]).op is Op.LOG1P:
+                if self._bounds[logarithm.args[0]].sign > 0:
+                    return formulas.tanh_of_log1p(self.values[logarithm.args[0]])
+            case Op.EXP if flow.in_registers and args[0].op is Prim.SUB and self._uses[positions[0]] == 1:
+                return flow.apply(Prim.EXP_SUB, *args[0].args)
             case Op.RSQRT:
                 return (
                     args[0](Prim.RSQRT) if flow.in_registers else flow.apply(Prim.DIV, 1, args[0](Prim.SQRT))
@@ -139,8 +170,9 @@ class Lowering:
             return self._reduced(op, args[0])
         if op in _COMPARISONS:
             return formulas.choose(flow, args[0], _COMPARISONS[op], args[1], 1, 0)
-        if op not in _PRIMITIVES and op not in _FORMULAS:
-            raise UnsupportedError(f"Ascend has no fused kernel for {op}: use target='cpu'")
+        if op in _COARSE_FORMULAS and self._slack[value] >= formulas.COARSE_ERROR:
+            self.shortcuts[f"{op} is coarse"] = None
+            return _COARSE_FORMULAS[op](*args)
         return flow.apply(_PRIMITIVES[op], *args) if op in _PRIMITIVES else _FORMULAS[op](*args)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:
@@ -180,11 +212,68 @@ class Lowering:
             return formulas.choose(self.flow, a, _COMPARISONS[op], b, if_true, if_false)
         return formulas.choose(self.flow, 0, "<", condition, if_true, if_false)
 
+    def _may_differ(self, value: int) -> bool:
+        """What is computed once a row costs next to nothing, and stays correctly rounded."""
+        return self._slack[value] > 0 and self._work.body[value].level is Level.ELEMENT
+
+    def _quotient(self, value: int, dividend: Node, divisor: Node) -> Node:
+        positions = self._work.body[value].args
+        is_safe = self._bounds[positions[1]].has_reciprocal
+        if not self._may_differ(value):
+            if divisor.constant and is_safe and abs(math.frexp(divisor.constant)[0]) == 0.5:
+                return dividend * (1 / divisor.constant)
+            return self.flow.apply(self._divide, dividend, divisor)
+        if divisor.constant and is_safe:
+            self.shortcuts["a constant divisor is a factor"] = None
+            return self._scaled(positions[0], 1 / divisor.constant)
+        of_row = divisor.args[0] if divisor.op is Prim.SPREAD else divisor
+        if not of_row.is_streamed and divisor.constant is None and (is_safe or self._is_fast):
+            self.shortcuts["a row is divided once"] = None
+            return dividend * (self.flow.node(1) / of_row)
+        if self._divide is not Prim.DIV:
+            self.shortcuts["division is within an ulp"] = None
+        return dividend / divisor
+
+    def _numerator(self, position: int) -> float:
+        """The c of a tile c / d that has one use, or 0."""
+        node = self.values[position]
+        is_own = node.op is Prim.DIV and node.form is Form.FULL and self._uses[position] == 1
+        return (node.args[0].constant or 0) if is_own else 0
+
+    def _scaled(self, position: int, number: float) -> Node:
+        if self._numerator(position) * number == 1:
+            return self.flow.node(1) / self.values[position].args[1]
+        return formulas.times(self.values[position], number)
+
+    def _cheaper_product(self, *factors: int) -> Node | None:
+        """Constants are gathered, and a value that meets a reciprocal is divided in its place."""
+        for position, other in (factors, factors[::-1]):
+            rest, factor = formulas.constant_factor(self.values[other])
+            if rest.constant is not None:
+                return self._scaled(position, rest.constant)
+            if rest.form is Form.FULL and self._numerator(position) * factor == 1:
+                return rest / self.values[position].args[1]
+        return None
+
+    def _logistic(self, value: int) -> Node | None:
+        """1 + tanh and 1 + erf, as in the two GELUs, are each twice a logistic function."""
+        terms = self._work.body[value].args
+        for position, one in (terms, terms[::-1]):
+            x = self._work.body[position]
+            if x.op in (Op.TANH, Op.ERF) and self.values[one].constant == 1 and self._uses[position] == 1:
+                argument = self.values[x.args[0]]
+                if x.op is Op.TANH:
+                    return formulas.one_plus_tanh(argument)
+                if is_coarse := self._slack[value] >= formulas.COARSE_ERF_LOGIT_ERROR:
+                    self.shortcuts["erf is coarse"] = None
+                return formulas.one_plus_erf(argument, is_coarse=is_coarse)
+        return None
+
     def _multiply_add(self, *terms: int) -> Node | None:
         """Only a product with no other use is left unrounded, so that all uses see one number."""
         for product, addend in (terms, terms[::-1]):
             node = self.values[product]
-            is_product = self._work.body[product].op is Op.MULTIPLY and node.op is Prim.MUL
+            is_product = self._work.body[product].op in (Op.MULTIPLY, Op.DIVIDE) and node.op is Prim.MUL
             if is_product and self._uses[product] == 1:
                 return self.flow.apply(Prim.MUL_ADD, *node.args, self.values[addend])
         return None

@@ -79,6 +79,7 @@ def _sweeps_of(work: MapReduce, value: int) -> set[int]:
 class _Variant(NamedTuple):
     limits: _Limits
     optimised: Optimised
+    lowering: Lowering
     tiled: Tiled
     declined: dict[str, str]
 
@@ -148,7 +149,7 @@ def _require_eligible(template: str, geometry: Geometry) -> None:
 
 
 def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Variant:
-    def plan(template: str) -> tuple[Optimised, Tiled]:
+    def plan(template: str) -> tuple[Optimised, Lowering, Tiled]:
         _require_eligible(template, geometry)
         is_split = template == "split"
         optimised = optimise(
@@ -156,19 +157,25 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
         )
         cached = (*optimised.cached, *optimised.cached_per_row)
         lowering = Lowering(
-            replace(geometry, work=optimised.work), limits.chip, cached, in_registers=not limits.to_registers
+            replace(geometry, work=optimised.work),
+            limits.chip,
+            cached,
+            None,
+            in_registers=not limits.to_registers,
         )
-        return optimised, Search(lowering, template, limits.chip).best()
+        return optimised, lowering, Search(lowering, template, limits.chip).best()
 
     templates = {name: partial(plan, name) for name in TEMPLATES}
-    _, (optimised, tiled), declined = choose_template(templates, options.template)
-    return _Variant(limits, optimised, tiled, declined)
+    _, (optimised, lowering, tiled), declined = choose_template(templates, options.template)
+    return _Variant(limits, optimised, lowering, tiled, declined)
 
 
 def _kernel(geometry: Geometry, variant: _Variant) -> AscendKernel:
     work, tiled = geometry.work, variant.tiled
     scalars = sum(instruction.op is Op.SCALAR for instruction in work.body)
     lanes = "along a row" if geometry.along_rows else "across the rows"
+    shortcuts = "; ".join(variant.lowering.shortcuts)
+    within_tolerance = [f"within the tolerance, {shortcuts}"] if shortcuts else []
     return AscendKernel(
         template=tiled.template,
         tiling={
@@ -183,7 +190,7 @@ def _kernel(geometry: Geometry, variant: _Variant) -> AscendKernel:
         launch=tiled.launch,
         arguments=tuple(place(geometry, slot).window for slot in range(len(geometry.operands))),
         scalars=tuple(map(scalar_name, range(scalars))),
-        notes=[f"{TEMPLATES[tiled.template]}; lanes run {lanes}", *_pass_notes(variant)],
+        notes=[f"{TEMPLATES[tiled.template]}; lanes run {lanes}", *_pass_notes(variant), *within_tolerance],
         declined=variant.declined,
         dumps=variant.optimised.dumps,
     )

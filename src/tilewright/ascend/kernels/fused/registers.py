@@ -41,6 +41,7 @@ _METHODS: dict[Prim, Callable[..., Register]] = {
     Prim.SQRT: VectorFunction.sqrt,
     Prim.RSQRT: VectorFunction.rsqrt,
     Prim.EXP: VectorFunction.exp,
+    Prim.EXP_SUB: VectorFunction.exp_sub,
     Prim.LN: VectorFunction.ln,
     Prim.FLOOR: VectorFunction.floor,
     Prim.RINT: VectorFunction.rint,

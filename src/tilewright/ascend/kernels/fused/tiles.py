@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from tilewright.ascend.ir.expr import Expr, Scalar
 from tilewright.ascend.ir.tensors import Tensor
-from tilewright.ascend.kernels.fused.flow import Node, Prim
+from tilewright.ascend.kernels.fused.flow import Node
 from tilewright.ascend.kernels.fused.geometry import Form
 
 UNROLL = 4
@@ -50,8 +49,8 @@ class Tile(NamedTuple):
 
 def immediate(node: Node, places: Places) -> Scalar:
     """The value of a node that has no buffer."""
-    if node.op is Prim.CONSTANT:
-        return float(np.uint32(node.detail).view(np.float32))
+    if node.constant is not None:
+        return node.constant
     value = places[node]
     assert isinstance(value, Expr)
     return value
@@ -59,7 +58,7 @@ def immediate(node: Node, places: Places) -> Scalar:
 
 def is_bit_pattern(node: Node) -> bool:
     """Whether a constant is a NaN, whose bits a float literal would not keep."""
-    return node.op is Prim.CONSTANT and bool(np.isnan(np.uint32(node.detail).view(np.float32)))
+    return node.constant is not None and math.isnan(node.constant)
 
 
 def tensor(node: Node, places: Places) -> Tensor:

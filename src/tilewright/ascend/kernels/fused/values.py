@@ -55,7 +55,8 @@ class Values:
         """The room that a node needs. A VF reads whole registers, and so past the end."""
         if node.op is Prim.SPREAD:
             return align_up(self._largest.lines, BLOCK_LANES) * BLOCK_LANES
-        overrun = UNROLL * LANES if self._flow.in_registers and Form.LANES in node.form else 0
+        registers = UNROLL if self._style.is_chunked else 1
+        overrun = registers * LANES if self._flow.in_registers and Form.LANES in node.form else 0
         elems = align_up(self._largest.elems(node.form), LANES) + overrun
         return labelled(f"{_NAMES[node.form]}_room", elems)
 
