@@ -166,6 +166,16 @@ def test_channels_last_network(compiled):
     assert left_to_pytorch(report) == {"aten.convolution.default"}
 
 
+@pytest.mark.parametrize("affine", [False, True])
+@torch.no_grad()
+def test_group_norm_keeps_channels_last_in_one_kernel(compiled, affine):
+    norm = torch.nn.GroupNorm(2, 8, affine=affine)
+    x = torch.randn(2, 8, 5, 5).contiguous(memory_format=torch.channels_last)
+    result, report = reported(compiled(norm), x)
+    assert_close(result, norm(x), check_stride=True)
+    assert len(report.kernels) == 1
+
+
 def test_inputs_are_mutated_even_when_they_overlap(compiled):
     def function(a, b):
         a.mul_(2)

@@ -9,6 +9,9 @@ from tilewright.torch_backend import record
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_operators_on_python_numbers_alone(compiled, dynamic):
+    if dynamic and torch.__version__ < "2.7":
+        pytest.skip("only newer versions trace an operator on symbols alone")
+
     def function(x):
         n = x.shape[0]
         numbers = torch.div(n, 2), torch.add(n, 2, alpha=3), torch.sub(n, 0.5), torch.mul(n, n)
@@ -41,3 +44,16 @@ def test_statistics_have_eagers_range(compiled, target):
 def test_the_deviation_of_a_whole_tensor(compiled, values, dtype):
     x = torch.tensor(values, dtype=dtype)
     assert_close(compiled(torch.std)(x), x.double().std().to(dtype), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_representable_powers_and_logarithms_are_exact(compiled, dtype):
+    def function(n, twos, tens):
+        powers = (2**n).long(), n.exp2().long(), (4.0 ** (n / 2)).long(), ((n * 0 + 2) ** n).floor().long()
+        return *powers, twos.log2().floor().long(), tens.log10().floor().long()
+
+    n = torch.arange(40)
+    with record() as report:
+        *powers, of_twos, of_tens = compiled(function)(*(x.to(dtype) for x in (n, 2**n, 10 ** n[:11])))
+    assert_close((*powers, of_twos, of_tens), (*[2**n] * 4, n, n[:11]))
+    assert not report.in_pytorch

@@ -6,14 +6,11 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
 
-_NORMS = (
-    aten.native_layer_norm.default,
-    aten.native_group_norm.default,
-    aten._native_batch_norm_legit_no_training.default,
-)
+_NORMS = (aten.native_layer_norm.default, aten._native_batch_norm_legit_no_training.default)
 
 
 def _mixed_norm(norm: Callable[..., Any], x: Any, *args: Any) -> Any:
@@ -29,8 +26,18 @@ def _mixed_norm(norm: Callable[..., Any], x: Any, *args: Any) -> Any:
     return y.to(x.dtype), *statistics
 
 
+def _group_norm(x: Any, *args: Any) -> Any:
+    """Eager keeps a channels-last layout, and some versions' tracing loses it. The copies fuse away."""
+    norm, layout = aten.native_group_norm.default, suggest_memory_format(x)
+    if x.is_contiguous() or layout == torch.contiguous_format:
+        return _mixed_norm(norm, x, *args)
+    y, *statistics = norm(x.contiguous(), *args)
+    return y.contiguous(memory_format=layout), *statistics
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **{norm: partial(_mixed_norm, norm) for norm in _NORMS},
+    aten.native_group_norm.default: _group_norm,
     # PyTorch's kernel reads the gradient in the input's memory format, unchecked. A graph converts it
     # only if the traced strides differ, and those are wrong after some operators, such as hardswish_backward.
     **get_decompositions([aten.native_group_norm_backward]),
