@@ -1,5 +1,6 @@
 """Tilewright: a tensor-kernel compiler and operator library. docs/api.md is the reference."""
 
+from tilewright import _system  # noqa: F401
 from tilewright.api.copies import broadcast_to, contiguous, copy, tile, view_copy
 from tilewright.api.fuse import Fused, fuse
 from tilewright.api.matmul import matmul

@@ -1,9 +1,15 @@
 """The kinds of array that go in, and what comes out."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from support import assert_close, random_floats
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilewright as tw
 
@@ -100,6 +106,93 @@ def test_a_destination_whose_update_would_be_lost_is_refused():
         tw.softmax(x, out=np.broadcast_to(0.0, 3))
     with pytest.raises(TypeError, match="out must be an array"):
         tw.softmax(x, out=[0.0] * 3)
+
+
+class Convertible:
+    """Nothing but `__array__`."""
+
+    def __init__(self, convert):
+        self.convert = convert
+
+    def __array__(self, dtype=None, copy=None):
+        return self.convert()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: Convertible(x.copy),
+        lambda x: Convertible(lambda: x.copy()[...]),
+        lambda x: Convertible(lambda: np.frombuffer(bytearray(x))),
+        lambda x: SimpleNamespace(__dlpack__=lambda **options: x.copy().__dlpack__(**options)),
+    ],
+)
+def test_a_destination_that_only_gives_copies_is_refused(wrap):
+    with pytest.raises(tw.ArgumentTypeError, match="copies"):
+        tw.copy(wrap(np.zeros(3)), np.ones(3))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: Convertible(lambda: x),
+        lambda x: SimpleNamespace(__array_interface__=x.__array_interface__),
+        memoryview,
+    ],
+)
+def test_a_destination_that_lends_its_memory_is_written(wrap):
+    x = np.zeros(3)
+    tw.copy(wrap(x), np.ones(3))
+    assert x.all()
+
+
+def test_a_mask_behind_a_conversion_is_not_lost():
+    with pytest.raises(tw.ArgumentTypeError, match="mask"):
+        tw.softmax(Convertible(lambda: np.ma.masked_equal([1.0, 2.0], 2)))
+
+
+def test_a_dual_tensor_is_refused_and_its_neighbours_are_not():
+    x = torch.zeros(2)
+    with forward_ad.dual_level():
+        assert tw.softmax(x).tolist() == [0.5, 0.5]
+        with pytest.raises(tw.ArgumentError, match="tangent"):
+            tw.softmax(forward_ad.make_dual(x, x))
+
+
+def under_fake_mode(function, x):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        function(x)
+
+
+TRANSFORMS = {
+    "make_fx": lambda f, x: make_fx(f)(x),
+    "make_fx before dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x),
+    "make_fx of fakes": lambda f, x: make_fx(f, tracing_mode="fake")(x),
+    "jit": lambda f, x: torch.jit.trace(f, x, check_trace=False),
+    "fake mode": under_fake_mode,
+    "a fake tensor": lambda f, x: f(FakeTensorMode().from_tensor(x)),
+    "functionalize": lambda f, x: torch.func.functionalize(f)(x),
+    "functionalize, far into the storage": lambda f, x: torch.func.functionalize(lambda y: f(y[-1]))(x),
+    "functionalize, of a captured tensor": lambda f, x: torch.func.functionalize(lambda _: f(x))(x),
+    "grad, of a captured tensor": lambda f, x: torch.func.grad(lambda y: (y * f(x)).sum())(x),
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,)),
+    "vmap": lambda f, x: torch.vmap(f)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_call_that_pytorch_would_not_see_is_refused(transform):
+    x = torch.ones(300, 300)
+    tw.softmax(x)  # a known plan must not skip the check
+    with pytest.raises(tw.Error):
+        transform(lambda y: tw.softmax(y), x)
+
+
+def test_modes_that_only_watch_do_no_harm():
+    x = torch.nn.Parameter(torch.zeros(2), requires_grad=False)
+    with FlopCounterMode(display=False), torch.device("meta"):
+        assert tw.softmax(x).tolist() == [0.5, 0.5]
 
 
 VIEWS = {

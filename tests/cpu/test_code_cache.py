@@ -1,7 +1,9 @@
 """Compiling seldom, and surviving whatever happens to the cache folder."""
 
 import os
+import shutil
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +36,32 @@ def test_a_second_process_compiles_nothing_and_a_damaged_entry_is_replaced(tmp_p
     flipped.write_bytes(image)
     assert compilations(folder) == 2
     assert compilations(folder) == 0
+
+
+@pytest.fixture
+def release(tmp_path):
+    """A copy of the package, and a file of it whose change makes another release."""
+    shutil.copytree(Path(tw.__file__).parent, tmp_path / "site" / "tilewright")
+    return tmp_path / "site", tmp_path / "site" / "tilewright" / "cpu" / "builder" / "values.py"
+
+
+def test_releases_in_archives_do_not_share_code(release, tmp_path):
+    site, changed = release
+    old = shutil.make_archive(tmp_path / "old", "zip", site)
+    changed.write_text(changed.read_text() + "# upgraded")
+    new = shutil.make_archive(tmp_path / "new", "zip", site)
+    cache = {"TILEWRIGHT_CACHE_DIR": tmp_path / "cache"}
+    assert [run_python(COUNT_COMPILATIONS, PYTHONPATH=x, **cache) for x in (old, new, new)] == ["2", "2", "0"]
+
+
+def test_a_process_that_outlives_its_release_leaves_the_next_no_code(release, tmp_path):
+    site, changed = release
+    upgrade = (
+        f"\n    import tilewright\n    print('# upgraded', file=open({str(changed)!r}, 'a'), flush=True)"
+    )
+    environment = {"PYTHONPATH": site, "TILEWRIGHT_CACHE_DIR": tmp_path / "cache"}
+    assert run_python(upgrade + COUNT_COMPILATIONS, **environment) == "2"
+    assert run_python(COUNT_COMPILATIONS, **environment) == "2"
 
 
 def test_eight_processes_share_a_cold_cache(tmp_path):

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from support import EXHAUSTIVE, random_floats, run_python
 
 import tilewright as tw
-from tilewright.cpu.host import cgroup_quotas
+from tilewright.cpu import host
 
 PRELUDE = """
     import os, signal, threading, time, numpy as np, tilewright as tw
@@ -43,6 +44,124 @@ def test_fork_after_use(wrap):
     print(os.waitpid(child, 0)[1], np.asarray(tw.softmax(x)).tobytes() == expected)
     """
     assert run_python(PRELUDE + code, TILEWRIGHT_NUM_THREADS=3) == "0 True"
+
+
+@pytest.mark.parametrize("imported_by", ["parent", pytest.param("child", marks=on_linux)])
+def test_fork_after_only_pytorch_has_used_its_threads(imported_by):
+    code = f"""
+    import os, signal, torch
+    {"import tilewright" * (imported_by == "parent")}
+    torch.set_num_threads(2)
+    x = torch.rand(600, 700)
+    expected = torch.softmax(x, -1).numpy()
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        import tilewright as tw
+        os._exit(int(abs(tw.softmax(x).numpy() - expected).max() > 1e-6))
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code, TILEWRIGHT_NUM_THREADS=2) == "0"
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy], ids=["own pool", "OpenMP"])
+def test_every_thread_treats_subnormals_as_the_caller_does(wrap, set_threads):
+    set_threads(3)
+    x, shrink = np.full(1 << 22, 1e-30, np.float32), tw.fuse(lambda x: x * 1e-10)
+
+    def distinct_bits(function):
+        results = [np.asarray(function(wrap(x))).view(np.uint32) for _ in range(10)]
+        return {int(bits) for result in results for bits in (result.min(), result.max())}
+
+    kept = distinct_bits(shrink)
+    try:
+        assert torch.set_flush_denormal(True)
+        flushed = distinct_bits(shrink)
+    finally:
+        torch.set_flush_denormal(False)
+    assert flushed == {0}
+    # PyTorch's own threads are left as they were found.
+    assert distinct_bits(lambda x: x * 1e-10) == distinct_bits(shrink) == kept == {71362}
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("variable", "value", "first_import"),
+    [("OMP_PROC_BIND", "CLOSE", "torch"), ("OMP_PLACES", "threads", "tilewright")],
+)
+def test_workers_use_every_core_when_openmp_binds_the_caller(variable, value, first_import):
+    code = f"""
+    import os, numpy as np
+    cores = os.sched_getaffinity(0)
+    import {first_import}
+    if "{first_import}" == "tilewright":
+        tilewright.softmax(np.ones(3))
+    import torch, tilewright as tw
+    before = set(os.listdir("/proc/self/task"))
+    tw.softmax(np.ones((4000, 700)))
+    workers = set(os.listdir("/proc/self/task")) - before
+    print(tw.get_num_threads(), all(os.sched_getaffinity(int(worker)) == cores for worker in workers))
+    """
+    unset = {"TILEWRIGHT_NUM_THREADS": "", "OMP_NUM_THREADS": ""}
+    unbound = run_python("import tilewright as tw; print(tw.get_num_threads())", **unset)
+    assert run_python(code, **unset, **{variable: value}) == f"{unbound} True"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "count"),
+    [("", "1", 1), ("", " 3,2", 3), ("", "64", 8), ("", "0", 8), ("", "all", 8), ("5", "1", 5)],
+)
+def test_omp_num_threads_limits_the_default(monkeypatch, ours, theirs, count):
+    monkeypatch.setenv("TILEWRIGHT_NUM_THREADS", ours)
+    monkeypatch.setenv("OMP_NUM_THREADS", theirs)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(host, "cgroup_quotas", lambda *paths: [])
+    assert host.default_thread_count() == count
+
+
+@on_linux
+def test_pytorchs_thread_count_holds_on_a_new_thread():
+    code = """
+    import torch
+    torch.set_num_threads(1)
+    tensor = torch.from_numpy(x)
+    def count_new_threads():
+        before = native_threads()
+        tw.softmax(tensor)
+        print(native_threads() - before)
+    threading.Thread(target=count_new_threads).start()
+    """
+    assert run_python(PRELUDE + code, TILEWRIGHT_NUM_THREADS=4, OMP_NUM_THREADS=4) == "0"
+
+
+def test_windows_gets_a_message():
+    code = """
+    import os, sys, numpy
+    del os.register_at_fork, os.fork
+    sys.platform = "win32"
+    try:
+        import tilewright
+    except ImportError as error:
+        print(error)
+    """
+    assert "WSL" in run_python(code)
+
+
+@on_linux
+def test_memory_levels_off_over_many_compilations(tmp_path):
+    code = """
+    import gc, itertools
+    from tilewright.cpu.jit import code_cache, llvm
+    code_cache.MAX_LOADED = llvm._LOADS_PER_JIT = 2
+    chains = itertools.product([np.negative, np.abs, np.sqrt, np.floor, np.rint], repeat=3)
+    def resident_bytes_after(count):
+        for f, g, h in itertools.islice(chains, count):
+            tw.fuse(lambda v: f(g(h(v) + v) + v))(x[0])
+            gc.collect()
+        return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    before = resident_bytes_after(10)
+    print((resident_bytes_after(30) - before) // 30)
+    """
+    assert int(run_python(PRELUDE + code, TILEWRIGHT_CACHE_DIR=tmp_path)) < 60_000
 
 
 @on_linux
@@ -91,7 +210,7 @@ def test_cgroup_quotas(tmp_path, membership, files, quotas):
     for name, text in {"self": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert list(cgroup_quotas(tmp_path / "self", tmp_path)) == quotas
+    assert list(host.cgroup_quotas(tmp_path / "self", tmp_path)) == quotas
 
 
 def test_ctrl_c_arrives_between_kernels_and_leaves_the_pool_usable():

@@ -1,7 +1,10 @@
 """What the operating system says about this machine: usable cores and cache sizes."""
 
+import ctypes
 import math
 import os
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -11,6 +14,9 @@ from typing import NamedTuple
 from tilewright.ir.errors import ArgumentError
 
 MAX_THREADS = 256
+
+_OPENMP_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+_PF_FORKNOEXEC = 0x40
 
 
 class Caches(NamedTuple):
@@ -33,13 +39,49 @@ def cache_sizes() -> Caches:
 
 
 def default_thread_count() -> int:
-    """TILEWRIGHT_NUM_THREADS, or else as many threads as the affinity mask and the cgroup quota can run."""
+    """TILEWRIGHT_NUM_THREADS, or else the least that the cores, the cgroups and OMP_NUM_THREADS allow."""
     if text := os.environ.get("TILEWRIGHT_NUM_THREADS", "").strip():
         if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise ArgumentError(f"TILEWRIGHT_NUM_THREADS={text!r} must be a number from 1 to {MAX_THREADS}")
         return int(text)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS, *cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))
+    # It lists a count for each level of nesting. It is not our variable, so a bad value is not our error.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    wanted = int(outermost) if outermost.isdecimal() else 0
+    quotas = cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    return min(len(usable_cores()), wanted or MAX_THREADS, MAX_THREADS, *quotas)
+
+
+def openmp_binds_threads() -> bool:
+    return sys.platform == "linux" and any(map(os.environ.get, _OPENMP_BINDING_VARIABLES))
+
+
+def usable_cores() -> set[int]:
+    """The affinity mask, as it was before an OpenMP library bound this thread to one of its places."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    cores = os.sched_getaffinity(0)
+    places = list(_openmp_places()) if openmp_binds_threads() else []
+    return cores.union(*places) if cores in places else cores
+
+
+def _openmp_places() -> Iterator[set[int]]:
+    """The places of each OpenMP library that is loaded. It drew them from the mask that it found."""
+    with suppress(OSError, AttributeError):
+        for path in set(re.findall(rb"/.*/lib[gi]?omp[^/\n]*", Path("/proc/self/maps").read_bytes())):
+            library = ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)
+            for place in range(library.omp_get_num_places()):
+                cores = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+                library.omp_get_place_proc_ids(place, cores)
+                yield set(cores)
+
+
+def was_forked() -> bool:
+    """Whether Linux says that this process is a copy of its parent, and has run no new program since."""
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return False
+    return bool(int(fields[6]) & _PF_FORKNOEXEC)
 
 
 def cgroup_quotas(membership: Path, root: Path) -> Iterator[int]:

@@ -1,10 +1,8 @@
-"""The user's arrays as kernels see them: NumPy, torch and DLPack in, without a copy, and results out.
-
-torch is never imported here. If an argument is a tensor, the user has imported it already.
-"""
+"""The user's arrays as kernels see them: NumPy, torch and DLPack in, without a copy, and results out."""
 
 import ctypes
 import sys
+from array import array as PythonArray
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -15,6 +13,7 @@ from tilewright.ir.dtypes import UINT8, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
 from tilewright.runtime.dlpack import from_dlpack
+from tilewright.runtime.tensors import require_eager_mode, require_strided, tensor_address
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
 Array: TypeAlias = Any  # a NumPy array, a torch tensor, or anything that converts to the former
@@ -25,13 +24,39 @@ ALIGNMENT_BYTES = 64
 # Vector stores that straddle cache lines cost about a tenth more, and aligning a NumPy result costs
 # over a microsecond, which pays from about this size.
 _ALIGN_FROM_BYTES = 128 * 1024
-# A tensor without memory reports its offset from address 0.
-_FIRST_MAPPED_ADDRESS = 1 << 16
+
+_ARRAY_PROTOCOLS = ("__dlpack__", "__array__", "__array_interface__", "__array_struct__")
+# np.matrix redefines the first two, masked arrays the next, and arrays with units the last.
+_ARITHMETIC_METHODS = (
+    "__mul__",
+    "__pow__",
+    "__add__",
+    "__sub__",
+    "__truediv__",
+    "__matmul__",
+    "__array_ufunc__",
+)
 
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    """Whether a value presents memory that NumPy can view. Its contents may change, so it is never a key."""
+    is_buffer = isinstance(value, memoryview | bytearray | PythonArray | ctypes.Array)
+    return is_buffer or (not isinstance(value, type) and any(hasattr(value, x) for x in _ARRAY_PROTOCOLS))
+
+
+def require_plain_arithmetic(kind: type) -> None:
+    """Refuse a subclass of ndarray to which a traced formula would mean something else."""
+    for method in _ARITHMETIC_METHODS if issubclass(kind, np.ndarray) else ():
+        if getattr(kind, method) is not getattr(np.ndarray, method):
+            raise ArgumentTypeError(
+                f"a {kind.__name__} has its own {method}, which a fused function would ignore: pass "
+                "np.asarray(x) to compute with its plain elements, and write @ for a matrix product"
+            )
 
 
 def take_in(arrays: Sequence[Array]) -> tuple[list[Handle], list[Hashable]]:
@@ -41,15 +66,19 @@ def take_in(arrays: Sequence[Array]) -> tuple[list[Handle], list[Hashable]]:
     """
     handles: list[Handle] = []
     key: list[Hashable] = []
+    has_tensor = False
     for array in arrays:
         if type(array) is not np.ndarray:
             if is_tensor(array):
-                handles.append(_tensor_address(array))
+                has_tensor = True
+                handles.append(tensor_address(array))
                 key += array.shape, array.stride(), array.dtype
                 continue
             array = as_numpy(array)
         handles.append(array)
         key += array.shape, array.strides, array.dtype
+    if has_tensor:
+        require_eager_mode()
     return handles, key
 
 
@@ -58,7 +87,7 @@ def layout_of(array: Array) -> Layout:
     if isinstance(array, Layout):
         layout = array
     elif is_tensor(array):
-        _require_strided(array)
+        require_strided(array)
         dtype = as_dtype(array.dtype)
         layout = Layout(tuple(array.shape), tuple(s * dtype.itemsize for s in array.stride()), dtype)
     else:
@@ -73,52 +102,27 @@ def as_numpy(value: Any) -> NDArray:
     """A NumPy view of anything but a tensor. Lists and numbers have no memory to share, and are converted."""
     if isinstance(value, Layout):
         raise ArgumentTypeError(f"the spec {value} has no data: pass it to tw.plan, and arrays to the plan")
-    if isinstance(value, np.ndarray):
-        if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
-            raise ArgumentTypeError("a masked array would lose its mask: pass .filled(value) or .data")
-    elif hasattr(value, "__dlpack__"):
+    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         return from_dlpack(value)
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError as error:
         raise ArgumentError(f"a {type(value).__name__} does not convert to an array: {error}") from None
+    if hasattr(array, "mask") and isinstance(array, np.ma.MaskedArray):
+        raise ArgumentTypeError("a masked array would lose its mask: pass .filled(value) or .data")
     if array.dtype.hasobject and not isinstance(value, np.ndarray):
         raise ArgumentTypeError(f"expected an array, not {type(value).__name__}")
-    return array
-
-
-def _require_strided(tensor: Any) -> None:
-    if tensor.is_nested or tensor.layout is not sys.modules["torch"].strided:
-        raise ArgumentTypeError("sparse and nested tensors have no strides: pass a dense tensor")
-
-
-def _tensor_address(tensor: Any) -> int:
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
-        raise ArgumentError(
-            "a tensor requires grad, and direct calls record none. Use torch.no_grad() or .detach(), "
-            'or train through torch.compile(model, backend="tilewright").'
-        )
-    if not tensor.is_cpu:
-        raise ArgumentTypeError(f"a tensor is on device {tensor.device}: move it with .cpu()")
-    if tensor.is_neg() or tensor.is_conj():
-        raise ArgumentError("a tensor is lazily negated or conjugated: call .resolve_conj().resolve_neg()")
-    try:
-        address: int = tensor.data_ptr()
-    except RuntimeError:
-        address = 0
-    if address < _FIRST_MAPPED_ADDRESS:
-        _require_strided(tensor)
-        if tensor.numel():
-            raise ArgumentTypeError(f"a {type(tensor).__name__} has no data in memory")
-    return address
+    return np.asarray(array)
 
 
 def claim_for_writing(name: str, array: Array, handle: Handle) -> None:
     """Refuse a destination whose update would be illegal or lost, and tell autograd of a tensor's."""
     if isinstance(handle, int):
         sys.modules["torch"].autograd.graph.increment_version(array)
-    elif handle is not array and handle.flags.owndata:
-        raise ArgumentTypeError(f"{name} must be an array that can be written, not {type(array).__name__}")
+    elif handle is not array and address_of(as_numpy(array)) != address_of(handle):  # each is a new copy
+        raise ArgumentTypeError(
+            f"{name} must be an array that can be written, and a {type(array).__name__} only gives copies"
+        )
     elif not handle.flags.writeable:
         raise ArgumentError(f"{name} is read-only: pass a writeable array, such as a copy")
 

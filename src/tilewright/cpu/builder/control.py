@@ -247,6 +247,22 @@ class Builder:
         else:
             self.ir.fence("seq_cst")
 
+    def float_mode(self) -> Value:
+        """This thread's rounding mode and treatment of subnormals, as the processor's control word."""
+        if not self.isa.is_x86:
+            return Value(self, self.call_raw("llvm.aarch64.get.fpcr", _WORD_TYPE, []), INT64)
+        place = self.stack(4)
+        self.call_raw("llvm.x86.sse.stmxcsr", ir.VoidType(), [place.ir])
+        return convert(place.load(INT32), INT64)
+
+    def set_float_mode(self, mode: Value) -> None:
+        if not self.isa.is_x86:
+            self.call_raw("llvm.aarch64.set.fpcr", ir.VoidType(), [mode.ir])
+            return
+        place = self.stack(4)
+        place.store(convert(mode, INT32))
+        self.call_raw("llvm.x86.sse.ldmxcsr", ir.VoidType(), [place.ir])
+
     def pause(self) -> None:
         """Tell the core that this is a spin-wait."""
         if self.isa.is_x86:

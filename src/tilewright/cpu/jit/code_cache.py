@@ -5,8 +5,10 @@ import json
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,11 +73,32 @@ def cache_info() -> CacheInfo:
     return CacheInfo._make([*counts, len(_loaded), disk_cache.folder()])
 
 
+def _source_digest() -> bytes | None:
+    """A hash of the files that generate code, in a folder or an archive. None if they cannot be read."""
+
+    def contents(entry: Traversable) -> Iterator[bytes]:
+        if entry.is_dir() and entry.name != "__pycache__":
+            for child in sorted(entry.iterdir(), key=lambda child: child.name):
+                yield from contents(child)
+        elif entry.name.endswith((".py", ".pyc")):
+            yield entry.read_bytes()
+
+    try:
+        source = b"".join(text for layer in ("ir", "cpu") for text in contents(files("tilewright") / layer))
+    except OSError:
+        return None
+    return hashlib.sha256(source).digest() if source else None
+
+
+_source_at_import = _source_digest()
+
+
 @cache
-def _compiler_digest() -> str:
-    """A hash of the source that generates code, so that no edit or upgrade meets a stale entry."""
-    package = Path(__file__).parents[2]
-    digest = hashlib.sha256()
-    for path in sorted(path for layer in ("ir", "cpu") for path in (package / layer).rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def _compiler_digest() -> bytes:
+    """Names the code that is running, which was imported between this module and the first kernel.
+
+    If the files changed in that time, no other process is known to run the same, so none shares its entries.
+    """
+    return (
+        _source_at_import if _source_at_import and _source_at_import == _source_digest() else os.urandom(32)
+    )

@@ -44,7 +44,11 @@ def _optimise(module: Module) -> tuple[Any, Any]:
     tuning.loop_vectorization = tuning.slp_vectorization = False
     tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(parsed, passes)
+    manager = passes.getModulePassManager()
+    manager.run(parsed, passes)
+    # llvmlite's `close` finds an empty method ahead of this one, and would leak the passes' 200 KB.
+    llvm.NewPassManager._dispose(manager)
+    manager.detach()
     return parsed, machine
 
 

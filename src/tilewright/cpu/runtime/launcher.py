@@ -5,12 +5,12 @@ NumPy array holding a `Launch` record. It turns its arguments into words, releas
 stages.
 """
 
-from tilewright.cpu.builder import Builder, Module, Pointer, Value
+from tilewright.cpu.builder import Builder, Module, Pointer, Value, convert
 from tilewright.cpu.machine import PAGE_BYTES
 from tilewright.cpu.runtime.objects import DATA_OFFSET, TYPE_OFFSET
 from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field
 from tilewright.cpu.runtime.records import Launch, Pool, StageRecord
-from tilewright.ir.dtypes import FLOAT64, INT32
+from tilewright.ir.dtypes import FLOAT64, INT32, INT64
 
 LAUNCH_SYMBOL = "launch"
 MAX_OPERANDS = 2048
@@ -25,7 +25,7 @@ def emit_launcher(module: Module) -> None:
     holder, arguments, argument_count = b.arguments
     record = (holder + DATA_OFFSET).load_pointer()
     operands, has_tensor = _read_operands(b, record, arguments, argument_count)
-    threads = field(b, Pool.THREADS).atomic_load()
+    threads = _thread_count(b, has_tensor)
     scratch_bytes, shared_bytes = (
         record.word(word).load() for word in (Launch.SCRATCH_BYTES, Launch.SHARED_BYTES)
     )
@@ -57,6 +57,7 @@ def emit_launcher(module: Module) -> None:
                 Pool.SHARED: shared.address,
                 Pool.SCRATCH: scratch.address,
                 Pool.SCRATCH_BYTES: scratch_bytes,
+                Pool.FLOAT_MODE: b.float_mode(),
             }
             for word, value in job.items():
                 field(b, word).store(value)
@@ -68,6 +69,15 @@ def emit_launcher(module: Module) -> None:
     b.call("PyEval_RestoreThread", thread_state)
     b.call("Py_IncRef", none := field(b, Pool.NONE).load())
     b.finish(none)
+
+
+def _thread_count(b: Builder, has_tensor: Value) -> Value:
+    """Asking torch also makes it pass its setting on to OpenMP, which keeps one for each calling thread."""
+    threads, ask_torch = b.var(field(b, Pool.THREADS).atomic_load()), field(b, Pool.TORCH_THREADS).load()
+    with b.when(has_tensor & ask_torch.ne(0)):
+        allowed = convert(b.call(b.pointer_at(ask_torch), returns=INT32), INT64)
+        threads.value = b.clamp(allowed, 1, threads.value)
+    return threads.value
 
 
 def _read_operands(b: Builder, record: Pointer, arguments: Pointer, count: Value) -> tuple[Pointer, Value]:

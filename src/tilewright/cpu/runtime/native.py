@@ -10,8 +10,8 @@ from functools import cache
 
 import numpy as np
 
+from tilewright.cpu import host
 from tilewright.cpu.builder import Module
-from tilewright.cpu.host import default_thread_count
 from tilewright.cpu.isa import Isa, runnable_isas
 from tilewright.cpu.jit import code_cache
 from tilewright.cpu.runtime import objects
@@ -22,6 +22,7 @@ from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, Pool
 from tilewright.runtime.arrays import NDArray
 
 _METH_FASTCALL = 0x80
+_TORCH_THREADS_SYMBOL = "_ZN2at15get_num_threadsEv"  # at::get_num_threads()
 
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -64,7 +65,7 @@ class Runtime:
         )
         self.fingerprint = _new_builtin(ctypes.addressof(self._fingerprint), self, None)
         self._pool = (ctypes.c_uint64 * (POOL_BYTES // 8)).from_address(self._library.address(POOL_SYMBOL))
-        self._may_adopt_openmp = True
+        self._has_met_torch = False
 
         libc, arena_key = ctypes.CDLL(None), ctypes.c_uint64()
         if libc.pthread_key_create(ctypes.byref(arena_key), libc.free):
@@ -74,7 +75,8 @@ class Runtime:
         self._pool[Pool.ARRAY_TYPE] = id(np.ndarray)
         self._pool[Pool.NONE] = id(None)
         self._pool[Pool.THREADS] = thread_count()
-        os.register_at_fork(after_in_child=self._forget_threads)
+        if host.openmp_binds_threads():
+            self._free_workers(libc)
         # Workers are inside this code until the process ends, so not even finalisation may unload it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -90,17 +92,28 @@ class Runtime:
     def _adopt_openmp(self) -> None:
         """Find the OpenMP that torch is linked to, if it is imported and has one."""
         extension = sys.modules.get("torch._C")
-        if extension is None or not self._may_adopt_openmp:
+        if extension is None or self._has_met_torch:
             return
-        self._may_adopt_openmp = False
+        self._has_met_torch = True
         with suppress(OSError, AttributeError):
             library = ctypes.CDLL(extension.__file__)
             self._pool[Pool.OPENMP_THREAD_NUMBER] = _address(library.omp_get_thread_num)
-            self._pool[Pool.OPENMP_PARALLEL] = _address(library.GOMP_parallel)
+            self._pool[Pool.TORCH_THREADS] = _address(library[_TORCH_THREADS_SYMBOL])
+            # The parent may have used OpenMP before this module was even imported.
+            if not (_is_child or host.was_forked()):
+                self._pool[Pool.OPENMP_PARALLEL] = _address(library.GOMP_parallel)
 
-    def _forget_threads(self) -> None:
+    def _free_workers(self, libc: ctypes.CDLL) -> None:
+        """Let them run on any core. They would inherit the one that OpenMP has bound the caller to."""
+        cores = host.usable_cores()
+        mask = sum(1 << core for core in cores).to_bytes(8 * (max(cores) // 64 + 1), "little")
+        self._attributes = (ctypes.c_uint64 * 16)()  # more than any pthread_attr_t
+        libc.pthread_attr_init(self._attributes)
+        libc.pthread_attr_setaffinity_np(self._attributes, ctypes.c_size_t(len(mask)), mask)
+        self._pool[Pool.WORKER_ATTRIBUTES] = ctypes.addressof(self._attributes)
+
+    def forget_threads(self) -> None:
         """A forked child has no workers, and OpenMP would wait for its own for ever."""
-        self._may_adopt_openmp = False
         self._pool[Pool.OPENMP_PARALLEL] = 0
         ctypes.memset(ctypes.addressof(self._pool) + 8 * Pool.BUSY, 0, POOL_BYTES - 8 * Pool.BUSY)
 
@@ -110,9 +123,19 @@ _runtime: Runtime | None = None
 # Native from the first CPU kernel on. It is only a shortcut, and not worth loading the runtime for.
 fingerprint: Callable[..., bytes | None] = lambda *arrays: None  # noqa: E731
 _chosen_thread_count: int | None = None
-_default_thread_count = cache(default_thread_count)
+_default_thread_count = cache(host.default_thread_count)
+_is_child = False
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+def _start_child() -> None:
+    global _is_child
+    _is_child = True
+    if _runtime is not None:
+        _runtime.forget_threads()
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_start_child)
 
 
 def runtime() -> Runtime:

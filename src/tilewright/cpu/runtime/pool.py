@@ -44,9 +44,11 @@ def _seat(b: Builder, member: Int) -> Pointer:
 
 
 def _emit_work(b: Builder) -> None:
-    """Run chunks until no ticket of this generation has any left."""
+    """Run chunks until no ticket of this generation has any left. They round and flush as the caller does."""
     seats, member, generation = b.arguments
     team_size = field(b, Pool.TEAM_SIZE).atomic_load()
+    own_mode = b.float_mode()
+    b.set_float_mode(field(b, Pool.FLOAT_MODE).atomic_load())
     finished, visited = b.var(0), b.var(0)
     with b.loop_while(lambda: visited.value < team_size):
         is_own = visited.value.eq(0)
@@ -62,6 +64,7 @@ def _emit_work(b: Builder) -> None:
                 finished.value += 1
     with b.when(finished.value > 0):
         field(b, Pool.PENDING_CHUNKS).atomic_add(-finished.value)
+    b.set_float_mode(own_mode)
     b.finish()
 
 
@@ -158,7 +161,8 @@ def _start_workers(b: Builder) -> None:
         member = started.load() + 1
         b.call("pthread_mutex_init", _seat(b, member).word(Seat.MUTEX), 0)
         b.call("pthread_cond_init", _seat(b, member).word(Seat.CONDITION), 0)
-        error = b.call("pthread_create", b.stack(8), 0, b.symbol("worker"), member, returns=INT32)
+        attributes = field(b, Pool.WORKER_ATTRIBUTES).load()
+        error = b.call("pthread_create", b.stack(8), attributes, b.symbol("worker"), member, returns=INT32)
         for succeeded in b.either(error.eq(0)):
             (started if succeeded else team_size).atomic_store(member)
 

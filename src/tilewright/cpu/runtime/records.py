@@ -33,6 +33,8 @@ class Pool(IntEnum):
     INT_TYPE = 4
     ARRAY_TYPE = 5
     NONE = 6
+    TORCH_THREADS = 7  # the function that gives torch's count for the calling thread
+    WORKER_ATTRIBUTES = 8
     # The running job, written by the caller that holds BUSY.
     BUSY = 16
     STARTED_WORKERS = 17
@@ -46,6 +48,7 @@ class Pool(IntEnum):
     SHARED = 39
     SCRATCH = 40
     SCRATCH_BYTES = 41
+    FLOAT_MODE = 42
     # Written by every thread.
     PENDING_CHUNKS = 48
     # A seat for each member of our own team, then one for each of OpenMP's.
