@@ -1,4 +1,5 @@
 import shlex
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -18,6 +19,19 @@ def cli(tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+@pytest.fixture
+def layers(cli):
+    """The words of a call with many kernels, on cube cores and on vector cores, for matrices of some size."""
+    Path("layers.py").write_text(
+        "def layers(x, w):\n"
+        "    for _ in range(3):\n"
+        "        x = x @ w\n"
+        "        x = x - x.mean(0)\n"
+        "    return x"
+    )
+    return lambda size: f"layers.py:layers {size}x{size} {size}x{size} -d fp16 -t ascend910b"
 
 
 @pytest.fixture

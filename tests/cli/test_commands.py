@@ -36,7 +36,11 @@ def test_plan_prints_what_the_library_does(cli):
 
 @pytest.mark.parametrize(
     ("other", "options"),
-    [("linear", {"target": "ascend950", "template": "linear"}), ("Ascend910B", {"target": "ascend910b"})],
+    [
+        ("linear", {"target": "ascend950", "template": "linear"}),
+        ("Ascend910B", {"target": "ascend910b"}),
+        ("Ascend910B3", {"target": "Ascend910B3"}),
+    ],
 )
 def test_profile_compares_two_plans(cli, other, options):
     printed = json.loads(
@@ -62,6 +66,34 @@ def test_profile_compares_two_plans(cli, other, options):
 )
 def test_profile_names_the_bottleneck(cli, line, words):
     assert words in cli(f"profile {line}").stdout
+
+
+@pytest.mark.parametrize("size", [64, 256, 512, 2048])
+def test_the_advice_names_the_largest_cost(cli, layers, size):
+    (profile,) = json.loads(cli(f"profile {layers(size)} --json").stdout)["profiles"]
+    named = profile["bottleneck"]
+    if 2 * profile["launch_us"] >= profile["time_us"]:
+        assert named["unit"] == "Launch"
+    assert profile["launch_us"] <= named["time_us"] <= profile["time_us"]
+    assert size != 64 or named["unit"] == "Launch"
+    assert size != 2048 or "The largest cost is M" in named["explanation"]
+
+
+def test_the_terminal_lists_the_kernels_by_time(cli, layers):
+    kernels = json.loads(cli(f"profile {layers(256)} --json").stdout)["profiles"][0]["kernels"]
+    printed = cli(f"profile {layers(256)}").stdout
+    listed = [int(number) for number in re.findall(r"(?m)^ +(\d+) +[a-z_]+ +[\d.]+ µs +\d+%", printed)]
+    assert listed == sorted(range(len(kernels)), key=lambda number: -kernels[number]["time_us"])
+    assert f"{len(kernels)} kernels on ascend910b" in printed
+
+
+def test_an_extrapolated_profile_says_so(cli):
+    assert "extrapolated" in cli("profile contiguous 2^32").stdout
+    assert "xtrapolated" not in cli("profile contiguous 8x8").stdout
+
+
+def test_tiny_figures_have_no_exponent(cli):
+    assert not re.search(r"\de-\d", cli("profile softmax 1x8").stdout)
 
 
 def test_targets(cli):

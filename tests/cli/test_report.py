@@ -1,17 +1,13 @@
-"""`profile --html`."""
+"""What `profile --html` writes. test_page.py uses it in a browser."""
 
+import html
 import json
-import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import tilewright as tw
-
-BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
 
 def page_of(cli, line):
@@ -38,13 +34,12 @@ def test_the_timeline_holds_every_instruction_of_every_core(cli):
             profile.time_us * 1e3, abs=1
         )
         for pipe in ("V", "MTE2", "MTE3"):
-            assert (
-                sum(len(track["pipes"][pipe]) for _, track in blocks) == 3 * profile.pipe_instructions[pipe]
-            )
+            roles = [timeline["kinds"][kind][0] for _, track in blocks for kind in track["pipes"][pipe][2::3]]
+            assert roles.count("instruction") == profile.pipe_instructions[pipe]
         stores = [kind for _, track in blocks for kind in track["pipes"]["MTE3"][2::3]]
-        assert sum(timeline["kinds"][kind][2] for kind in stores) == transposed.nbytes
-    assert len(page) < 200_000
-    assert not re.search(r"""(src|href)=["'](?!data:)|url\(|@import""", page)
+        assert sum(timeline["kinds"][kind][3] for kind in stores) == transposed.nbytes
+    assert len(page) < 250_000
+    assert not re.search(r"""(src|href)=["'](?!data:|#)|url\(|@import""", page)
 
 
 def test_the_users_text_stays_text(cli):
@@ -54,19 +49,42 @@ def test_the_users_text_stays_text(cli):
     assert "&lt;img src=x&gt;{{ 7 * 7 }}" in page
 
 
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
-@pytest.mark.parametrize(("line", "drawn"), [("2^14x2^14:T --compare ascend910b", 4), ("0x8", 0)])
-def test_a_browser_draws_it(cli, tmp_path, line, drawn):
-    # Counts the canvases that have a pixel in the colour of MTE3, whose lane is drawn after the others.
-    probe = """<script>
-    const hasStores = canvas => new Uint32Array(
-      canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer
-    ).includes(0xff2c74e8);
-    document.title = `drawn ${charts.filter(chart => hasStores(chart.canvas)).length}`;
-    </script>"""
-    Path("page.html").write_text(page_of(cli, f"contiguous {line}") + probe, encoding="utf-8")
-    flags = "headless disable-gpu disable-quic no-first-run disable-sync disable-component-update dump-dom"
-    flags += " disable-background-networking" + " no-sandbox" * (os.geteuid() == 0)
-    command = [BROWSER, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'browser'}"]
-    done = subprocess.run([*command, (tmp_path / "page.html").as_uri()], capture_output=True, timeout=120)
-    assert f"<title>drawn {drawn}</title>".encode() in done.stdout
+@pytest.mark.parametrize("call", ["softmax 1x2^20", "matmul 512x512 512x512 -t ascend910b"])
+def test_the_bars_add_up_to_the_busy_times(cli, call):
+    (timeline,) = timelines(page_of(cli, f"{call} --exact"))
+    (profile,) = json.loads(cli(f"profile {call} --exact --json").stdout)["profiles"]
+    for pipe in profile["pipes"].keys() - {"S"}:
+        flats = [track["pipes"].get(pipe, []) for track in timeline["tracks"]]
+        drawn_ns = [sum(flat[1::3]) - sum(flat[0::3]) for flat in flats]
+        longest_ns = max(sum(drawn_ns[n] for _, n, _ in core["blocks"]) for core in timeline["cores"])
+        assert longest_ns == pytest.approx(1e3 * profile["pipes"][pipe], rel=0.01)
+
+
+@pytest.mark.parametrize("target", ["ascend950", "ascend910b"])
+@pytest.mark.parametrize(
+    "call", ["layer_norm 64x1000 1000 1000", "matmul 4x64x96 96x80 80", "contiguous 100x300:fp16:T"]
+)
+def test_each_instruction_points_at_its_line_of_ascend_c(cli, call, target):
+    page = page_of(cli, f"{call} -t {target}")
+    (timeline,) = timelines(page)
+    (listing,) = re.findall(r'<pre class="source".*?</pre>', page, re.DOTALL)
+    lines = html.unescape(re.sub("<.*?>", "", listing)).splitlines()
+    instructions = [(name, line) for role, name, line, _ in timeline["kinds"] if role == "instruction"]
+    assert len(instructions) >= 3
+    for name, line in instructions:
+        assert name in lines[line - 1]
+    assert ".py:" not in page
+
+
+def test_the_summary_says_what_is_extrapolated(cli):
+    def summary(call):
+        return re.search(r'<section class="summary">.*?</section>', page_of(cli, call), re.DOTALL)[0]
+
+    assert "Extrapolated" in summary("contiguous 2^32")
+    assert "Extrapolated" not in summary("contiguous 8x8")
+
+
+def test_an_empty_plan_has_no_empty_headings(cli):
+    page = page_of(cli, "contiguous 0x8")
+    assert "nothing to launch" in page
+    assert "<h3" not in page

@@ -1,13 +1,17 @@
 """A plan with the profile of each of its kernels, and what limits them, in words."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from functools import cached_property
+from typing import NamedTuple, TypeVar, cast
 
 import tilewright as tw
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.cli import units
+
+Key = TypeVar("Key")
 
 UNITS = {
     "Launch": "before the first instruction",
@@ -36,15 +40,21 @@ _SATURATED = 0.7
 _CLOSE = 0.85
 _WASTEFUL = 1.5
 """The ratio of bandwidth taken to bytes moved from which it is worth a mention."""
+_MANY_LAUNCHES = 0.25
+"""The share of a plan's time from which its launches are, even if something else costs more."""
 
 
 class Bottleneck(NamedTuple):
     unit: str | None
     """A key of `UNITS`, or None if the units mostly wait for one another."""
+    time_us: float
+    """How much of the time it accounts for."""
     explanation: str
 
 
 class Part(NamedTuple):
+    number: int
+    work: str
     kernel: AscendKernel
     profile: Profile
 
@@ -58,30 +68,41 @@ class Part(NamedTuple):
         return program.chip.cores(program.core)
 
     @property
+    def cores_in_words(self) -> str:
+        return f"{self.cores} {self.kernel.launch.program.core}"
+
+    @property
     def bottleneck(self) -> Bottleneck:
+        profile, limit = self.profile, self.limit
+        if limit.time_us > profile.launch_us:
+            return limit
+        return Bottleneck(
+            "Launch",
+            profile.launch_us,
+            f"Bound by the launch, which takes {units.duration(profile.launch_us)} of "
+            f"{units.duration(profile.time_us)}. Only more work in each launch would help much.",
+        )
+
+    @property
+    def limit(self) -> Bottleneck:
+        """What holds the kernel back once it runs."""
         profile = self.profile
         running_us = profile.time_us - profile.launch_us
-        if running_us <= profile.launch_us:
-            return Bottleneck(
-                "Launch",
-                f"Bound by the launch, which takes {units.duration(profile.launch_us)} of "
-                f"{units.duration(profile.time_us)}. Only more work in each launch would help much.",
-            )
-        busy_us = {**profile.bandwidths, **profile.pipes}
+        busy_us = {unit: min(us, running_us) for unit, us in {**profile.bandwidths, **profile.pipes}.items()}
         unit = _largest(busy_us)
         is_saturated = busy_us[unit] >= _SATURATED * running_us
+        time_us = max(busy_us[unit], running_us - busy_us[unit])
         # A transfer is in flight while it waits, so what it may be waiting for is named if that is close.
         cause = _largest({name: busy_us[name] for name in _ADVICE if name in busy_us})
         if is_saturated and busy_us[cause] >= _CLOSE * busy_us[unit]:
             unit = cause
         load = (
-            f"{unit} ({UNITS[unit]}), busy for {min(1, busy_us[unit] / running_us):.0%} of the running time."
+            f"{unit} ({UNITS[unit]}), busy for {units.share(busy_us[unit], running_us)} of the running time."
         )
         if is_saturated:
-            return Bottleneck(unit, f"Bound by {load} {self._advice(unit)}")
-        return Bottleneck(
-            None, f"The pipes wait for one another; the busiest is {load} More tiles in flight would help."
-        )
+            return Bottleneck(unit, time_us, f"Bound by {load} {self._advice(unit)}")
+        waiting = f"The pipes wait for one another; the busiest is {load} More tiles in flight would help."
+        return Bottleneck(None, time_us, waiting)
 
     def _advice(self, unit: str) -> str:
         profile = self.profile
@@ -106,41 +127,56 @@ class Analysis:
     parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, plan: tw.Plan, disabled: list[str], *, exact: bool) -> "Analysis":
+    def of(cls, plan: tw.Plan, template: str | None, disabled: Sequence[str], *, exact: bool) -> "Analysis":
+        """`template` and `disabled` are what the planner was asked for."""
         kernels = cast(tuple[AscendKernel, ...], plan.kernels)
-        label = f"{plan.template} on {plan.target}" + f", without {', '.join(disabled)}" * bool(disabled)
-        return cls(label, plan, tuple(Part(kernel, kernel.profile(exact=exact)) for kernel in kernels))
+        works = [described["work"] for described in plan.to_dict()["kernels"]]
+        parts = (Part(n, works[n], kernel, kernel.profile(exact=exact)) for n, kernel in enumerate(kernels))
+        if len(kernels) == 1:
+            label = f"{plan.template} on {plan.target}"
+        else:
+            label = f"{units.count(len(kernels), 'kernel')} on {plan.target}"
+            label += f", the last {template}" if template else ""
+        return cls(label + f", without {', '.join(disabled)}" * bool(disabled), plan, tuple(parts))
 
-    @property
+    @cached_property
     def call(self) -> str:
         """The operator and its arrays, as the plan prints them."""
         return str(self.plan).partition(f" on {self.plan.target} -> ")[0]
 
-    @property
+    @cached_property
     def profile(self) -> Profile:
         return Profile.chain(part.profile for part in self.parts)
 
     @property
-    def busy_us(self) -> dict[str, float]:
-        """For each of `UNITS` that does anything."""
-        profile = self.profile
-        busy = {"Launch": profile.launch_us, **profile.bandwidths, **profile.pipes}
-        return {unit: busy[unit] for unit in UNITS if busy.get(unit)}
+    def longest_first(self) -> list[Part]:
+        return sorted(self.parts, key=lambda part: -part.profile.time_us)
 
-    @property
+    @cached_property
     def bottleneck(self) -> Bottleneck:
-        """That of the longest kernel."""
+        """The largest cost: all the launches, or one unit in all the kernels that it limits."""
         if not self.parts:
-            return Bottleneck(None, "There is nothing to launch.")
-        times_us = {number: part.profile.time_us for number, part in enumerate(self.parts)}
-        longest = _largest(times_us)
-        unit, explanation = self.parts[longest].bottleneck
-        if len(self.parts) > 1:
-            share = times_us[longest] / sum(times_us.values())
-            explanation = f"Kernel {longest} takes {share:.0%} of the time. {explanation}"
-        return Bottleneck(unit, explanation)
+            return Bottleneck(None, 0, "There is nothing to launch.")
+        if len(self.parts) == 1:
+            return self.parts[0].bottleneck
+        total_us, launch_us = self.profile.time_us, self.profile.launch_us
+        costs_us: dict[str | None, dict[int, float]] = defaultdict(dict)
+        for part in self.parts:
+            costs_us[part.limit.unit][part.number] = part.limit.time_us
+        unit = _largest({unit: sum(by_kernel.values()) for unit, by_kernel in costs_us.items()})
+        cost_us, worst = sum(costs_us[unit].values()), self.parts[_largest(costs_us[unit])]
+        launches = f"{len(self.parts):,} launches take {units.share(launch_us, total_us)} of the time."
+        if launch_us >= cost_us:
+            advice = "Fewer kernels, or more work in each, would help."
+            return Bottleneck("Launch", launch_us, f"Bound by the launches. The {launches} {advice}")
+        explanation = (
+            f"The largest cost is {unit or 'waiting'}: {units.share(cost_us, total_us)} of the time, in "
+            f"{units.count(len(costs_us[unit]), 'kernel')}. Kernel {worst.number}: {worst.limit.explanation}"
+        )
+        aside = f" The {launches}" if launch_us >= _MANY_LAUNCHES * total_us else ""
+        return Bottleneck(unit, cost_us, explanation + aside)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             **_figures(self.profile, self.bottleneck),
             "kernels": [_figures(part.profile, part.bottleneck) for part in self.parts],
@@ -148,7 +184,18 @@ class Analysis:
         }
 
 
-def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, Any]:
+def busy_times_us(profile: Profile) -> dict[str, float]:
+    """For each of `UNITS` that does anything."""
+    busy = {"Launch": profile.launch_us, **profile.bandwidths, **profile.pipes}
+    return {unit: busy[unit] for unit in UNITS if busy.get(unit)}
+
+
+def caveats(profile: Profile) -> list[str]:
+    """Why its figures deserve less trust than the model's usual ones, a sentence each."""
+    return [] if profile.is_exact else ["Extrapolated from a sample; --exact models every instruction."]
+
+
+def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, object]:
     return {
         "time_us": profile.time_us,
         "launch_us": profile.launch_us,
@@ -158,10 +205,11 @@ def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, Any]:
         "traffic": dict(profile.traffic),
         "instructions": dict(profile.instructions),
         "is_exact": profile.is_exact,
+        "caveats": caveats(profile),
     }
 
 
-def _largest(values: Mapping[Any, float]) -> Any:
+def _largest(values: Mapping[Key, float]) -> Key:
     return max(values, key=values.__getitem__)
 
 

@@ -9,6 +9,8 @@ from tilewright.cli.calls import OPERATORS, Call
 from tilewright.ir.backend import OPTIMISATIONS
 from tilewright.ir.errors import ArgumentError
 
+_CHIPS = f"{', '.join(CHIPS)}, or a part such as Ascend910B3"
+
 Operator = Annotated[
     str, typer.Argument(metavar="OPERATOR", help=f"{', '.join(OPERATORS)}; or FILE.py:FUNCTION.")
 ]
@@ -24,11 +26,9 @@ Arguments = Annotated[
 Dtype = Annotated[str, typer.Option("--dtype", "-d", help="Of the shapes that name none: fp16, bf16, ...")]
 Target = Annotated[
     str | None,
-    typer.Option("--target", "-t", help=f"cpu, {', '.join(CHIPS)}.", show_default="cpu"),
+    typer.Option("--target", "-t", help=f"cpu, {_CHIPS}.", show_default="cpu"),
 ]
-Chip = Annotated[
-    str | None, typer.Option("--target", "-t", help=f"{' or '.join(CHIPS)}.", show_default=ASCEND950.name)
-]
+Chip = Annotated[str | None, typer.Option("--target", "-t", help=f"{_CHIPS}.", show_default=ASCEND950.name)]
 Template = Annotated[str | None, typer.Option(help="Force this template. `plan` lists them.")]
 Disable = Annotated[
     list[str] | None, typer.Option(help=f"Turn off an optimisation: {', '.join(OPTIMISATIONS)}.")
@@ -41,5 +41,5 @@ def chip_for(call: Call, target: str | None) -> object:
     if target is None:
         return ASCEND950 if str(call.own_target).lower() == "cpu" else call.own_target
     if target.lower() == "cpu":
-        raise ArgumentError(f"--target must be an Ascend chip here: {' or '.join(CHIPS)}, not {target!r}")
+        raise ArgumentError(f"--target must be an Ascend chip here: {_CHIPS}")
     return chip(target)

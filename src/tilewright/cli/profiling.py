@@ -1,15 +1,15 @@
 """`tilewright profile`."""
 
-from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from tilewright.ascend.chips import CHIPS
-from tilewright.cli import calls, files, options, units
-from tilewright.cli.analysis import Analysis, path_name
-from tilewright.cli.terminal import show, show_json, table, working
+from tilewright.ascend.chips import find_chip
+from tilewright.cli import calls, files, options
+from tilewright.cli.analysis import Analysis
+from tilewright.cli.summary import summarise
+from tilewright.cli.terminal import show_json, working
 from tilewright.ir.backend import OPTIMISATIONS
 
 
@@ -45,11 +45,9 @@ def profile(
     if compare in OPTIMISATIONS:
         variants.append((chip, template, [*disabled, compare]))
     elif compare is not None:
-        variants.append(
-            (compare, template, disabled) if compare.lower() in CHIPS else (chip, compare, disabled)
-        )
+        variants.append((compare, template, disabled) if find_chip(compare) else (chip, compare, disabled))
     with working("Modelling"):
-        analyses = [Analysis.of(call.plan(*variant), variant[2], exact=exact) for variant in variants]
+        analyses = [Analysis.of(call.plan(*variant), *variant[1:], exact=exact) for variant in variants]
         if trace:
             with files.replacing(trace) as draft:
                 analyses[0].profile.save_trace(draft)
@@ -61,32 +59,6 @@ def profile(
     if as_json:
         show_json({"version": 1, "modelled": True, "profiles": [each.to_dict() for each in analyses]})
         return
-    _summarise(analyses)
+    summarise(analyses)
     for path in filter(None, (html, trace)):
         print(f"Wrote {path}")
-
-
-def _summarise(analyses: Sequence[Analysis]) -> None:
-    print(analyses[0].call)
-    results = table("Modelled, not measured", "", *(f">{analysis.label}" for analysis in analyses))
-
-    def add(
-        name: Callable[[str], str], columns: list[Mapping[str, Any]], spell: Callable[[Any], str]
-    ) -> None:
-        for key in dict.fromkeys(key for column in columns for key in column):
-            results.add_row(name(key), *(spell(column[key]) if key in column else "" for column in columns))
-        results.add_section()
-
-    profiles = [analysis.profile for analysis in analyses]
-    add(str, [{"Time": profile.time_us} for profile in profiles], units.duration)
-    add(
-        lambda unit: unit if unit == "Launch" else f"{unit} busy",
-        [a.busy_us for a in analyses],
-        units.duration,
-    )
-    add(path_name, [profile.traffic for profile in profiles], units.size)
-    add(str, [profile.instructions for profile in profiles], "{:,}".format)
-    show(results)
-    for analysis in analyses:
-        sampled = "" if analysis.profile.is_exact else " (Extrapolated from a sample.)"
-        print(f"{analysis.label}: {analysis.bottleneck.explanation}{sampled}")

@@ -2,10 +2,18 @@
 
 
 def duration(microseconds: float) -> str:
-    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+    for unit, scale in (("s", 1e6), ("ms", 1e3), ("µs", 1), ("ns", 1e-3)):
         if microseconds >= 0.9995 * scale:
             return f"{_three_digits(microseconds / scale)} {unit}"
-    return f"{_three_digits(microseconds)} µs"
+    return "<1 ns" if microseconds else "0 ns"
+
+
+def share(part: float, whole: float) -> str:
+    return "<1%" if 0 < part < 0.005 * whole else f"{part / whole if whole else 0:.0%}"
+
+
+def rate(count_bytes: float, microseconds: float) -> str:
+    return f"{_three_digits(count_bytes / microseconds / 1e3)} GB/s"
 
 
 def size(count_bytes: float) -> str:
@@ -16,7 +24,7 @@ def size(count_bytes: float) -> str:
 
 
 def _three_digits(amount: float) -> str:
-    return f"{amount:.3g}" if amount < 999 else f"{amount:.0f}"
+    return "<0.01" if amount < 0.01 else f"{amount:.3g}" if amount < 999 else f"{amount:.0f}"
 
 
 def count(number: int, noun: str) -> str:
