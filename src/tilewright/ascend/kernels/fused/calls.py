@@ -195,6 +195,12 @@ class Calls:
         self._strided(call, [totals, source, totals], tile.lanes, accumulates=True)
         reduce_repeat(dst, partial, node.detail, LANES, tile.lines)
 
+    def fold(self, dst: Tensor, node: Node, blocks: Tensor) -> None:
+        """Reduce an element for each line, of which there are 64 at most, and give each line the result."""
+        reduce_repeat(dst, tensor(node.args[0], self.places), node.detail, self.tile.lines, 1)
+        brcb(blocks, dst, 1)
+        vector.muls(dst, blocks, 1.0, Repeats(self.tile.lines, 1, (0, 0), (1, 0)))
+
     def reduce_lines(self, dst: Tensor, node: Node) -> None:
         """Fold the last half of the lines onto the first until one is left, which is a pairwise sum."""
         k, source, width = self.k, tensor(node.args[0], self.places), self.tile.width

@@ -24,6 +24,7 @@ class Prim(enum.StrEnum):
     COPY = enum.auto()
     SPREAD = enum.auto()  # makes an element per line usable along the lanes
     REDUCE = enum.auto()  # "sum", "max", "min" or "prod", along the swept axis
+    FOLD = enum.auto()  # the same, of a REDUCE's lines where they are of one row; each line gets the result
     ADD = enum.auto()
     SUB = enum.auto()
     MUL = enum.auto()

@@ -1,7 +1,8 @@
 """How a `MapReduce` lies in UB.
 
 A tile is a block of lines, each a run of lanes. It spans the innermost kept axis and the innermost swept
-axis, one along the lanes and the other across the lines. All other axes are loops around it.
+axis, one along the lanes and the other across the lines; or else, within one row, the two innermost swept
+axes. All other axes are loops around it.
 """
 
 from __future__ import annotations
@@ -45,10 +46,13 @@ class Geometry:
     work: MapReduce
     along_rows: bool
     """Whether the lanes run along the swept axis. Otherwise each lane is a row of its own."""
+    within_row: bool = False
+    """Whether the lines too are of one row. A value of the row is then repeated for each line."""
 
     @functools.cached_property
     def kept(self) -> tuple[Axis, ...]:
-        return self.work.kept or (self._unit_axis,)
+        has_unit = self.within_row or not self.work.kept
+        return (*self.work.kept, self._unit_axis) if has_unit else self.work.kept
 
     @functools.cached_property
     def swept(self) -> tuple[Axis, ...]:
@@ -73,6 +77,8 @@ class Geometry:
     @property
     def line_position(self) -> int:
         """Of the axis across the lines, in `axes`."""
+        if self.within_row:
+            return len(self.axes) - 2
         return len(self.kept if self.along_rows else self.axes) - 1
 
     @property
@@ -107,13 +113,18 @@ class Geometry:
         for slot, (_, dtype, level, _, _) in sorted(values.items()):
             is_stored, is_streamed = slot < stored, level is Level.ELEMENT
             form = self.swept_form if self.swept[-1].strides[slot] else Form.SCALAR
+            other = self.swept[-2] if self.within_row else self.kept[-1]
             # With a single row there is no telling, and a whole tile needs no broadcast.
-            if is_stored or self.kept[-1].strides[slot] or (form and not work.kept):
+            if is_stored or other.strides[slot] or (form and other.extent == 1):
                 form |= self.kept_form
             name = f"out{slot}" if is_stored else f"in{slot - stored}"
             strides = tuple(axis.strides[slot] for axis in self.axes)
             operands.append(Operand(name, dtype, form, strides, is_stored, is_streamed))
         return tuple(operands)
+
+    def is_one_element(self, operand: Operand) -> bool:
+        """Whether it is a result of the row that all of a tile's lines belong to."""
+        return self.within_row and operand.is_stored and not operand.is_streamed
 
     def can_move(self, operand: Operand) -> bool:
         """Whether DataCopyPad moves a tile of the operand."""
@@ -123,7 +134,7 @@ class Geometry:
             return False
         if Form.LANES in operand.form and self.lanes > 1 and lane_stride != item_bytes:
             return False
-        if Form.LINES not in operand.form or self.lines == 1:
+        if Form.LINES not in operand.form or self.lines == 1 or self.is_one_element(operand):
             return True
         if operand.form is Form.LINES:
             return line_stride == item_bytes

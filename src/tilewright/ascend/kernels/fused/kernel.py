@@ -34,9 +34,8 @@ class Recipe(NamedTuple):
 
     template: str
     style: Style
-    splits_kept: bool
-    splits_swept: bool
-    """Whether the axis takes more than one tile."""
+    splits_lanes: bool
+    """Whether the lane axis takes more than one tile."""
     is_cascaded: bool
     """Whether a row has so many chunks that their sum is taken in two levels, to keep its accuracy."""
 
@@ -80,15 +79,15 @@ class _Kernel:
         self.kept = list(k.param("kept", length=len(geometry.kept)))
         self.swept = list(k.param("swept", length=len(geometry.swept)))
         self.tile_kept, self.tile_swept = k.param("tile_kept"), k.param("tile_swept")
+        self.tile_lines = k.param("tile_lines") if geometry.within_row else None
         self.flush_period = k.param("flush_period") if recipe.is_cascaded else Const(0)
         self.unit = lane_unit(self.flow)
-        splits_lanes = recipe.splits_swept if geometry.along_rows else recipe.splits_kept
-        whole_lines = not splits_lanes and not recipe.style.is_padded
+        whole_lines = not recipe.splits_lanes and not recipe.style.is_padded
         self.ports = [
             Port(k, geometry, operand, is_read_once=recipe.template != "split", takes_whole_lines=whole_lines)
             for operand in geometry.operands
         ]
-        largest = self._tile(self.tile_kept, self.tile_swept)
+        largest = self._tile(self.tile_kept, self.tile_swept, self.tile_lines)
         largest = largest._replace(width=labelled("tile_width", largest.width))
         self.values = Values(k, self.flow, recipe.style, largest, self._load)
         for node in self.flow.nodes:
@@ -103,16 +102,23 @@ class _Kernel:
         """The coordinates of the tile's first element, by position of the axis."""
         self.turn: Expr = Const(0)
         """Picks the slot of a double buffer."""
-        self.inner_chunks = labelled("swept_tiles", ceil_div(self.swept[-1], self.tile_swept))
-        self.chunks = labelled("chunks", _product([*self.swept[:-1], self.inner_chunks]))
+        self.chunk_counts = [
+            *self.swept[:-1],
+            labelled("swept_tiles", ceil_div(self.swept[-1], self.tile_swept)),
+        ]
+        """How many chunks a row has along each of its axes."""
+        if self.tile_lines is not None:
+            self.chunk_counts[-2] = labelled("line_tiles", ceil_div(self.swept[-2], self.tile_lines))
+        self.chunks = labelled("chunks", _product(self.chunk_counts))
         self.buffers = self._declare_buffers()
 
-    def _tile(self, kept: Expr, swept: Expr) -> Tile:
-        lines, lanes = (kept, swept) if self.geometry.along_rows else (swept, kept)
+    def _tile(self, kept: Expr, swept: Expr, lines: Expr | None) -> Tile:
+        across, lanes = (kept, swept) if self.geometry.along_rows else (swept, kept)
+        lines = across if lines is None else lines
         return Tile(lines, lanes, align_up(lanes, self.unit))
 
-    def _enter_tile(self, kept: Expr, swept: Expr) -> None:
-        tile = self._tile(kept, swept)
+    def _enter_tile(self, kept: Expr, swept: Expr, lines: Expr | None) -> None:
+        tile = self._tile(kept, swept, lines)
         self.values.tile = tile._replace(width=self.k.let("width", tile.width))
 
     def _declare_buffers(self) -> dict[Node, Tensor]:
@@ -147,7 +153,7 @@ class _Kernel:
 
     @property
     def _deals_chunks(self) -> bool:
-        return self.recipe.template == "map" and self.recipe.splits_swept
+        return self.recipe.template == "map" and self.recipe.splits_lanes
 
     def _moving_coordinates(self, nodes: Iterable[Node]) -> int:
         """How many of a tile's coordinates, from the slowest, it takes to tell when the nodes change."""
@@ -163,10 +169,9 @@ class _Kernel:
     def emit(self) -> None:
         k, outer = self.k, len(self.kept) - 1
         # The tile of the kept axis is the fastest coordinate, so that what is cached lasts as long as it can.
-        chunk_counts = [self.inner_chunks] * self._deals_chunks
         self.counts = [
             *self.kept[:-1],
-            *chunk_counts,
+            *self.chunk_counts[-1:] * self._deals_chunks,
             k.let("kept_tiles", ceil_div(self.kept[-1], self.tile_kept)),
         ]
         self.first, stop = deal(k, k.let("tiles", _product(self.counts)))
@@ -175,7 +180,7 @@ class _Kernel:
             self.corner = dict(enumerate(coordinates[:outer]))
             self.kept_count = self._enter_axis("kept", outer, coordinates[-1], self.tile_kept, self.kept[-1])
             swept = self._enter_swept(coordinates[outer]) if self._deals_chunks else self.tile_swept
-            self._enter_tile(self.kept_count, swept)
+            self._enter_tile(self.kept_count, swept, self.tile_lines)
             if self.recipe.template == "split":
                 self._split()
             else:
@@ -263,16 +268,19 @@ class _Kernel:
         stores = [node for node in roots if node in self.stores]
         totals = {node: _Total(self, node) for node in roots if node.op is Prim.REDUCE}
         with k.loop("chunk", self.chunks) as chunk, values.scope():
-            *outer, inner = unravel(k, chunk, [*self.swept[:-1], self.inner_chunks])
+            *outer, inner = unravel(k, chunk, self.chunk_counts)
             outer_corner, self.turn = dict(self.corner), chunk
             self.corner.update(enumerate(outer, len(self.kept)))
-            self._enter_tile(self.kept_count, self._enter_swept(inner))
+            lines, position = self.tile_lines, self.geometry.line_position
+            if lines is not None:
+                lines = self._enter_axis("line", position, outer[-1], lines, self.swept[-2])
+            self._enter_tile(self.kept_count, self._enter_swept(inner), lines)
             self._house(stores)
             values.load_all(roots, besides=self.cached)
             self._refresh_chunk(roots, chunk)
             values.compute(roots)
             for node, total in totals.items():
-                total.add(tensor(node, values.places), chunk)
+                total.add(tensor(node, values.places), values.tile.elems(node.form), chunk)
             self._store(stores)
         values.tile, self.turn, self.corner = outer_tile, self.index, outer_corner
         values.places.update((node, total.finish()) for node, total in totals.items())
@@ -307,9 +315,9 @@ class _Total:
         for level in self._levels:
             duplicate(level, self._identity, self._count)
 
-    def add(self, part: Tensor, chunk: Expr) -> None:
+    def add(self, part: Tensor, count: Expr, chunk: Expr) -> None:
         recent, *older = self._levels
-        self._combine(recent, recent, part, self._count)
+        self._combine(recent, recent, part, count)
         if older:
             with self._k.when((chunk + 1) % self._period == 0):
                 self._flush()

@@ -283,6 +283,8 @@ class Lowering:
         # Lines are folded in place, so that takes a tile of its own.
         tile = flow.expand(node, Form.FULL) if flow.geometry.along_rows else flow.copy(node, Form.FULL)
         total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, _REDUCTIONS[op])
+        if flow.geometry.within_row:
+            total = flow.make(Prim.FOLD, (total,), total.form, total.detail)
         if op is not Op.MEAN:
             return total
         return total(self._divide, flow.make(Prim.PARAMETER, (), Form.SCALAR, ROW_LENGTH))

@@ -71,6 +71,7 @@ class Port:
         self._line_stride = self._strides[geometry.line_position]
         lines_touch = operand.strides[geometry.line_position] == geometry.lanes * operand.dtype.itemsize
         self._is_one_run = geometry.lines == 1 or (takes_whole_lines and lines_touch)
+        self._is_one_element = geometry.is_one_element(operand)
         self._is_far_apart = operand.strides[geometry.line_position] > max_gm_gap_bytes(k.chip)
 
     def read_scalar(self, corner: Mapping[int, Expr]) -> Expr:
@@ -81,7 +82,8 @@ class Port:
         operand, item_bytes = self.operand, self.operand.dtype.itemsize
         ends = (self._at(corner), buffer) if operand.is_stored else (buffer, self._at(corner))
         if operand.form is not Form.FULL or self._is_one_run:
-            data_copy_pad(*ends, tile._replace(width=tile.lanes).elems(operand.form) * item_bytes)
+            count = 1 if self._is_one_element else tile._replace(width=tile.lanes).elems(operand.form)
+            data_copy_pad(*ends, count * item_bytes)
             return
         if self._is_far_apart:  # the gap from line to line does not fit the field of one copy
             with self._k.loop("line", tile.lines) as line:

@@ -13,7 +13,7 @@ from tilewright.ascend.kernels.fused.geometry import Geometry
 from tilewright.ascend.kernels.fused.lowering import Lowering, require_supported, scalar_name
 from tilewright.ascend.kernels.fused.operands import place
 from tilewright.ascend.kernels.fused.registers import MAX_OPERATIONS
-from tilewright.ascend.kernels.fused.staging import geometry_of
+from tilewright.ascend.kernels.fused.shortlist import shortlist
 from tilewright.ascend.kernels.fused.tiling import Search, Tiled
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.isa.reduce import LANES
@@ -21,7 +21,7 @@ from tilewright.ascend.language.isa.vf.builder import RegisterError
 from tilewright.ir.backend import Ineligible, Options, choose_template
 from tilewright.ir.errors import ArgumentError, UnsupportedError
 from tilewright.ir.integers import ceil_div
-from tilewright.ir.mapreduce import Level, MapReduce, ancestry, sweeps_before
+from tilewright.ir.mapreduce import Instruction, Level, MapReduce, ancestry, sweeps_before
 from tilewright.ir.ops import REDUCTIONS, Op
 from tilewright.passes.optimisations import Optimised, optimise
 
@@ -45,9 +45,13 @@ class _Limits:
     is_split: bool = False
 
     def check_merge(self, work: MapReduce, survivor: int, duplicate: int) -> None:
-        """A register does not outlive its VF, nor a buffer of the chunk loop that loop."""
-        sweeps_are_apart = self.is_split or not self.to_registers
-        if sweeps_are_apart and _sweeps_of(work, survivor).isdisjoint(_sweeps_of(work, duplicate)):
+        """A buffer of the chunk loop does not outlive that loop, nor a register its VF.
+
+        So across VFs, a merge gains only by what the broadcasts feed: that can then be computed once.
+        """
+        if not self.is_split and (self.to_registers or _uses(work, survivor) & _uses(work, duplicate)):
+            return
+        if _sweeps_of(work, survivor).isdisjoint(_sweeps_of(work, duplicate)):
             raise Ineligible("the broadcasts are needed in different sweeps")
 
     def check_cache(self, work: MapReduce, values: tuple[int, ...]) -> None:
@@ -62,6 +66,12 @@ class _Limits:
             raise Ineligible(self.to_registers)
         if len(values) > MAX_OPERATIONS:
             raise Ineligible(f"a VF takes {MAX_OPERATIONS} operations")
+
+
+def _uses(work: MapReduce, value: int) -> set[Instruction]:
+    """The instructions that take a value, with a blank in its place."""
+    users = (x for x in work.body if value in x.args)
+    return {x._replace(args=tuple(-1 if arg == value else arg for arg in x.args)) for x in users}
 
 
 def _sweeps_of(work: MapReduce, value: int) -> set[int]:
@@ -87,10 +97,17 @@ class _Variant(NamedTuple):
 def plan_map_reduce(work: MapReduce, chip: Chip, options: Options) -> AscendKernel:
     """A pass that the timing model finds to cost time is declined, so that none makes a kernel slower."""
     require_supported(work, chip)
-    geometry = geometry_of(work, chip)
     to_registers = "" if chip.has_vector_registers else f"{chip} has no VFs"
     limits = _Limits(chip, "", "disabled" if "vf_fusion" in options.disable else to_registers)
-    return _kernel(geometry, _fastest(_with_and_without_vfs(geometry, limits, options)))
+    variants, refusals = [], []
+    for geometry in shortlist(work, chip):
+        try:
+            variants += _with_and_without_vfs(geometry, limits, options)
+        except _NO_TEMPLATE as refusal:
+            refusals.append(refusal)
+    if not variants:
+        raise refusals[0]
+    return _kernel(_fastest(variants))
 
 
 def _with_and_without_vfs(geometry: Geometry, limits: _Limits, options: Options) -> list[_Variant]:
@@ -139,7 +156,7 @@ def _fastest(variants: list[_Variant]) -> _Variant:
 
 
 def _require_eligible(template: str, geometry: Geometry) -> None:
-    if len(geometry.swept) > 1:
+    if len(geometry.swept) > 1 + geometry.within_row:
         if template != "split":
             raise Ineligible(f"a row has {len(geometry.swept)} axes")
     elif template == "map" and geometry.needs_whole_rows:
@@ -170,18 +187,19 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
     return _Variant(limits, optimised, lowering, tiled, declined)
 
 
-def _kernel(geometry: Geometry, variant: _Variant) -> AscendKernel:
+def _kernel(variant: _Variant) -> AscendKernel:
+    geometry = variant.lowering.flow.geometry
     work, tiled = geometry.work, variant.tiled
     scalars = sum(instruction.op is Op.SCALAR for instruction in work.body)
     lanes = "along a row" if geometry.along_rows else "across the rows"
+    lanes += ", and so do the lines" if geometry.within_row else ""
     shortcuts = "; ".join(variant.lowering.shortcuts)
     within_tolerance = [f"within the tolerance, {shortcuts}"] if shortcuts else []
     return AscendKernel(
         template=tiled.template,
         tiling={
             "lanes": "swept" if geometry.along_rows else "kept",
-            "tile_kept": tiled.shape.kept,
-            "tile_swept": tiled.shape.swept,
+            **tiled.sizes,
             "block_num": tiled.launch.blocks,
             "block_factor": ceil_div(tiled.tiles, tiled.launch.blocks),
             "refresh": tiled.built.guards,

@@ -97,7 +97,7 @@ def emit_function(
     form, reductions = span(group[0]), [node for node in group if node.op is Prim.REDUCE]
     name = "reduce" if reductions else "chain" if not group[0].is_streamed else "map"
     with vector_function(f"{name}_vf") as v:
-        body = _Body(v, group, outputs, places)
+        body = _Body(v, group, outputs, places, tile)
         args = [arg for node in group for arg in node.args if arg.form]
         if reductions or any(arg.form is not form or arg.op is Prim.SPREAD for arg in args):
             body.by_lines(tile, style, reductions)
@@ -109,12 +109,18 @@ def emit_function(
 
 class _Body:
     def __init__(
-        self, v: VectorFunction, group: Sequence[Node], outputs: Mapping[Node, Tensor], places: Places
+        self,
+        v: VectorFunction,
+        group: Sequence[Node],
+        outputs: Mapping[Node, Tensor],
+        places: Places,
+        tile: Tile,
     ) -> None:
         self._v, self._places = v, places
         self._group = [node for node in group if node.op is not Prim.REDUCE]
         self._args = [arg for node in group for arg in node.args]
         self._outputs = outputs
+        self._lines = v.mask(tile.lines) if any(node.op is Prim.FOLD for node in group) else None
         self._shared: dict[float | None, dict[Node, Register]] = {}
         """By constant lane, the registers of what all lines share."""
         self._invariant = {
@@ -208,6 +214,8 @@ class _Body:
                 # Loads widen and stores narrow, so only a value that does neither is left to round.
                 rounds = node.dtype == FLOAT32 and first in self._group
                 known[node] = v.round_to(register(first), first.dtype) if rounds else register(first)
+            elif node.op is Prim.FOLD:
+                known[node] = v.duplicate(v.reduce(node.detail, register(first), self._lines))
             elif node.op is Prim.CHOOSE:
                 a, b, if_true, if_false = map(register, node.args)
                 known[node] = v.select(v.compare(a, node.detail, b), if_true, if_false)

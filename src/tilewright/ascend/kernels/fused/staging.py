@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused.geometry import Geometry, Operand
+from tilewright.ascend.kernels.fused.shortlist import geometries, rough_cycles, shortlist
 from tilewright.ir.axes import Axis, merge_axes, shared_axes
 from tilewright.ir.copy import Copy
-from tilewright.ir.integers import ceil_div
 from tilewright.ir.layout import Layout
 from tilewright.ir.mapreduce import MapReduce
-from tilewright.ir.ops import Op
 from tilewright.ir.program import Program, Step
 
 REPACKING = "the fused kernel moves its tiles better, or only, from a dense layout"
 
-# Rough costs in cycles, which only have to tell a good arrangement from one that is several times worse.
-_LINE_CYCLES = 20
-_LANES_PER_CYCLE = 8
-_TILE_CYCLES = 1500
-_TILE_ELEMS, _TILE_LINES = 8192, 255
+# On the scale of `rough_cycles`.
 _COPY_CYCLES = 8000
 _COPIED_BYTES_PER_CYCLE = 100
 
@@ -45,7 +40,8 @@ def stage_operands(step: Step, program: Program, chip: Chip) -> list[Step]:
     """The steps that replace a fused one. Their temporaries are added to the program."""
     work = step.work
     assert isinstance(work, MapReduce)
-    choices = (_arrange(each, flatten=flatten) for flatten in (False, True) for each in _geometries(work))
+    choices = [_Arrangement(each, {}) for each in shortlist(work, chip)[:1]]
+    choices += [_arrange(each, flatten) for flatten in range(3) for each in _orientations(work)]
     geometry, temporaries = min(choices, key=lambda choice: _cycles(choice, chip))
     buffers, before, after = list(step.buffers), [], []
     original = Geometry(work, geometry.along_rows)
@@ -68,25 +64,16 @@ def stage_operands(step: Step, program: Program, chip: Chip) -> list[Step]:
     ]
 
 
-def geometry_of(work: MapReduce, chip: Chip) -> Geometry:
-    """The better of the ways in which staged work can lie in UB."""
-    movable = [g for g in _geometries(work) if all(g.can_move(operand) for operand in g.operands)]
-    return min(movable, key=lambda geometry: _cycles(_Arrangement(geometry, {}), chip))
+def _orientations(work: MapReduce) -> list[Geometry]:
+    return [each for each in geometries(work) if each.work is work and not each.within_row]
 
 
-def _geometries(work: MapReduce) -> Iterator[Geometry]:
-    # No instruction multiplies the lanes of a line together.
-    if not any(instruction.op is Op.PROD for instruction in work.body):
-        yield Geometry(work, along_rows=True)
-    if Geometry(work, along_rows=True).needs_whole_rows:
-        yield Geometry(work, along_rows=False)
-
-
-def _arrange(geometry: Geometry, *, flatten: bool) -> _Arrangement:
-    """Repack the operands that need it. `flatten` makes one axis of the kept ones, and one of the swept."""
+def _arrange(geometry: Geometry, flatten: int) -> _Arrangement:
+    """Repack the operands that need it. `flatten` 1 joins the swept axes, and 2 the kept ones too."""
     work, kept, swept = geometry.work, geometry.kept, geometry.swept
-    groups = [kept, swept] if flatten else [(axis,) for axis in geometry.axes]
-    split = 1 if flatten else len(kept)
+    groups = [kept] if flatten > 1 else [(axis,) for axis in kept]
+    split = len(groups)
+    groups += [swept] if flatten else [(axis,) for axis in swept]
 
     def with_strides(strides: Sequence[Sequence[int]], offsets: Sequence[int]) -> Geometry:
         axes = shared_axes([_extent(group) for group in groups], *strides)
@@ -135,16 +122,7 @@ def _extent(axes: Sequence[Axis]) -> int:
 
 
 def _cycles(arrangement: _Arrangement, chip: Chip) -> float:
-    geometry, lanes = arrangement.geometry, arrangement.geometry.lanes
-    elements = _extent(geometry.axes)
-    tiles = elements / min(min(geometry.lines, _TILE_LINES) * lanes, _TILE_ELEMS)
-    cycles = elements / lanes * max(_LINE_CYCLES, lanes / _LANES_PER_CYCLE) + tiles * _TILE_CYCLES
-    cores = chip.vector_cores
-    if geometry.needs_whole_rows:
-        cores = min(
-            cores, geometry.outer_rows * (geometry.lines if geometry.along_rows else ceil_div(lanes, 64))
-        )
     copies = (
         _COPY_CYCLES + t.layout.nbytes / _COPIED_BYTES_PER_CYCLE for t in arrangement.temporaries.values()
     )
-    return cycles / cores + sum(copies)
+    return rough_cycles(shortlist(arrangement.geometry.work, chip)[0], chip) + sum(copies)

@@ -35,13 +35,14 @@ _MAX_SERIAL_CHUNKS = 64
 class Shape(NamedTuple):
     """A tile."""
 
-    kept: int
-    swept: int
+    lines: int
+    lanes: int
 
 
 class Tiled(NamedTuple):
     template: str
-    shape: Shape
+    sizes: dict[str, int]
+    """The tile, by the names of the tiling data."""
     tiles: int
     built: Built
     launch: Launch
@@ -55,10 +56,9 @@ class Search:
     def __init__(self, lowering: Lowering, template: str, chip: Chip) -> None:
         self._lowering, self._template, self._chip = lowering, template, chip
         self._geometry = geometry = lowering.flow.geometry
-        self._kept, self._swept = geometry.kept[-1].extent, geometry.swept[-1].extent
         self._unit = lane_unit(lowering.flow)
         in_registers = lowering.flow.in_registers
-        self._max_lines = MAX_ROWS if in_registers else MAX_REPEATS
+        self._max_lines = LANES if geometry.within_row else MAX_ROWS if in_registers else MAX_REPEATS
         self._max_lanes = chip.ub_bytes if in_registers else MAX_REPEATS * LANES // _CHUNK_UNIT * _CHUNK_UNIT
         self._build = functools.cache(lambda recipe: Built(lowering, recipe, chip))
 
@@ -91,23 +91,26 @@ class Search:
         while (excess := self._excess(shape := self._shape(elems, cores))) > 1:
             if elems == 1:
                 raise Ineligible(self._why_too_large(shape))
-            elems = max(1, int(min(elems, shape.kept * shape.swept) / max(excess, 1.03)))
+            elems = max(1, int(min(elems, math.prod(shape)) / max(excess, 1.03)))
         yield shape
-        elems = min(elems, shape.kept * shape.swept)
+        elems = min(elems, math.prod(shape))
         while (elems := elems // 2) >= _MIN_TILE_ELEMS:
             if (smaller := self._shape(elems, cores)) != shape and self._excess(smaller) <= 1:
                 yield (shape := smaller)
 
     def _shape(self, elems: int, cores: int) -> Shape:
         """A tile of about so many elements, which leaves the cores equal work and no sliver at an end."""
-        geometry, kept, swept, template = self._geometry, self._kept, self._swept, self._template
+        geometry, template = self._geometry, self._template
+        kept, swept = geometry.kept[-1].extent, geometry.swept[-1].extent
         cores = ceil_div(cores, geometry.outer_rows)
-        share = ceil_div(kept, cores)
+        share = geometry.lines if geometry.within_row else ceil_div(kept, cores)
+        if geometry.within_row and template == "resident":
+            return Shape(geometry.lines, geometry.lanes)
         if not geometry.along_rows:
             wanted = elems // swept if template == "resident" else min(_GOOD_COLUMN_LANES, elems // 16)
             lanes = min(kept, _even(share, min(wanted, self._max_lanes), LANES))
             most_lines = min(self._max_lines, elems // round_up(lanes, self._unit))
-            return Shape(lanes, swept if template == "resident" else _even(swept, most_lines, 1))
+            return Shape(swept if template == "resident" else _even(swept, most_lines, 1), lanes)
         lanes = swept
         if template == "split":
             lanes = min(elems, max(_GOOD_CHUNK_LANES, elems // share))
@@ -118,8 +121,7 @@ class Search:
         return Shape(_even(share, min(self._max_lines, elems // round_up(lanes, self._unit)), 1), lanes)
 
     def _recipe(self, shape: Shape) -> Recipe:
-        geometry = self._geometry
-        lines, lanes = shape if geometry.along_rows else reversed(shape)
+        geometry, (lines, lanes) = self._geometry, shape
         registers, is_chunked = ceil_div(lanes, LANES), geometry.lanes % lanes != 0
         is_long = registers > UNROLL
         is_plain = not self._lowering.flow.in_registers
@@ -133,18 +135,26 @@ class Search:
             is_padded=geometry.lanes % self._unit != 0,
         )
         is_cascaded = self._template == "split" and self._chunks(shape) > _MAX_SERIAL_CHUNKS
-        return Recipe(self._template, style, shape.kept < self._kept, shape.swept < self._swept, is_cascaded)
+        return Recipe(self._template, style, lanes < geometry.lanes, is_cascaded)
 
     def _chunks(self, shape: Shape) -> int:
-        return self._geometry.work.row_elems // self._swept * ceil_div(self._swept, shape.swept)
+        *outer, inner = (axis.extent for axis in self._geometry.swept)
+        if self._geometry.within_row:
+            outer[-1] = ceil_div(outer[-1], shape.lines)
+        return math.prod(outer) * ceil_div(inner, self._sizes(shape)["tile_swept"])
+
+    def _sizes(self, shape: Shape) -> dict[str, int]:
+        if self._geometry.within_row:
+            return {"tile_kept": 1, "tile_lines": shape.lines, "tile_swept": shape.lanes}
+        kept, swept = shape if self._geometry.along_rows else reversed(shape)
+        return {"tile_kept": kept, "tile_swept": swept}
 
     def _tiling(self, shape: Shape, built: Built) -> dict[str, Any]:
         geometry = self._geometry
         values: dict[str, Any] = {
             "kept": [axis.extent for axis in geometry.kept],
             "swept": [axis.extent for axis in geometry.swept],
-            "tile_kept": shape.kept,
-            "tile_swept": shape.swept,
+            **self._sizes(shape),
             "flush_period": math.isqrt(self._chunks(shape)),
             **{node.detail: 0 for node in self._lowering.flow.nodes if node.op is Prim.PARAMETER},
             ROW_LENGTH: geometry.work.row_elems,
@@ -155,8 +165,7 @@ class Search:
 
     def _excess(self, shape: Shape) -> float:
         """By what factor a tile is too large."""
-        lines, lanes = shape if self._geometry.along_rows else reversed(shape)
-        if lines > self._max_lines or lanes > self._max_lanes:
+        if shape.lines > self._max_lines or shape.lanes > self._max_lanes:
             return math.inf
         return sum(self._buffer_bytes(shape).values()) / self._chip.ub_bytes
 
@@ -166,19 +175,20 @@ class Search:
         return {buffer.name: int(evaluate(buffer.size_bytes, tiling)) for buffer in buffers}
 
     def _why_too_large(self, shape: Shape) -> str:
-        tile, buffer_bytes = f"the smallest tile, {shape.kept} x {shape.swept},", self._buffer_bytes(shape)
+        tile, buffer_bytes = f"the smallest tile, {shape.lines} x {shape.lanes},", self._buffer_bytes(shape)
         if (needed_bytes := sum(buffer_bytes.values())) <= self._chip.ub_bytes:
             return f"{tile} is past a vector call's {self._max_lines} lines of {self._max_lanes} lanes"
         sizes = ", ".join(f"{name} {size_bytes} B" for name, size_bytes in buffer_bytes.items())
         return f"{tile} needs {needed_bytes} B of UB ({sizes}), and there are {self._chip.ub_bytes} B"
 
     def _tiled(self, shape: Shape, cores: int) -> Tiled:
-        tiles = self._geometry.outer_rows * ceil_div(self._kept, shape.kept)
+        geometry, sizes = self._geometry, self._sizes(shape)
+        tiles = geometry.outer_rows * ceil_div(geometry.kept[-1].extent, sizes["tile_kept"])
         tiles *= self._chunks(shape) if self._template == "map" else 1
         built = self._build(self._recipe(shape))
         # No more blocks than it takes for none to have more tiles.
         launch = Launch(built.program, ceil_div(tiles, ceil_div(tiles, cores)), **self._tiling(shape, built))
-        return Tiled(self._template, shape, tiles, built, launch, launch.estimate_us())
+        return Tiled(self._template, sizes, tiles, built, launch, launch.estimate_us())
 
 
 def _even(extent: int, most: int, unit: int) -> int:

@@ -133,7 +133,10 @@ class Values:
     def _call(self, node: Node, dead: Collection[Node]) -> Tensor:
         calls, style = Calls(self._k, self.tile, self._style, dict(self.places)), self._style
         scratch: list[Tensor] = []
-        if node.op is not Prim.REDUCE:
+        if node.op is Prim.FOLD:
+            scratch.append(self._borrow(0, node))
+            calls.fold(dst := self._allocate(node), node, scratch[0])
+        elif node.op is not Prim.REDUCE:
             for scalar in filled_arguments(node):
                 scratch.append(self._borrow(len(scratch), node))
                 calls.fill(scratch[-1], scalar, node.form)

@@ -1,0 +1,60 @@
+"""The ways in which a kernel's axes can lie in a tile, and which of them are worth planning."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ascend.chips import Chip
+from tilewright.ascend.kernels.fused.geometry import Geometry
+from tilewright.ascend.language.isa.reduce import LANES
+from tilewright.ir.integers import ceil_div
+from tilewright.ir.mapreduce import MapReduce, sweeps_before
+from tilewright.ir.ops import Op
+
+# Rough costs in cycles, which only have to tell a good geometry from one that is several times worse.
+_LINE_CYCLES = 20
+_LANES_PER_CYCLE = 8
+_TILE_CYCLES = 1500
+_TILE_ELEMS, _TILE_LINES = 8192, 255
+_MARGIN = 2
+_MOST_PLANNED = 3
+
+
+def geometries(work: MapReduce) -> Iterator[Geometry]:
+    """The plainest comes first."""
+    plain = Geometry(work, along_rows=True)
+    # No instruction multiplies the lanes of a line together.
+    if not any(instruction.op is Op.PROD for instruction in work.body):
+        yield plain
+        if plain.needs_whole_rows and len(work.swept) > 1:
+            yield replace(plain, within_row=True)
+        # Where the innermost kept axis is too short to fill a tile, a longer one can give it its lines.
+        for position, axis in enumerate(work.kept):
+            if axis.extent > plain.lines and plain.lines * plain.lanes < _TILE_ELEMS:
+                kept = (*work.kept[:position], *work.kept[position + 1 :], axis)
+                yield replace(plain, work=replace(work, kept=kept))
+    if plain.needs_whole_rows:
+        yield Geometry(work, along_rows=False)
+
+
+def shortlist(work: MapReduce, chip: Chip) -> list[Geometry]:
+    """Those whose operands DMA can move and that may prove fastest, the likeliest first."""
+    costs = {g: rough_cycles(g, chip) for g in geometries(work) if all(map(g.can_move, g.operands))}
+    ranked = sorted(costs, key=costs.__getitem__)[:_MOST_PLANNED]
+    return [geometry for geometry in ranked if costs[geometry] <= _MARGIN * costs[ranked[0]]]
+
+
+def rough_cycles(geometry: Geometry, chip: Chip) -> float:
+    work, lanes, cores = geometry.work, geometry.lanes, chip.vector_cores
+    lines = min(geometry.lines, LANES if geometry.within_row else _TILE_LINES)
+    if geometry.needs_whole_rows:
+        cores = min(cores, work.rows if geometry.along_rows else geometry.outer_rows * ceil_div(lanes, LANES))
+    if geometry.along_rows and not geometry.within_row:
+        lines = min(lines, ceil_div(work.rows, cores))
+    elements = math.prod(axis.extent for axis in geometry.axes)
+    tiles = elements / min(lines * lanes, _TILE_ELEMS)
+    if len(work.swept) > 1 + geometry.within_row or work.row_elems > 2 * _TILE_ELEMS:  # swept from GM
+        tiles *= max(sweeps_before(work.body)) + 1
+    return (elements / lanes * max(_LINE_CYCLES, lanes / _LANES_PER_CYCLE) + tiles * _TILE_CYCLES) / cores
