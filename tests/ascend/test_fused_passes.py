@@ -150,6 +150,20 @@ def test_one_broadcast_is_left_and_serves_every_consumer(chip, statistic):
     assert sum(survivor in line.split("=")[-1].replace(",", " ").split() for line in after.splitlines()) == 3
 
 
+def textbook_layer_norm(x):
+    return (x - mean(x)) / np.sqrt(mean((x - mean(x)) ** 2) + 1e-5)
+
+
+@pytest.mark.parametrize("chip", fusion.TARGETS)
+@pytest.mark.parametrize("op", [tw.layer_norm, tw.fuse(textbook_layer_norm)], ids=["ours", "textbook"])
+def test_a_layer_norm_broadcasts_its_mean_once(chip, op):
+    x = tw.spec((4096, 256), np.float16)
+    merged, apart = (tw.plan(op, x, target=chip, disable=names) for names in ((), "broadcast_cse"))
+    assert "applied" in note(merged, "broadcast_cse")
+    assert broadcasts(merged) == broadcasts(apart) - 1
+    assert merged.profile().time_us < apart.profile().time_us
+
+
 def of_another_dtype(x):
     return (x - mean(x)) * mean(x).astype(np.float16).astype(np.float32)
 

@@ -121,7 +121,8 @@ def moments(x: Any, axis: Any, where: Any = True) -> Moments:
     variance = np.maximum(mean(deviation * deviation) - excess, 0)
     # The deviations are rounded too. For a mean that is small beside the spread, that outweighs the gain.
     is_far = estimate * estimate > variance
-    return Moments(deviation - error, np.where(is_far, estimate + error, estimate), variance)
+    # Whether the last sweep takes the deviations over, or makes them again, is for broadcast_cse to say.
+    return Moments(x - estimate - error, np.where(is_far, estimate + error, estimate), variance)
 
 
 @traces("var")

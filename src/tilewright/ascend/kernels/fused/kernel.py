@@ -51,6 +51,7 @@ class Built:
         self.guards = list(dict.fromkeys(kernel.guards))
         """The kinds of refresh in use."""
         self.functions = kernel.values.functions
+        self.repeats_broadcast = kernel.values.repeats_broadcast
 
     @functools.cached_property
     def program(self) -> Program:
@@ -79,7 +80,7 @@ class _Kernel:
         self.kept = list(k.param("kept", length=len(geometry.kept)))
         self.swept = list(k.param("swept", length=len(geometry.swept)))
         self.tile_kept, self.tile_swept = k.param("tile_kept"), k.param("tile_swept")
-        self.tile_lines = k.param("tile_lines") if geometry.within_row else None
+        self.tile_lines: Expr | None = k.param("tile_lines") if geometry.within_row else None
         self.flush_period = k.param("flush_period") if recipe.is_cascaded else Const(0)
         self.unit = lane_unit(self.flow)
         whole_lines = not recipe.splits_lanes and not recipe.style.is_padded

@@ -180,7 +180,11 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
             None,
             in_registers=not limits.to_registers,
         )
-        return optimised, lowering, Search(lowering, template, limits.chip).best()
+        tilings = [Search(lowering, template, limits.chip).best()]
+        if tilings[0].built.repeats_broadcast:  # keeping its result instead takes UB from the tile
+            with contextlib.suppress(Ineligible):
+                tilings.insert(0, Search(lowering, template, limits.chip, broadcasts_once=True).best())
+        return optimised, lowering, min(tilings, key=lambda tiled: tiled.time_us)
 
     templates = {name: partial(plan, name) for name in TEMPLATES}
     _, (optimised, lowering, tiled), declined = choose_template(templates, options.template)

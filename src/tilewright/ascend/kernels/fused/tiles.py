@@ -32,6 +32,8 @@ class Style(NamedTuple):
     """Whether lines are too far apart for a strided call to go from one to the next."""
     is_padded: bool
     """Whether some lines end before their place in UB does."""
+    broadcasts_once: bool
+    """Whether what a VF makes from a broadcast, as x - mean, is kept in UB for the next, however cheap."""
 
 
 class Tile(NamedTuple):

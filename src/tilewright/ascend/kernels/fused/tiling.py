@@ -53,8 +53,11 @@ class Tiled(NamedTuple):
 class Search:
     """Over the tilings of one lowering under one template."""
 
-    def __init__(self, lowering: Lowering, template: str, chip: Chip) -> None:
+    def __init__(
+        self, lowering: Lowering, template: str, chip: Chip, *, broadcasts_once: bool = False
+    ) -> None:
         self._lowering, self._template, self._chip = lowering, template, chip
+        self._broadcasts_once = broadcasts_once
         self._geometry = geometry = lowering.flow.geometry
         self._unit = lane_unit(lowering.flow)
         in_registers = lowering.flow.in_registers
@@ -133,6 +136,7 @@ class Search:
             by_line=is_wide or (is_plain and lines < registers),
             is_wide=is_wide,
             is_padded=geometry.lanes % self._unit != 0,
+            broadcasts_once=self._broadcasts_once,
         )
         is_cascaded = self._template == "split" and self._chunks(shape) > _MAX_SERIAL_CHUNKS
         return Recipe(self._template, style, lanes < geometry.lanes, is_cascaded)

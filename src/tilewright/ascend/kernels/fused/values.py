@@ -47,6 +47,8 @@ class Values:
         """Where the nodes go that do not take a temporary."""
         self.functions: list[Sequence[Node]] = []
         """The nodes of each VF so far."""
+        self.repeats_broadcast = False
+        """Whether a later VF makes something like x - mean anew."""
         self._pinned: set[Node] = set()
         self._borrowed: dict[Hashable, _Spare] = {}
         self._free: list[_Spare] = []
@@ -94,7 +96,9 @@ class Values:
         nodes = [n for n in flow.ancestry(roots, self.places.__contains__) if n.form and n not in self.places]
         nodes.sort(key=registers.span)
         keepable = {*self.places, *roots, *filter(self._is_worth_keeping, nodes if later else ())}
-        kept = {*roots, *keepable.intersection(flow.ancestry(later, keepable.__contains__))}
+        again = set(flow.ancestry(later, keepable.__contains__))
+        kept = {*roots, *keepable & again}
+        self.repeats_broadcast |= any(map(_takes_broadcast, again.intersection(nodes) - kept))
         while nodes:
             group, outputs = self._next_group(nodes, kept)
             nodes = nodes[len(group) :]
@@ -113,7 +117,8 @@ class Values:
             return True
         chain = self._flow.ancestry([node], lambda n: n in self.places or n.form is not Form.FULL)
         repeated = [n for n in chain if n not in self.places and n.form is Form.FULL]
-        return len(repeated) > _MAX_RECOMPUTED or any(n.op not in _CHEAP for n in repeated)
+        is_cheap = len(repeated) <= _MAX_RECOMPUTED and all(n.op in _CHEAP for n in repeated)
+        return not is_cheap or (self._style.broadcasts_once and any(map(_takes_broadcast, repeated)))
 
     def _next_group(self, nodes: list[Node], kept: Collection[Node]) -> tuple[list[Node], list[Node]]:
         """The most nodes that one call or VF can take, and those of them that must reach UB."""
@@ -192,6 +197,10 @@ class Values:
                 # Last in line, since the next load into it has to wait.
                 assert isinstance(place, Tensor)
                 self._free.insert(0, _Spare(_kind(node), place, is_lent=True))
+
+
+def _takes_broadcast(node: Node) -> bool:
+    return any(arg.op is Prim.SPREAD for arg in node.args)
 
 
 def _kind(node: Node) -> Hashable:
