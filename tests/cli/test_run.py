@@ -157,6 +157,18 @@ def test_an_operator_that_writes_in_place_leaves_its_file_alone(cli, target):
     np.testing.assert_array_equal(np.load("dst.npy"), X)
 
 
+def test_a_simulation_shows_its_progress_on_a_terminal_only(cli, monkeypatch):
+    np.save("x.npy", X)
+    line = "run softmax x.npy -t ascend950 -o [y].npy"
+    assert cli(line).stderr == ""
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = cli(line)
+    assert "Blocks of" in result.stderr
+    assert "Writing [y].npy" in result.stderr
+    assert result.stdout == "[y].npy: result float32[5, 12]\n"
+
+
 def test_the_output_may_be_an_input_behind_a_link(cli):
     np.save("x.npy", X)
     Path("x.npy").chmod(0o640)

@@ -19,13 +19,14 @@ from tilewright.ascend.model.sequencer import Sequencer
 from tilewright.ascend.model.simulator.gm import AccessLog, ScalarCache
 from tilewright.ascend.model.simulator.local import LocalMemory
 from tilewright.ascend.model.simulator.order import Event, Order
+from tilewright.runtime.progress import counted
 
 
 def simulate(
     binding: Binding, gm: Mapping[Storage, NDArray[np.uint8]], budget: Budget, *, checks: bool
 ) -> None:
     log = AccessLog()
-    for block in range(binding.blocks):
+    for block in counted(range(binding.blocks), f"Blocks of {binding.program.name}"):
         core = _Core(binding, block, gm, log, budget, checks)
         run_block(binding, block, core)
         try:
