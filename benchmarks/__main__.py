@@ -16,6 +16,7 @@ CLASSES = {
     "batched_16bit": "matmuls",
     "large": "matmuls",
     "fused": "fused",
+    "awkward": "awkward",
     "models": "models",
 }
 

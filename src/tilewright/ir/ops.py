@@ -18,6 +18,7 @@ class Op(StrEnum):
     SUBTRACT = auto()
     MULTIPLY = auto()
     DIVIDE = auto()  # integers round toward zero, and give 0 for a divisor of 0
+    FLOOR_DIVIDE = auto()  # integers only
     FMOD = auto()
     POWER = auto()  # floats only; like the other powers, roots and logarithms, exact wherever it can be
     HYPOT = auto()

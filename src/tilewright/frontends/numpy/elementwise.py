@@ -102,14 +102,17 @@ def _rounds_wrong_way(remainder: _Term, divisor: _Term) -> _Term:
 
 
 def _remainder(x: _Term, y: _Term) -> _Term:
+    if not x.is_float:
+        return (x - x(Op.FLOOR_DIVIDE, y) * y).unless(y(Op.EQUAL, 0), 0)
     rest = x(Op.FMOD, y)
-    rest = rest.unless(_rounds_wrong_way(rest, y), rest + y)
-    return rest(Op.COPYSIGN, y) if x.is_float else rest
+    return rest.unless(_rounds_wrong_way(rest, y), rest + y)(Op.COPYSIGN, y)
 
 
 def _floor_divide(x: _Term, y: _Term) -> _Term:
+    if not x.is_float:
+        return x(Op.FLOOR_DIVIDE, y)
     rest = x(Op.FMOD, y)
-    quotient = ((x - rest) / y)(Op.RINT) if x.is_float else x / y
+    quotient = ((x - rest) / y)(Op.RINT)
     floored = quotient.unless(_rounds_wrong_way(rest, y), quotient - 1)
     return floored.unless(y(Op.EQUAL, 0), x / y)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.cpu.builder import Value, convert
-from tilewright.cpu.kernels.fused import angles, powers, transcendentals
+from tilewright.cpu.kernels.fused import angles, division, powers, transcendentals
 from tilewright.ir.dtypes import BOOL, FLOATS, DType, unsigned
 from tilewright.ir.ops import Op
 
@@ -34,20 +34,8 @@ def _absolute(x: Value) -> Value:
     return x.builder.maximum(x, -x) if x.dtype.kind == "i" else x
 
 
-def _safe_divisor(y: Value) -> Value:
-    """Division by 0 traps, and so does that of the most negative integer by -1."""
-    return y.builder.select(y.eq(0) | y.eq(-1) if y.dtype.kind == "i" else y.eq(0), 1, y)
-
-
-def _divide(x: Value, y: Value) -> Value:
-    if x.is_float:
-        return x / y
-    divisor = _safe_divisor(y)
-    return x.builder.select(divisor.eq(y), x // divisor, x * y)
-
-
 def _fmod(x: Value, y: Value) -> Value:
-    return x.like(x.builder.ir.frem(x.ir, y.ir)) if x.is_float else x % _safe_divisor(y)
+    return x.like(x.builder.ir.frem(x.ir, y.ir))
 
 
 def _intrinsic(name: str) -> Callable[..., Value]:
@@ -60,7 +48,7 @@ _OPERATIONS: dict[Op, tuple[Callable[..., Value], int]] = {
     Op.ADD: (operator.add, 1),
     Op.SUBTRACT: (operator.sub, 1),
     Op.MULTIPLY: (operator.mul, 1),
-    Op.DIVIDE: (_divide, 10),
+    Op.DIVIDE: (operator.truediv, 10),
     Op.FMOD: (_fmod, 200),
     Op.POWER: (powers.power, 120),
     Op.HYPOT: (powers.hypot, 50),
@@ -99,14 +87,23 @@ _OPERATIONS: dict[Op, tuple[Callable[..., Value], int]] = {
 _COMBINERS = {Op.SUM: Op.ADD, Op.MEAN: Op.ADD, Op.PROD: Op.MULTIPLY, Op.MAX: Op.MAXIMUM, Op.MIN: Op.MINIMUM}
 
 
-def apply(op: Op, dtype: DType, *operands: Value) -> Value:
+def is_integer_division(op: Op, dtype: DType) -> bool:
+    return op in (Op.DIVIDE, Op.FLOOR_DIVIDE, Op.FMOD) and dtype not in FLOATS
+
+
+def apply(op: Op, dtype: DType, *operands: Value, divisor: division.Divisor | None = None) -> Value:
+    """`divisor` is the last operand, if it has been prepared for dividing by."""
+    if is_integer_division(op, dtype):
+        return division.divide(op, operands[0], operands[1], divisor)
     return convert(operands[0], dtype) if op is Op.CAST else _OPERATIONS[op][0](*operands)
 
 
-def cost(op: Op) -> int:
+def cost(op: Op, dtype: DType) -> int:
     """Loads and casts count as one. What stays in a register for a whole row is free."""
     if op in (Op.BROADCAST, Op.CONSTANT, Op.SCALAR):
         return 0
+    if is_integer_division(op, dtype):
+        return 14
     return _OPERATIONS.get(_COMBINERS.get(op, op), (None, 1))[1]
 
 

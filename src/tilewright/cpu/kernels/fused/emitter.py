@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.builder import Int, Pointer, Value, Var, convert, fold
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.fused import arithmetic
+from tilewright.cpu.kernels.fused import arithmetic, division
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
@@ -64,10 +64,13 @@ class Emitter(ABC):
         self.run_elems = frame.param("run_elems")
         self.buffer_bytes = frame.param("buffer_bytes")
         self.buffers = frame.scratch + frame.param("buffers_offset")
-        self._streams = frame.param("streams").ne(0)
+        self.streams = frame.param("streams").ne(0)
         self.uniforms: dict[int, Value] = {}
+        self._divisors: dict[int, division.Divisor] = {}
         uniforms = [v for v, instruction in enumerate(recipe.body) if instruction.level is Level.UNIFORM]
         self.uniforms = self.evaluate(uniforms, 1, self._uniform_leaf)
+        divisors = {x.args[1] for x in recipe.body if arithmetic.is_integer_division(x.op, x.dtype)}
+        self._divisors = {v: division.Divisor(self.uniforms[v]) for v in uniforms if v in divisors}
 
     @abstractmethod
     def sweep(self, sweep: int, segment: Value) -> None:
@@ -100,7 +103,7 @@ class Emitter(ABC):
                         continue
                     with b.loop(first, end) as segment:
                         self.sweep(step // 2, segment)
-        with b.when(self._streams):
+        with b.when(self.streams):
             b.fence()
 
     def evaluate(
@@ -112,7 +115,8 @@ class Emitter(ABC):
             op, dtype, _, args, _ = self.recipe.body[value]
             found = known[value] if value in known else leaf(value)
             if found is None:
-                found = arithmetic.apply(op, dtype, *(known[arg].splat(lanes) for arg in args))
+                operands = (known[arg].splat(lanes) for arg in args)
+                found = arithmetic.apply(op, dtype, *operands, divisor=self._divisors.get(args[-1]))
             known[value] = found.splat(lanes)
         return known
 
@@ -162,7 +166,7 @@ class Emitter(ABC):
                 or dtype.itemsize * lanes < min_bytes
             ):
                 return None
-        return self._streams & (fold(aligned, operator.or_) & CACHE_LINE_BYTES - 1).eq(0) if aligned else None
+        return self.streams & (fold(aligned, operator.or_) & CACHE_LINE_BYTES - 1).eq(0) if aligned else None
 
     def store_elements(
         self,
@@ -179,8 +183,8 @@ class Emitter(ABC):
                 if not is_streamed:
                     self._store(operand, vector, pointer, strides_bytes[operand], count)
                     continue
-                for index, part in enumerate(vector.parts(self.lanes)):
-                    (pointer + index * self.lanes * part.dtype.itemsize).stream(part)
+                for index, part in enumerate(vector.parts(min(vector.lanes, self.b.isa.lanes(vector.dtype)))):
+                    (pointer + index * self.b.isa.vector_bytes).stream(part)
 
     def slot(self, value: int, row: Int) -> Pointer:
         return (

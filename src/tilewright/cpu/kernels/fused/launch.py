@@ -14,13 +14,17 @@ from tilewright.ir.integers import ceil_div, round_up
 
 
 def launch(tiling: Tiling) -> CpuKernel:
-    """Scratch holds a block's arrays (unless they are shared), the input cache's keys, then the buffers."""
+    """Scratch holds a block's arrays (unless shared), its columns' arrays, the cache's keys and buffers."""
     work, recipe = tiling.work, tiling.recipe
-    routine = (Rows if tiling.along_rows else Columns)(recipe, is_nested=len(work.swept) > 1)
+    is_nested, is_grouped = len(work.swept) > 1, tiling.group is not None
+    routine = Rows(recipe, is_nested) if tiling.along_rows else Columns(recipe, is_nested, is_grouped)
     array_bytes = round_up(tiling.block_rows, tiling.lanes) * recipe.itemsize
     arrays = len(recipe.slots) + tiling.segments * recipe.partials_per_segment
     arrays_bytes = round_up(arrays * array_bytes, CACHE_LINE_BYTES)
-    keys_offset = 0 if tiling.is_split else arrays_bytes
+    column_arrays_offset = 0 if tiling.is_split else arrays_bytes
+    column_array_bytes = (tiling.buffer_rows + tiling.lanes) * recipe.itemsize * is_grouped
+    column_arrays_bytes = (len(recipe.slots) + recipe.partials_per_segment) * column_array_bytes
+    keys_offset = column_arrays_offset + round_up(column_arrays_bytes, CACHE_LINE_BYTES)
     buffers_offset = keys_offset + round_up(8 * (len(recipe.cache_sources) + 1), CACHE_LINE_BYTES)
     buffer_elems = (tiling.buffer_rows if recipe.stashed else 1) * tiling.buffer_row_elems
     buffer_bytes = round_up(buffer_elems * recipe.itemsize, CACHE_LINE_BYTES)
@@ -29,14 +33,18 @@ def launch(tiling: Tiling) -> CpuKernel:
         "row_strides": tiling.kept.strides,
         "axis_rows": tiling.kept.extent,
         "block_rows": tiling.block_rows,
-        "row_elems": work.row_elems,
+        "row_elems": tiling.row_elems,
+        "group_elems": tiling.group_elems,
+        "column_strides": (tiling.group or tiling.kept).strides,
+        "column_arrays_offset": column_arrays_offset,
+        "column_array_bytes": column_array_bytes,
         "run_strides": tiling.swept.strides,
         "run_elems": tiling.swept.extent,
         "max_run_elems": tiling.max_run_elems,
         "runs": nest_table(_run_axes(tiling), len(RunField) + len(work.offsets_bytes)),
         "run_count": tiling.runs,
         "segments": tiling.segments,
-        "segment_length": tiling.runs_per_segment if routine.is_nested else tiling.max_run_elems,
+        "segment_length": tiling.runs_per_segment if is_nested else tiling.max_run_elems,
         "is_split": tiling.is_split,
         "array_bytes": array_bytes,
         "keys_offset": keys_offset,
@@ -71,7 +79,7 @@ def launch(tiling: Tiling) -> CpuKernel:
         work.offsets_bytes,
         tiling={
             "rows": work.rows,
-            "row_elems": work.row_elems,
+            "row_elems": tiling.row_elems,
             "lanes": tiling.lanes,
             "block_rows": tiling.block_rows,
             "segments": tiling.segments,

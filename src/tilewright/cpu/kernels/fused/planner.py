@@ -2,54 +2,73 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
-from tilewright.cpu.kernels.fused.columns import TILE_ELEMS
 from tilewright.cpu.kernels.fused.launch import launch
-from tilewright.cpu.kernels.fused.recipe import Access, Recipe
-from tilewright.cpu.kernels.fused.tiling import Tiling, inner_axes
+from tilewright.cpu.kernels.fused.orientation import for_transposing, group_of, recipe_for
+from tilewright.cpu.kernels.fused.recipe import TILE_ELEMS
+from tilewright.cpu.kernels.fused.tiling import Tiling
 from tilewright.cpu.kernels.kernel import CpuKernel
 from tilewright.cpu.machine import Machine
+from tilewright.ir.axes import Axis
 from tilewright.ir.backend import Ineligible, Options, choose_template
 from tilewright.ir.integers import ceil_div
-from tilewright.ir.mapreduce import Level, MapReduce
+from tilewright.ir.mapreduce import MapReduce
 from tilewright.passes.optimisations import optimise
 
 # Starting a loop along a row, or finishing a reduction, in simple vector instructions.
 _LOOP_COST = 12
+_GROUP_COST = 4  # adding one column's total to its group's
 _MIN_CACHE_REUSE = 4
+
+
+class _Approach(NamedTuple):
+    """A way to lay vectors over the work. `group` is for grouped rows: see `columns`."""
+
+    work: MapReduce
+    along_rows: bool
+    group: Axis | None = None
+
+    def tiling(self, machine: Machine) -> Tiling:
+        work = replace(self.work, swept=self.work.swept[:-1]) if self.group else self.work
+        return Tiling(
+            work, recipe_for(work, self.along_rows, self.group), machine, self.along_rows, self.group
+        )
 
 
 def plan_map_reduce(work: MapReduce, machine: Machine, options: Options) -> CpuKernel:
     """The template, and so the order of every sum, never depends on the number of threads."""
-    costs = {name: _cost_per_element(work, machine, name == "rows") for name in ("rows", "columns")}
+
+    def cost(approach: _Approach) -> float:
+        return _cost_per_element(approach.tiling(machine))
+
+    across = [_Approach(for_transposing(work), along_rows=False)]
+    if group := group_of(work):
+        across.append(_Approach(work, along_rows=False, group=group))
+    approaches = {
+        "rows": _Approach(work, along_rows=True),
+        "columns": min(across, key=cost) if group else across[0],
+    }
+    costs = {name: cost(approach) for name, approach in approaches.items()}
     ranked = sorted(costs, key=costs.__getitem__)
-    planners = {name: partial(_plan, work, machine, options, name == "rows") for name in ranked}
+    planners = {name: partial(_plan, approaches[name], machine, options) for name in ranked}
     template, kernel, declined = choose_template(planners, options.template)
     if options.template is None:
         declined[ranked[1]] = f"about {costs[ranked[1]] / costs[template]:.1f} times the instructions"
     return replace(kernel, template=template, declined=declined)
 
 
-def _recipe(work: MapReduce, along_rows: bool) -> Recipe:
-    kept, swept = inner_axes(work)
-    accesses = []
-    for operand, (_, dtype, level, _, _) in enumerate(Recipe(work.body, work.stores, ()).operands):
-        axis = swept if along_rows and level is Level.ELEMENT else kept
-        stride = axis.strides[operand] if axis.extent > 1 else dtype.itemsize
-        accesses.append({dtype.itemsize: Access.DENSE, 0: Access.SAME}.get(stride, Access.STRIDED))
-    return Recipe(work.body, work.stores, tuple(accesses))
-
-
-def _cost_per_element(work: MapReduce, machine: Machine, along_rows: bool) -> float:
-    recipe = _recipe(work, along_rows).with_stash()
-    lanes, (kept, swept) = recipe.lanes(machine.isa), inner_axes(work)
+def _cost_per_element(tiling: Tiling) -> float:
+    recipe, lanes, run_elems = tiling.recipe.with_stash(), tiling.lanes, tiling.swept.extent
     per_vector = sum(map(recipe.sweep_cost, range(recipe.depth + 1)))
     per_loop = _LOOP_COST * (2 * recipe.depth + 1)
-    if along_rows:
-        return (ceil_div(swept.extent, lanes) * per_vector + per_loop) / swept.extent
-    return (
-        (per_vector + per_loop / min(swept.extent, TILE_ELEMS)) * ceil_div(kept.extent, lanes) / kept.extent
-    )
+    if tiling.along_rows:
+        return (ceil_div(run_elems, lanes) * per_vector + per_loop) / run_elems
+    columns = tiling.kept.extent * tiling.group_elems
+    per_column = _GROUP_COST * recipe.depth / tiling.work.row_elems if tiling.group else 0
+    return (per_vector + per_loop / min(run_elems, TILE_ELEMS)) * ceil_div(
+        columns, lanes
+    ) / columns + per_column
 
 
 @dataclass(frozen=True)
@@ -73,10 +92,11 @@ class _Limits:
             raise Ineligible(f"{size_bytes} B would crowd the rows out of L2")
 
 
-def _plan(work: MapReduce, machine: Machine, options: Options, along_rows: bool) -> CpuKernel:
-    optimised = optimise(work, _Limits(machine, along_rows), options.disable)
-    recipe = replace(_recipe(optimised.work, along_rows), cached=optimised.cached, chains=optimised.chains)
-    tiling = Tiling(optimised.work, recipe.with_stash(), machine, along_rows)
+def _plan(approach: _Approach, machine: Machine, options: Options) -> CpuKernel:
+    optimised = optimise(approach.work, _Limits(machine, approach.along_rows), options.disable)
+    tiling = approach._replace(work=optimised.work).tiling(machine)
+    recipe = replace(tiling.recipe, cached=optimised.cached, chains=optimised.chains)
+    tiling = replace(tiling, recipe=recipe.with_stash())
     if not tiling.can_stash:
         tiling = replace(tiling, recipe=recipe)
     return replace(launch(tiling), notes=(_describe(tiling), *optimised.notes), dumps=optimised.dumps)
@@ -89,6 +109,10 @@ def _describe(tiling: Tiling) -> str:
     if recipe.stashed:
         stashed = ", ".join(f"%{value} ({recipe.body[value].op})" for value in recipe.stashed)
         facts.append(f"{stashed} computed once and stashed")
+    if recipe.transposed:
+        facts.append(f"operands {recipe.transposed} transposed in registers")
+    if tiling.group:
+        facts.append(f"a lane for each of a row's {tiling.group_elems} adjacent elements")
     if tiling.is_split:
         facts.append("too few rows for the threads, so they share each row")
     return "; ".join(facts)

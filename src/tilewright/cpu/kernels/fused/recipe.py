@@ -11,13 +11,15 @@ from functools import cached_property
 
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.fused.arithmetic import cost
+from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.mapreduce import Body, Instruction, Level, ancestry, sweeps_before
 from tilewright.ir.ops import REDUCTIONS, Op
 
 # A value that costs more than this to compute again is stashed by the first sweep that has it.
 _MAX_REPEATED_COST = 8
-# A load or a store for each lane, in simple vector instructions.
-STRIDED_COST = 24
+# How far a vector goes along the rows before its totals return to memory, in the `columns` template. Each
+# step is a stream of its own to the hardware prefetcher, which follows only a dozen or so.
+TILE_ELEMS = 8
 
 
 class Access(StrEnum):
@@ -26,6 +28,11 @@ class Access(StrEnum):
     DENSE = auto()
     SAME = auto()
     STRIDED = auto()
+    TRANSPOSED = auto()  # strided, but dense from one vector to the next, so a tile is transposed at once
+
+
+# Of a vector's load or store, in simple vector instructions. A strided one is a move for each lane.
+_ACCESS_COSTS = {Access.STRIDED: 24, Access.TRANSPOSED: 7}
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,16 @@ class Recipe:
 
     def lanes(self, isa: Isa) -> int:
         return isa.vector_bytes // self.itemsize
+
+    @cached_property
+    def transposed(self) -> list[int]:
+        return [operand for operand, access in enumerate(self.accesses) if access is Access.TRANSPOSED]
+
+    @cached_property
+    def tile_elems(self) -> int:
+        """A transposed tile has whole cache lines on its far side: two, or one of single bytes."""
+        itemsizes = (max(2, self.operands[operand].dtype.itemsize) for operand in self.transposed)
+        return max((2 * CACHE_LINE_BYTES // itemsize for itemsize in itemsizes), default=TILE_ELEMS)
 
     @cached_property
     def _depths(self) -> list[int]:
@@ -96,8 +113,8 @@ class Recipe:
         return result
 
     def cost_of(self, value: int) -> int:
-        op, _, _, _, slot = self.body[value]
-        return STRIDED_COST if op is Op.LOAD and self.accesses[slot] is Access.STRIDED else cost(op)
+        op, dtype, _, _, slot = self.body[value]
+        return _ACCESS_COSTS.get(self.accesses[slot], 1) if op is Op.LOAD else cost(op, dtype)
 
     def sweep_cost(self, sweep: int) -> int:
         """Per vector."""
@@ -106,7 +123,7 @@ class Recipe:
         if sweep < self.depth:
             return total + sum(map(self.cost_of, self.reductions(sweep)))
         accesses = (self.accesses[operand] for operand in self.stores_at(Level.ELEMENT))
-        return total + sum(STRIDED_COST if access is Access.STRIDED else 2 for access in accesses)
+        return total + sum(_ACCESS_COSTS.get(access, 2) for access in accesses)
 
     def unroll(self, sweep: int) -> int:
         """How many registers wide a sweep's vectors are.

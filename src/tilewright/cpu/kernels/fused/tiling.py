@@ -1,10 +1,10 @@
 """Cutting a fused kernel's rows into blocks, segments and work items."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.cpu.kernels.fused.columns import TILE_ELEMS
-from tilewright.cpu.kernels.fused.recipe import Recipe
+from tilewright.cpu.kernels.fused.recipe import TILE_ELEMS, Recipe
 from tilewright.cpu.machine import Machine
 from tilewright.ir.axes import Axis
 from tilewright.ir.integers import ceil_div, round_down, round_up
@@ -32,12 +32,16 @@ def inner_axes(work: MapReduce) -> tuple[Axis, Axis]:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A work item is a block of rows and some of its segments. Only segments decide a sum's order."""
+    """A work item is a block of rows and some of its segments. Only segments decide a sum's order.
+
+    If rows are grouped (see `columns`), `group` is the innermost swept axis, and `work` is without it.
+    """
 
     work: MapReduce
     recipe: Recipe
     machine: Machine
     along_rows: bool
+    group: Axis | None = None
 
     @cached_property
     def lanes(self) -> int:
@@ -50,6 +54,14 @@ class Tiling:
     @cached_property
     def swept(self) -> Axis:
         return inner_axes(self.work)[1]
+
+    @property
+    def group_elems(self) -> int:
+        return self.group.extent if self.group else 1
+
+    @property
+    def row_elems(self) -> int:
+        return self.work.row_elems * self.group_elems
 
     # Segments
 
@@ -92,7 +104,7 @@ class Tiling:
             value for values, buffered in self.recipe.sweeps for value in values if value not in buffered
         }
         held = [value for value in computed if body[value].op is Op.LOAD or value in stashed]
-        return self.work.row_elems * max(1, sum(body[value].dtype.itemsize for value in held))
+        return self.row_elems * max(1, sum(body[value].dtype.itemsize for value in held))
 
     @cached_property
     def block_rows(self) -> int:
@@ -100,14 +112,15 @@ class Tiling:
         caches, extent = self.machine.caches, self.kept.extent
         if self.along_rows:
             return max(1, min(extent, self.lanes, caches.l1_bytes // 2 // self.row_bytes))
-        most = round_down(caches.l2_bytes // 2 // self.row_bytes, self.lanes)
+        group_elems = self.group_elems
+        most = round_down(caches.l2_bytes // 2 * group_elems // self.row_bytes, self.lanes)
         if most < _MIN_BLOCK_COLUMNS or not self.recipe.depth:
             most = _MAX_BLOCK_COLUMNS
         else:
-            most = max(
-                _MIN_BLOCK_COLUMNS, min(most, _MAX_BLOCK_COLUMNS, self.work.rows // self.machine.threads)
-            )
-        return min(extent, round_up(ceil_div(extent, ceil_div(extent, most)), self.lanes))
+            share = self.work.rows * group_elems // self.machine.threads
+            most = max(_MIN_BLOCK_COLUMNS, min(most, _MAX_BLOCK_COLUMNS, share))
+        rows = ceil_div(extent, ceil_div(extent * group_elems, most))
+        return min(extent, round_up(rows, self.lanes // math.gcd(self.lanes, group_elems)))
 
     @cached_property
     def blocks(self) -> int:
@@ -119,8 +132,10 @@ class Tiling:
 
     @cached_property
     def buffer_rows(self) -> int:
-        """A block's rows, padded to whole vectors if vectors run across them."""
-        return self.block_rows if self.along_rows else round_up(self.block_rows, self.lanes)
+        """A block's rows, or its columns, padded to whole vectors, if vectors run across them."""
+        return (
+            self.block_rows if self.along_rows else round_up(self.block_rows * self.group_elems, self.lanes)
+        )
 
     @cached_property
     def buffer_run_elems(self) -> int:
@@ -168,16 +183,13 @@ class Tiling:
     @cached_property
     def stored_bytes(self) -> int:
         stored = self.recipe.stores_at(Level.ELEMENT).values()
-        return (
-            self.work.rows
-            * self.work.row_elems
-            * sum(self.work.body[value].dtype.itemsize for value in stored)
-        )
+        return self.work.rows * self.row_elems * sum(self.work.body[value].dtype.itemsize for value in stored)
 
     @property
     def streams(self) -> bool:
         """A result that would not stay in cache beside its inputs goes around it, and is not read first."""
-        return self.stored_bytes >= self.machine.caches.l3_bytes // 2
+        # Prefetchers do not follow a transposition's scattered stores, so there it pays much sooner.
+        return self.stored_bytes >= self.machine.caches.l3_bytes // (8 if self.recipe.transposed else 2)
 
     @property
     def prefetches_stores(self) -> bool:

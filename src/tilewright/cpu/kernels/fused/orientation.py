@@ -1,0 +1,84 @@
+"""Which axes a kernel's vectors can run along, given how its operands lie in memory."""
+
+from dataclasses import replace
+
+from tilewright.cpu.kernels.fused.recipe import Access, Recipe
+from tilewright.cpu.kernels.fused.tiling import inner_axes
+from tilewright.ir.axes import Axis, merge_axes
+from tilewright.ir.mapreduce import Instruction, Level, MapReduce
+from tilewright.ir.ops import Op
+
+# Shorter sides leave a transposed tile so empty that moving each lane by itself is as quick.
+_MIN_TRANSPOSED_ELEMS = 6
+# Longer groups fill vectors by themselves, and adding up their columns one by one would lose accuracy.
+_MAX_GROUP_ELEMS = 64
+
+
+def _bare(work: MapReduce) -> Recipe:
+    return Recipe(work.body, work.stores, ())
+
+
+def _per_element(work: MapReduce) -> dict[int, int]:
+    """The itemsize of each operand that is moved once per element."""
+    return {i: x.dtype.itemsize for i, x in enumerate(_bare(work).operands) if x.level is Level.ELEMENT}
+
+
+def recipe_for(work: MapReduce, along_rows: bool, group: Axis | None = None) -> Recipe:
+    kept, swept = inner_axes(work)
+    itemsizes = _per_element(work)
+    accesses = []
+    for operand, (_, dtype, level, _, _) in enumerate(_bare(work).operands):
+        axis = kept if level is not Level.ELEMENT else swept if along_rows else group or kept
+        stride = axis.strides[operand] if axis.extent > 1 else dtype.itemsize
+        accesses.append({dtype.itemsize: Access.DENSE, 0: Access.SAME}.get(stride, Access.STRIDED))
+    is_torn = not along_rows and any(accesses[operand] is Access.DENSE for operand in itemsizes)
+    if is_torn and swept.extent >= _MIN_TRANSPOSED_ELEMS:
+        for operand, itemsize in itemsizes.items():
+            if accesses[operand] is Access.STRIDED and swept.strides[operand] == itemsize:
+                accesses[operand] = Access.TRANSPOSED
+    return Recipe(work.body, work.stores, tuple(accesses))
+
+
+def group_of(work: MapReduce) -> Axis | None:
+    """The innermost of several swept axes, if every operand goes straight on from its end to the next row."""
+    kept, group = inner_axes(work)
+    if len(work.swept) < 2 or group.extent > _MAX_GROUP_ELEMS:
+        return None
+    adjoin = all(kept.strides[x] == group.extent * group.strides[x] for x in _per_element(work))
+    return group if adjoin else None
+
+
+def for_transposing(work: MapReduce) -> MapReduce:
+    """Elementwise work with its rows along the first result, and side by side where an input is dense.
+
+    Memory is then read in long streams and written in whole lines. Other work is returned as it is.
+    """
+    recipe, itemsizes = _bare(work), _per_element(work)
+    if recipe.depth or recipe.stores_at(Level.ROW):
+        return work
+    axes = [*work.kept, *work.swept]
+    long_axes = [axis for axis in axes if axis.extent >= _MIN_TRANSPOSED_ELEMS]
+    along = next((axis for axis in long_axes if axis.strides[0] == itemsizes[0]), None)
+    if along is None:
+        return work
+    torn = [operand for operand, itemsize in itemsizes.items() if abs(along.strides[operand]) > itemsize]
+    across = next((axis for x in torn for axis in long_axes if axis.strides[x] == itemsizes[x]), None)
+    if across is None:
+        return work
+    outer = merge_axes(axis for axis in axes if axis is not along and axis is not across)
+    turned = replace(work, kept=(*outer, across), swept=(along,))
+    return turned if along is work.swept[-1] and len(work.swept) == 1 else _without_row_values(turned)
+
+
+def _without_row_values(work: MapReduce) -> MapReduce:
+    """The same with every row's value computed for each element, which is right whatever the rows are."""
+    body: list[Instruction] = []
+    renamed: list[int] = []
+    for x in work.body:
+        args = tuple(renamed[arg] for arg in x.args)
+        if x.op is Op.BROADCAST and work.body[x.args[0]].level is Level.ROW:
+            renamed.append(args[0])
+            continue
+        renamed.append(len(body))
+        body.append(x._replace(args=args, level=Level.ELEMENT if x.level is Level.ROW else x.level))
+    return replace(work, body=tuple(body), stores=tuple(renamed[value] for value in work.stores))
