@@ -212,13 +212,21 @@ def test_a_broken_rule_is_named(target, dtype, emit, message):
 @pytest.mark.parametrize(
     ("target", "lines"),
     [
-        ("ascend950", ["LoadData2DParamsV2{0, 0, 2, 3, 3, 2, false, 0}", "DataCopyParams{1, 4, 0, 0}"]),
+        (
+            "ascend950",
+            [
+                "LoadData2DParamsV2{0, 0, 2, 3, 3, 2, false, 0}",
+                "DataCopyParams{1, 4, 0, 0}",
+                "FixpipeParamsArch3510<CO2Layout::ROW_MAJOR> callParams;",
+            ],
+        ),
         (
             "ascend910b",
             [
                 "callParams.l1W = 48;",
                 "LoadData2DParams{0, 9, 1, 0, 0, false, 0}",
                 "DataCopyParams{1, 2, 0, 0}",
+                "FixpipeParamsV220{40, 30, 32, 40, false, QuantMode_t::F322F16, 0, 1, 0, 0, 0});",
             ],
         ),
     ],
@@ -234,7 +242,6 @@ def test_spelling_follows_the_order_of_the_vendors_constructors(target, lines):
         *lines,
         "DataCopy(l1, a, Nd2NzParams{1, 30, 36, 0, 36, 48, 1, 0});",
         "Mmad(sums, l0, l0_2, table, MmadParams{30, 40, 36, 0, false, false});",
-        "Fixpipe<half, float, CFG_ROW_MAJOR>(out, sums, "
-        "FixpipeParamsV220{40, 30, 32, 40, false, QuantMode_t::F322F16, 0, 1, 0, 0, 0});",
+        "Fixpipe<half, float, CFG_ROW_MAJOR>(out, sums, ",
     ):
         assert line in str(kernel.k.build())

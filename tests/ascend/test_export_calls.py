@@ -77,7 +77,7 @@ def test_arithmetic(target, tmp_path):
         a, _, c, _ = cases.new()
         asc.add(c, a, c, asc.Repeats(64, 4, (0, 8, 0)))
         for position, kind in enumerate(["sum", "max", "min"]):
-            asc.reduce_repeat(c[100 + 5 * position], a, kind, 37, 4, 5)
+            asc.reduce_repeat(c[100 + 6 * position], a, kind, 37, 4, 5)
     cases.agree(tmp_path)
 
 

@@ -91,7 +91,8 @@ void DataCopy(const Local& dst, const Local& src, const DataCopyParams& p)
 void LoadData(const Local& dst, const Local& src, const LoadData2DParams& p)
 {
     CheckLoad(dst, src);
-    REQUIRE((!p.ifTranspose || dst.type.bytes == 2) && (!Is950() || p.dstGap == 0) && p.addrMode == 0);
+    REQUIRE((!p.ifTranspose || dst.type.bytes == 2) && p.addrMode == 0);
+    REQUIRE(!Is950() || (p.dstGap == 0 && p.srcStride <= INT16_MAX));
     Issue(PIPE_MTE1, [=] {
         const int64_t c0 = C0(dst);
         for (int64_t i = 0; i < p.repeatTimes; ++i) {
@@ -125,6 +126,7 @@ void LoadData(const Local& dst, const Local& src, const ImageToColumn& p)
 {
     CheckLoad(dst, src);
     REQUIRE(!Is950() && p.l1W <= 32767 && p.channelSize % C0(dst) == 0 && p.kStartPt % C0(dst) == 0);
+    REQUIRE(p.mStartPt % 16 == 0 && p.mExtension % 16 == 0);
     REQUIRE(p.mStartPt + p.mExtension <= p.l1H * p.l1W && p.kStartPt + p.kExtension <= p.channelSize);
     Issue(PIPE_MTE1, [=] {
         const int64_t c0 = C0(dst);
@@ -146,22 +148,33 @@ void Mmad(const Local& c, const Local& a, const Local& b, const MmadParams& p)
 void Mmad(const Local& c, const Local& a, const Local& b, const Local& bias, const MmadParams& p)
 {
     CheckMmad(c, a, b, p);
-    REQUIRE(IsAt(bias, TPosition::C2, 64));
+    REQUIRE(IsAt(bias, TPosition::C2, 128));
     Issue(PIPE_M, [=] { Multiply(c, a, b, &bias, p); });
 }
 
+// Both chips take this struct, check it by A2's limits, and pass its fields on unscaled.
 void FixpipeToRows(const Global& dst, const Local& src, const FixpipeParamsV220& p)
 {
+    REQUIRE(p.mSize <= 8192 && !p.reluEn && p.unitFlag == 0);
+    REQUIRE(p.ndNum <= 1 || (1 <= p.srcNdStride && p.srcNdStride <= 512));
+    const FixpipeRows rows{
+        p.nSize, p.mSize, p.srcStride, p.dstStride, p.quantPre, {p.ndNum, p.srcNdStride, p.dstNdStride}};
+    FixpipeToRows(dst, src, rows);
+}
+
+void FixpipeToRows(const Global& dst, const Local& src, const FixpipeRows& p)
+{
     const int fraction_bits[] = {23, 10, 7};  // by QuantMode_t
-    REQUIRE(IsAt(src, TPosition::CO1, 64) && dst.type.fraction_bits == fraction_bits[p.quantPre] &&
-            !p.reluEn);
-    REQUIRE(p.nSize <= 4095 && p.mSize <= 8192 && p.dstStride > 0 && p.unitFlag == 0);
-    REQUIRE(p.ndNum <= 1 || (1 <= p.srcNdStride && p.srcNdStride <= 512 && p.dstNdStride >= 1));
+    const auto matrices = p.params;
+    REQUIRE(IsAt(src, TPosition::CO1, 64) && dst.type.fraction_bits == fraction_bits[p.quantPre]);
+    REQUIRE(p.nSize <= 4095 && p.dstStride > 0 && (matrices.ndNum <= 1 || matrices.dstNdStride >= 1));
+    REQUIRE(!Is950() || (p.nSize && p.mSize && matrices.ndNum));
+    const int64_t src_pitch = matrices.srcNdStride * (Is950() ? 64 : 1024) / 4;
     Issue(PIPE_FIX, [=] {
-        for (int64_t i = 0; i < p.ndNum; ++i) {
+        for (int64_t i = 0; i < matrices.ndNum; ++i) {
             ForEach(p.mSize, p.nSize, [&](int64_t m, int64_t n) {
-                const double value = src.Get(i * p.srcNdStride * 256 + Nz(m, n, 16, p.srcStride));
-                dst.Set(i * p.dstNdStride + m * p.dstStride + n, value);
+                const double value = src.Get(i * src_pitch + Nz(m, n, 16, p.srcStride));
+                dst.Set(i * matrices.dstNdStride + m * p.dstStride + n, value);
             });
         }
     });

@@ -1,5 +1,6 @@
 // What the model's own files share.
 #pragma once
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -18,6 +19,7 @@ bool Is950();
 void ResetMemory();
 bool IsInUb(const void* address, int64_t size);
 bool HasDirtyScalars();
+bool IsCubeCore();
 
 inline int64_t RoundUp(int64_t value, int64_t multiple)
 {
@@ -38,8 +40,14 @@ double Round(double value, AscendC::RoundMode mode);
 float Identity(AscendC::ReduceType type);
 float ReduceTree(std::vector<float> lanes, AscendC::ReduceType type);  // adjacent pairs first
 
-// Unlike C's, these give NaN if either operand is.
-inline double Max(double a, double b) { return std::isnan(a) || a > b ? a : b; }
-inline double Min(double a, double b) { return std::isnan(a) || a < b ? a : b; }
+// Unlike C's, these give NaN if either operand is, and take -0 to be less than +0.
+inline double Max(double a, double b) { return std::isnan(a) || a > b || (a == b && std::signbit(b)) ? a : b; }
+inline double Min(double a, double b) { return -Max(-a, -b); }
+
+// The 950's Div, Sqrt, Exp and Ln take a subnormal operand or result for zero.
+inline double Flushed(double value, double least = FLT_MIN)
+{
+    return std::fabs(value) < least ? std::copysign(0.0, value) : value;
+}
 
 }  // namespace model

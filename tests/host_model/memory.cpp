@@ -129,6 +129,8 @@ bool IsInUb(const void* address, int64_t size)
     return address >= memories[0] && address <= memories[0] + 248 * KIB - size;
 }
 
+bool IsCubeCore() { return is_poisoned[int(TPosition::A1)] || is_poisoned[int(TPosition::CO1)]; }
+
 bool HasDirtyScalars() { return !dirty_bytes.empty(); }
 
 }  // namespace model

@@ -48,6 +48,7 @@ void Await(const Signal& signal, int64_t count, pipe_t raiser)
 Signal& Flag(int event, int32_t id)
 {
     REQUIRE(0 <= id && id < 6);
+    REQUIRE(Is950() || !IsCubeCore() || (event / 8 != PIPE_S && event % 8 != PIPE_S));
     return core.flags[event][id];
 }
 

@@ -1,4 +1,6 @@
-#include <cfloat>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "internal.h"
 
@@ -12,10 +14,53 @@ Place View(const Register& value, Type type)
     return {TPosition::VECCALC, type, const_cast<uint8_t*>(value.bytes), 0, 0, 256};
 }
 
-double Lane(const Register& value, int lane) { return View(value, type_of<float>).Get(lane); }
+// The chip may reorder a VF's loads and stores, unless a register passes from one to the other. This model
+// runs them in order, and fails if another order could have given another result.
+struct Order {
+    // Numbers an instruction that has read the registers in `operands`.
+    int Write()
+    {
+        sources.push_back(std::exchange(operands, {}));
+        return int(sources.size());
+    }
+    bool Follows(int instruction, int load) const
+    {
+        std::set<int> open{instruction};
+        while (!open.empty() && *open.rbegin() > load) {
+            const std::set<int>& earlier = sources[open.extract(*open.rbegin()).value() - 1];
+            open.insert(earlier.begin(), earlier.end());
+        }
+        return open.count(load);
+    }
 
-// Div and Sqrt take a subnormal for zero.
-double Flushed(double value) { return std::fabs(value) < FLT_MIN ? std::copysign(0.0, value) : value; }
+    std::set<int> operands;
+    std::vector<std::set<int>> sources;
+    std::multimap<const uint8_t*, std::pair<const uint8_t*, int>> loads;  // start: end, instruction
+    std::map<const uint8_t*, const uint8_t*> stores;                      // start: end
+} order;
+
+double Lane(const Register& value, int lane, Type type = type_of<float>)
+{
+    order.operands.insert(value.origin);
+    return View(value, type).Get(lane);
+}
+
+void RequireUnstored(const uint8_t* start, const uint8_t* end)
+{
+    const auto after = order.stores.lower_bound(end);
+    const bool overtakes_a_store = after != order.stores.begin() && std::prev(after)->second > start;
+    REQUIRE(!overtakes_a_store);
+}
+
+void RecordStore(const uint8_t* start, const uint8_t* end, int origin)
+{
+    RequireUnstored(start, end);
+    order.stores[start] = end;
+    for (auto load = order.loads.upper_bound(start - 256); load != order.loads.lower_bound(end); ++load) {
+        const bool overtakes_a_load = load->second.first > start && !order.Follows(origin, load->second.second);
+        REQUIRE(!overtakes_a_load);
+    }
+}
 
 // An element follows the mask bit of its lowest byte.
 template <typename T, typename Function>
@@ -29,11 +74,18 @@ void Map(RegTensor<T>& dst, const MaskReg& mask, Function function,
         }
     }
     dst = result;
+    dst.origin = order.Write();
 }
 
-uint32_t Word(const Register& value, int lane) { return uint32_t(View(value, type_of<uint32_t>).Get(lane)); }
+uint32_t Word(const Register& value, int lane) { return uint32_t(Lane(value, lane, type_of<uint32_t>)); }
 
 }  // namespace
+
+void Fence()
+{
+    order.loads.clear();
+    order.stores.clear();
+}
 
 MaskReg FirstBytes(int64_t count)
 {
@@ -46,8 +98,11 @@ void Load(Register& dst, const void* src, LoadDist dist)
 {
     const int size = dist == LoadDist::DIST_NORM ? 256 : dist == LoadDist::DIST_UNPACK_B16 ? 128 : 4;
     REQUIRE(IsInUb(src, size) && uintptr_t(src) % (size == 4 ? 4 : 32) == 0);
+    const uint8_t* bytes = static_cast<const uint8_t*>(src);
+    RequireUnstored(bytes, bytes + size);
+    dst.origin = order.Write();
+    order.loads.insert({bytes, {bytes + size, dst.origin}});
     for (int i = 0; i < 256; ++i) {
-        const uint8_t* bytes = static_cast<const uint8_t*>(src);
         dst.bytes[i] = size != 128 ? bytes[i % size] : i % 4 < 2 ? bytes[i / 4 * 2 + i % 4] : 0;
     }
 }
@@ -55,6 +110,7 @@ void Load(Register& dst, const void* src, LoadDist dist)
 void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, int element_bytes)
 {
     REQUIRE(uintptr_t(dst) % (dist == StoreDist::DIST_FIRST_ELEMENT_B32 ? 4 : 32) == 0);
+    uint8_t* end = nullptr;
     for (int i = 0; i < 256; ++i) {
         const bool is_packed = dist == StoreDist::DIST_PACK_B32;
         const bool is_stored = dist == StoreDist::DIST_FIRST_ELEMENT_B32 ? i < 4
@@ -64,7 +120,11 @@ void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, 
             uint8_t* to = static_cast<uint8_t*>(dst) + (is_packed ? i / 4 * 2 + i % 4 : i);
             REQUIRE(IsInUb(to, 1));
             *to = src.bytes[i];
+            end = to + 1;
         }
+    }
+    if (end) {
+        RecordStore(static_cast<uint8_t*>(dst), end, src.origin);
     }
 }
 
@@ -77,9 +137,10 @@ void Cast(Register& dst, Type to, const Register& src, Type from, const MaskReg&
     for (int i = 0; i < LANES; ++i) {
         const int source = from.bytes == 2 ? 2 * i + half : i;
         if (mask.bits[source * from.bytes]) {
-            View(dst, to).Set(to.bytes == 2 ? 2 * i + half : i, View(src, from).Get(source));
+            View(dst, to).Set(to.bytes == 2 ? 2 * i + half : i, Lane(src, source, from));
         }
     }
+    dst.origin = order.Write();
 }
 
 void Truncate(Floats& dst, const Floats& src, const MaskReg& mask, RoundMode mode)
@@ -107,6 +168,7 @@ void Compare(MaskReg& dst, const Floats& a, const Floats& b, const MaskReg& mask
         result.bits[4 * i] = mask.bits[4 * i] && holds[int(mode)];
     }
     dst = result;
+    dst.origin = order.Write();
 }
 
 void Div(Floats& dst, const Floats& a, const Floats& b, const MaskReg& mask)
@@ -132,7 +194,7 @@ MODEL_REG_BINARY(DEFINE)
 
 namespace AscendC::Reg {
 
-using model::reg::Flushed, model::reg::Lane, model::reg::Map, model::reg::Word;
+using model::Flushed, model::reg::Lane, model::reg::Map, model::reg::order, model::reg::Word;
 
 void Duplicate(Floats& dst, Floats& src, MaskReg& mask)
 {
@@ -144,6 +206,8 @@ void Select(Floats& dst, Floats& if_set, Floats& if_clear, MaskReg& condition)
     for (int i = 0; i < 256; ++i) {
         dst.bytes[i] = (condition.bits[i / 4 * 4] ? if_set : if_clear).bytes[i];
     }
+    order.operands = {if_set.origin, if_clear.origin, condition.origin};
+    dst.origin = order.Write();
 }
 
 void And(Words& dst, Words& a, Words& b, MaskReg& mask)

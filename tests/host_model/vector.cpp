@@ -15,8 +15,8 @@ bool InUb(const Place& place) { return IsAt(place, TPosition::VECCALC, 32); }
 void CheckRows(const Place& ub, const DataCopyExtParams& p, int64_t gm_gap, int64_t ub_gap, PaddingMode mode)
 {
     REQUIRE(InUb(ub) && p.blockCount <= 4095 && p.blockLen < 1 << 21 && p.blockLen % ub.type.bytes == 0);
-    REQUIRE(gm_gap < int64_t{1} << (Is950() ? 40 : 32) && 0 <= ub_gap &&
-            ub_gap < int64_t{1} << (Is950() ? 16 : 32));
+    REQUIRE(gm_gap <= (Is950() ? int64_t{1} << 39 : UINT32_MAX));
+    REQUIRE(0 <= ub_gap && ub_gap <= (Is950() ? UINT16_MAX : UINT32_MAX));
     REQUIRE(Is950() || mode == PaddingMode::Normal);
 }
 
@@ -49,14 +49,23 @@ struct Operand {
     std::optional<double> scalar;
 };
 
+struct Flush {
+    double operator()(double value) const { return Is950() ? Flushed(value, least) : value; }
+    double least;
+};
+
 // Without `repeats`, `lanes` is a plain count.
-void Apply(double (*meaning)(double, double), const Operand& dst, const Operand& a, const Operand& b,
-           int64_t lanes, std::optional<int64_t> repeats = {})
+void Apply(double (*meaning)(double, double, Flush), const Operand& dst, const Operand& a,
+           const Operand& b, int64_t lanes, std::optional<int64_t> repeats = {})
 {
     REQUIRE(!repeats || lanes * dst.tensor.type.bytes <= 256);
+    const Type type = dst.tensor.type;
+    const bool accumulates = repeats.value_or(1) > 1 && dst.repeat_stride == 0;
+    REQUIRE(!accumulates || type.fraction_bits || type.bytes == 4);
+    const Flush flush{type.bytes == 2 ? std::ldexp(1, -14) : FLT_MIN};
     const auto compute = [=](int64_t i) {
         const int64_t repeat = i / lanes, lane = i % lanes;
-        dst.tensor.Set(dst.Index(repeat, lane), meaning(a.Get(repeat, lane), b.Get(repeat, lane)));
+        dst.tensor.Set(dst.Index(repeat, lane), meaning(a.Get(repeat, lane), b.Get(repeat, lane), flush));
     };
     Map(dst.tensor, repeats.value_or(1) * lanes, compute, a.tensor, b.tensor);
 }
@@ -114,7 +123,7 @@ void Fill(const Local& dst, Value value, int32_t count)
 double Round(double value, AscendC::RoundMode mode)
 {
     REQUIRE(mode == AscendC::RoundMode::CAST_FLOOR || mode == AscendC::RoundMode::CAST_RINT);
-    return mode == AscendC::RoundMode::CAST_FLOOR ? std::floor(value) : std::nearbyint(value);
+    return value == 0 ? 0 : mode == AscendC::RoundMode::CAST_FLOOR ? std::floor(value) : std::nearbyint(value);
 }
 
 float Identity(ReduceType type)
@@ -136,8 +145,8 @@ float ReduceTree(std::vector<float> lanes, ReduceType type)
 void Reduce(ReduceType type, const Local& dst, const Local& src, int32_t mask, int32_t repeats,
             int32_t dst_repeat_stride, int32_t block_stride, int32_t repeat_stride)
 {
-    REQUIRE(IsAt(dst, TPosition::VECCALC, 4) && src.type.bytes == 4 && 1 <= mask && mask <= 64 &&
-            repeats <= 255);
+    REQUIRE(IsAt(dst, TPosition::VECCALC, type == ReduceType::SUM ? 4 : 8));
+    REQUIRE(src.type.bytes == 4 && 1 <= mask && mask <= 64 && repeats <= 255);
     const auto reduce = [=, rows = Operand{src, block_stride, repeat_stride}](int64_t repeat) {
         std::vector<float> lanes(64, Identity(type));
         for (int lane = 0; lane < mask; ++lane) {
@@ -187,7 +196,12 @@ void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& off
             uint32_t count)
 {
     const int64_t e = dst.type.bytes;
-    REQUIRE(CanMove(dst) && base % e == 0);
+    REQUIRE(CanMove(dst) && e <= 4 && base % e == 0);
+    if (!Is950()) {
+        // The whole repeats are counted in a uint8_t, and the debug check steps through the source by blocks.
+        const int64_t repeats = count * e / 256, source_bytes = src.end - src.address;
+        REQUIRE(repeats <= UINT8_MAX && source_bytes >= (repeats ? 256 + 32 * (repeats - 1) : count * e));
+    }
     const auto pick = [=](int64_t i) {
         const int64_t offset = int64_t(offsets.Get(i));
         REQUIRE(offset % e == 0 && (!Is950() || e > 2 || offset < 65536 * e));
@@ -211,7 +225,18 @@ void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count)
     Map(dst, count, convert, src);
 }
 
-#define MEANING(meaning) [](double a, double b) -> double { return meaning; }
+#define DEFINE(name, type, ...) \
+    void name(const Local& dst, const Local& src, int32_t mask, int32_t repeats, int32_t dst_repeat_stride, \
+              int32_t block_stride, int32_t repeat_stride, ##__VA_ARGS__) \
+    { \
+        Reduce(ReduceType::type, dst, src, mask, repeats, dst_repeat_stride, block_stride, repeat_stride); \
+    }
+DEFINE(WholeReduceSum, SUM)
+DEFINE(WholeReduceMax, MAX, ReduceOrder)
+DEFINE(WholeReduceMin, MIN, ReduceOrder)
+#undef DEFINE
+
+#define MEANING(meaning) [](double a, double b, Flush f) -> double { return meaning; }
 #define UNARY(name, meaning) \
     void name(const Local& dst, const Local& src, int32_t count) \
     { \

@@ -60,11 +60,11 @@ class Memory(enum.StrEnum):
 
     @property
     def alignment_bytes(self) -> int:
-        """Where a buffer may start. L0C has the strictest of three published figures, that of Mmad."""
+        """Where a buffer may start. L0C and BT have Mmad's figures (kernel_operator_mm_check.h)."""
         return _ALIGNMENT_BYTES[self]
 
 
-_ALIGNMENT_BYTES = {"GM": 1, "UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 1024, "BT": 64}
+_ALIGNMENT_BYTES = {"GM": 1, "UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 1024, "BT": 128}
 
 
 class Core(enum.StrEnum):

@@ -1,5 +1,7 @@
 // Tilewright's own host model of the Ascend C calls that it emits. It is test support, and not Huawei's code.
-// It was written from the API reference and shares nothing with the simulator, so each checks the other.
+// It shares nothing with the simulator, so each checks the other. It follows the vendor's implementation where
+// that differs from the API reference, and refuses what CANN's debug checks refuse. It has only calls that every
+// CANN release for the chip has.
 //
 // Calls are declared here and defined once in the .cpp files, so that a kernel compiles in a moment. For
 // that, a tensor carries its element type as a value.

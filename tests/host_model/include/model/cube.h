@@ -58,7 +58,22 @@ struct FixpipeParamsV220 {
     uint8_t unitFlag;
 };
 
+enum class CO2Layout { ROW_MAJOR };
 enum FixpipeConfig { CFG_ROW_MAJOR };
+
+struct FixpipeRows {
+    uint16_t nSize = 0, mSize = 0, srcStride = 0;
+    uint32_t dstStride = 0;
+    QuantMode_t quantPre = NoQuant;
+    struct {
+        uint16_t ndNum = 1, srcNdStride = 0;
+        uint32_t dstNdStride = 0;
+    } params;
+};
+#if __NPU_ARCH__ == 3510
+template <CO2Layout>
+struct FixpipeParamsArch3510 : FixpipeRows {};
+#endif
 
 void DataCopy(const model::Local& dst, const model::Global& src, const Nd2NzParams&);
 void DataCopy(const model::Local& dst, const model::Local& src, const DataCopyParams&);
@@ -69,9 +84,10 @@ void Mmad(const model::Local& c, const model::Local& a, const model::Local& b, c
 void Mmad(const model::Local& c, const model::Local& a, const model::Local& b, const model::Local& bias,
           const MmadParams&);
 void FixpipeToRows(const model::Global& dst, const model::Local& src, const FixpipeParamsV220&);
+void FixpipeToRows(const model::Global& dst, const model::Local& src, const FixpipeRows&);
 
-template <typename T, typename U, FixpipeConfig>
-void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params)
+template <typename T, typename U, FixpipeConfig, typename Params>
+void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const Params& params)
 {
     FixpipeToRows(dst, src, params);
 }

@@ -6,6 +6,13 @@
 #define __simd_vf__
 #define __ubuf__
 
+namespace model::reg {
+
+// Nothing that a VF loads or stores from now on can overtake what it has loaded or stored so far.
+void Fence();
+
+}  // namespace model::reg
+
 namespace AscendC {
 
 enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
@@ -13,7 +20,10 @@ enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
 template <auto function, typename... Arguments>
 void asc_vf_call(Arguments... arguments)
 {
-    model::Issue(PIPE_V, [=] { function(arguments...); });
+    model::Issue(PIPE_V, [=] {
+        model::reg::Fence();
+        function(arguments...);
+    });
 }
 
 namespace Reg {
@@ -39,13 +49,16 @@ struct DivSpecificMode {
     bool precisionMode;
 };
 
+// `origin` numbers the instruction that wrote a register, or is 0 if no load lies behind its value.
 struct MaskReg {
     bool bits[256] = {};
+    int origin = 0;
 };
 
 struct Register {
     Register() { __builtin_memset(bytes, 0xFF, sizeof bytes); }
     uint8_t bytes[256];
+    int origin = 0;
 };
 template <typename T>
 struct RegTensor : Register {};
@@ -73,14 +86,17 @@ void Div(Floats& dst, const Floats& a, const Floats& b, const MaskReg& mask);
 
 // Each operation, as its name and its meaning for doubles a and b, and d from the destination.
 #define MODEL_REG_UNARY(X) \
-    X(Abs, std::fabs(a)) X(Exp, std::exp(a)) X(Ln, std::log(a)) X(Sqrt, std::sqrt(Flushed(a)))
+    X(Abs, std::fabs(a)) \
+    X(Exp, Flushed(std::exp(a))) \
+    X(Ln, std::log(Flushed(a))) \
+    X(Sqrt, std::sqrt(Flushed(a)))
 #define MODEL_REG_BINARY(X) \
     X(Add, a + b) \
     X(Sub, a - b) \
     X(Mul, a * b) \
     X(Max, model::Max(a, b)) \
     X(Min, model::Min(a, b)) \
-    X(ExpSub, std::exp(float(a - b))) \
+    X(ExpSub, Flushed(std::exp(float(a - b)))) \
     X(MulAddDst, a * b + d) \
     X(MulDstAdd, d * a + b)
 
@@ -120,15 +136,16 @@ void StoreAlign(T* dst, RegTensor<T>& src, MaskReg& mask)
     model::reg::Store(dst, src, mask, dist, sizeof(T));
 }
 
-// A VF keeps its own order here.
 template <MemType, MemType>
 void LocalMemBar()
 {
+    model::reg::Fence();
 }
 
 template <typename T>
 void Duplicate(RegTensor<T>& dst, T value)
 {
+    dst.origin = 0;
     for (unsigned i = 0; i < 256; i += sizeof value) {
         __builtin_memcpy(dst.bytes + i, &value, sizeof value);
     }

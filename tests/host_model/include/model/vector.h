@@ -62,8 +62,6 @@ void Load(const Local& dst, const Global& src, AscendC::DataCopyExtParams,
           AscendC::DataCopyPadExtParams<Value>, AscendC::PaddingMode);
 void Store(const Global& dst, const Local& src, AscendC::DataCopyExtParams, AscendC::PaddingMode);
 void Fill(const Local& dst, Value value, int32_t count);
-void Reduce(AscendC::ReduceType, const Local& dst, const Local& src, int32_t mask, int32_t repeats,
-            int32_t dst_repeat_stride, int32_t block_stride, int32_t repeat_stride);
 
 }  // namespace model
 
@@ -97,13 +95,14 @@ void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& off
             uint32_t count);
 void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count);
 
-// Each operation, as its name and its meaning for doubles a and b.
-#define MODEL_UNARY(X) X(Abs, std::fabs(a)) X(Exp, std::exp(a)) X(Ln, std::log(a)) X(Sqrt, std::sqrt(a))
+// Each operation, as its name and its meaning for doubles a and b. `f` flushes subnormals, if the chip does.
+#define MODEL_UNARY(X) \
+    X(Abs, std::fabs(a)) X(Exp, f(std::exp(a))) X(Ln, std::log(f(a))) X(Sqrt, std::sqrt(f(a)))
 #define MODEL_BINARY(X) \
     X(Add, a + b) \
     X(Sub, a - b) \
     X(Mul, a * b) \
-    X(Div, a / b) \
+    X(Div, f(f(a) / f(b))) \
     X(Max, model::Max(a, b)) \
     X(Min, model::Min(a, b)) \
     X(And, int64_t(a) & int64_t(b)) \
@@ -142,11 +141,12 @@ void Div(const Local& dst, const Local& src0, const Local& src1, uint64_t mask, 
     Div(dst, src0, src1, mask, repeats, strides);
 }
 
-template <ReduceType type>
-void ReduceRepeat(const Local& dst, const Local& src, int32_t mask, int32_t repeats, int32_t dstRepStride,
-                  int32_t srcBlkStride, int32_t srcRepStride, ReduceOrder)
-{
-    model::Reduce(type, dst, src, mask, repeats, dstRepStride, srcBlkStride, srcRepStride);
-}
+#define DECLARE(name, ...) \
+    void name(const Local& dst, const Local& src, int32_t mask, int32_t repeats, int32_t dstRepStride, \
+              int32_t srcBlkStride, int32_t srcRepStride, ##__VA_ARGS__);
+DECLARE(WholeReduceSum)
+DECLARE(WholeReduceMax, ReduceOrder)
+DECLARE(WholeReduceMin, ReduceOrder)
+#undef DECLARE
 
 }  // namespace AscendC

@@ -71,8 +71,7 @@ def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]
         boxes=counts,
         load_pitch=boxes.load.pitches,
         store_pitch=boxes.store.pitches,
-        lead_words=boxes.lead_words,
-        load_words=boxes.lead_words + boxes.load.words,
+        load_words=boxes.load_words,
         store_words=boxes.store.words,
     )
     return launch, (*copy.windows, *([Table(boxes.offsets())] if boxes.method is Method.GATHER else []))
@@ -107,8 +106,7 @@ class _Kernel:
         )
         self.tile, self.boxes = array("tile"), array("boxes")
         self.load_pitch, self.store_pitch = array("load_pitch"), array("store_pitch")
-        self.lead_words, self.load_words = k.param("lead_words"), k.param("load_words")
-        self.store_words = k.param("store_words")
+        self.load_words, self.store_words = k.param("load_words"), k.param("store_words")
         self.loaded = self.stored = k.buffer("loaded", self.dst.dtype, self.load_words, slots=2)
         if structure.method is not Method.DIRECT:
             self.stored = k.buffer("stored", self.dst.dtype, self.store_words, slots=2)
@@ -124,7 +122,7 @@ class _Kernel:
         with k.loop("turn", first // repeats, ceil_div(stop, repeats)) as turn:
             box = self._locate(turn, structure.split, _Box({}, list(self.tile)))
             self._load(self.loaded.slot(turn), box)
-            rearrange(self.stored.slot(turn), self.loaded.slot(turn), box)
+            rearrange(self.stored.slot(turn), self.loaded.slot(turn))
             with ExitStack() as scope:
                 if structure.repeated:
                     done = turn * repeats
@@ -139,6 +137,11 @@ class _Kernel:
     def _locate(self, index: Expr, axes: tuple[int, ...], box: _Box) -> _Box:
         origin, extents = dict(box.origin), list(box.extents)
         for n, coordinate in zip(axes, unravel(self.k, index, [self.boxes[n] for n in axes]), strict=True):
+            if n in self.structure.reversed:
+                end = self.k.let(f"end{n}", self.extent[n] - (self.boxes[n] - 1 - coordinate) * self.tile[n])
+                extents[n] = self.k.let(f"extent{n}", minimum(self.tile[n], end))
+                origin[n] = self.k.let(f"origin{n}", end - extents[n])
+                continue
             origin[n] = self.k.let(f"origin{n}", coordinate * self.tile[n])
             if any(
                 n in (*side.run, side.rows, *side.loops)
@@ -148,10 +151,15 @@ class _Kernel:
         return _Box(origin, extents)
 
     def _load(self, tile: Tensor, box: _Box) -> None:
-        start, strides = box.offset(self.src_stride), list(self.src_stride)
+        """Along a reversed axis even the short box is loaded whole, so that the one table fits it too.
+
+        Shifting Gather's base instead would leave the 32 B boundaries that the 950's register Gather needs.
+        """
+        start, strides, extents = box.offset(self.src_stride), list(self.src_stride), list(box.extents)
         for n in self.structure.reversed:
-            start, strides[n] = start + (box.extents[n] - 1) * strides[n], -strides[n]
-        tile = tile[self.lead_words] if self.structure.reversed else tile
+            extents[n] = self.tile[n]
+            start, strides[n] = start + (extents[n] - 1) * strides[n], -strides[n]
+        box = box._replace(extents=extents)
         gm = self.src[self.k.let("src_start", start)]
         self._move(self.structure.load, box, gm, strides, tile, self.load_pitch, is_load=True)
 
@@ -185,35 +193,26 @@ class _Kernel:
             else:
                 data_copy_pad(gm, tile, row_bytes, block_count=rows, src_stride=ub_gap, dst_stride=gm_gap)
 
-    def _prepare_rearrangement(self) -> Callable[[Tensor, Tensor, _Box], None]:
+    def _prepare_rearrangement(self) -> Callable[[Tensor, Tensor], None]:
         """Emit what precedes the loop, and return the emitter of what lies between a load and its stores."""
         k, structure = self.k, self.structure
         if structure.method is Method.DIRECT:
-            return lambda stored, loaded, box: None
+            return lambda stored, loaded: None
         if structure.method is Method.FILL:
-            return lambda stored, loaded, box: fill(
-                k, stored, loaded, structure.element_words, self.store_words
-            )
+            return lambda stored, loaded: fill(k, stored, loaded, structure.element_words, self.store_words)
         offsets = k.buffer("offsets", np.uint32, self.store_words)
         data_copy_pad(offsets, k.input("table", np.uint32, self.store_words), self.store_words * 4)
         if not structure.widens:
-            return lambda stored, loaded, box: self._gather(stored, loaded, offsets, box)
+            return lambda stored, loaded: gather(stored, loaded, offsets, self.store_words)
         wide_loaded = k.buffer("wide_loaded", np.float16, self.load_words)
         wide_stored = k.buffer("wide_stored", np.float16, self.store_words)
         k.comment("Cast reads all of a slot, which a short box does not fill.")
         for slot in range(2):
             duplicate(self.loaded.slot(slot).view(np.uint16), 0, self.load_words // 2)
 
-        def gather_as_float16(stored: Tensor, loaded: Tensor, box: _Box) -> None:
+        def gather_as_float16(stored: Tensor, loaded: Tensor) -> None:
             cast(wide_loaded, loaded, self.load_words)
-            self._gather(wide_stored, wide_loaded, offsets, box)
+            gather(wide_stored, wide_loaded, offsets, self.store_words)
             cast(stored, wide_stored, self.store_words)
 
         return gather_as_float16
-
-    def _gather(self, stored: Tensor, loaded: Tensor, offsets: Tensor, box: _Box) -> None:
-        base = self.lead_words if self.structure.reversed else as_int(0)
-        for n in self.structure.reversed:
-            if n in self.structure.split:
-                base -= (self.tile[n] - box.extents[n]) * self.load_pitch[n]
-        gather(stored, loaded, offsets, self.store_words, base * loaded.dtype.itemsize)

@@ -22,7 +22,11 @@ from tilewright.ascend.kernels.copy.fill import can_fill
 from tilewright.ascend.kernels.copy.single_axis import MIN_TILE_BYTES, tile_size
 from tilewright.ascend.kernels.copy.words import WordCopy
 from tilewright.ascend.language.isa.dma import MAX_ROW_BYTES, MAX_ROWS, max_gm_gap_bytes
-from tilewright.ascend.language.isa.rearrange import max_gather_offset_bytes
+from tilewright.ascend.language.isa.rearrange import (
+    least_gather_source_bytes,
+    max_gather_count,
+    max_gather_offset_bytes,
+)
 from tilewright.ir.backend import Ineligible
 from tilewright.ir.integers import ceil_div, round_up
 
@@ -62,7 +66,7 @@ class Boxes:
     chip: Chip
     method: Method
     tile: tuple[int, ...]
-    """The extents of a whole box. The last box on each axis may be shorter."""
+    """The extents of a whole box. The last box on an axis may be shorter; on a reversed axis, the first."""
 
     @property
     def counts(self) -> list[int]:
@@ -81,11 +85,12 @@ class Boxes:
         return self.method is Method.GATHER and self.copy.word_bytes not in self.chip.vector_move_bytes
 
     @property
-    def lead_words(self) -> int:
-        """Room before a loaded box. A short box of a reversed axis is gathered from further down."""
-        axes, pitches = self.copy.axes, self.load.pitches
-        lead = sum(-axes[n].extent % self.tile[n] * pitches[n] for n in self.reversed_axes)
-        return round_up(lead, self._block_words)
+    def load_words(self) -> int:
+        """The room for a loaded box, which Gather may want to be more than the box takes."""
+        if self.method is not Method.GATHER:
+            return self.load.words
+        least_bytes = least_gather_source_bytes(self.chip, self.store.words * self._gathered_bytes)
+        return max(self.load.words, round_up(least_bytes // self._gathered_bytes, self._block_words))
 
     @cached_property
     def load(self) -> Arrangement:
@@ -106,13 +111,15 @@ class Boxes:
 
     def fits(self) -> bool:
         word_bytes = self.copy.word_bytes
-        loaded, stored = self.lead_words + self.load.words, self.store.words
+        loaded, stored = self.load_words, self.store.words
         needed = 2 * loaded * word_bytes
         if self.method is not Method.DIRECT:
             needed += 2 * stored * word_bytes
         if self.method is Method.GATHER:
             needed += round_up(4 * stored, BLOCK_BYTES) + (2 * (loaded + stored) if self.widens else 0)
             if loaded * word_bytes > max_gather_offset_bytes(self.chip, word_bytes):
+                return False
+            if stored > max_gather_count(self.chip, self._gathered_bytes):
                 return False
         return needed <= self.chip.ub_bytes and max(loaded, stored) * word_bytes <= MAX_ROW_BYTES
 
@@ -125,8 +132,12 @@ class Boxes:
             source = np.add.outer(source, loaded_at * self.load.pitches[n])
             target = np.add.outer(target, index * self.store.pitches[n])
         table = np.zeros(self.store.words, np.uint32)
-        table[target] = source * (2 if self.widens else self.copy.word_bytes)
+        table[target] = source * self._gathered_bytes
         return table
+
+    @property
+    def _gathered_bytes(self) -> int:
+        return 2 if self.widens else self.copy.word_bytes
 
     @property
     def _block_words(self) -> int:

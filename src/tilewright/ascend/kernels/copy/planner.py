@@ -14,6 +14,7 @@ from tilewright.ascend.kernels.copy.overlap import plan_overlap
 from tilewright.ascend.kernels.copy.single_axis import WORKSPACE_BYTES, plan_single_axis
 from tilewright.ascend.kernels.copy.words import WordCopy
 from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.language.isa.rearrange import WIDEST_GATHER_BYTES
 from tilewright.ir.backend import Ineligible, Options, choose_template
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
@@ -79,21 +80,23 @@ def _plan_transpose(copy: Copy, chip: Chip) -> AscendKernel:
 def _plan_boxes(template: str, copy: Copy, chip: Chip) -> AscendKernel:
     if copy.overlapping:
         raise Ineligible("the destination may overlap itself")
-    words = WordCopy.of(copy, max(chip.vector_move_bytes))
-    kernels = [_box_kernel(template, copy, boxes) for boxes in _candidates(template, words, chip)]
+    kernels = [_box_kernel(template, copy, boxes) for boxes in _candidates(template, copy, chip)]
     return kernels[0] if len(kernels) == 1 else min(kernels, key=lambda kernel: kernel.profile().time_us)
 
 
-def _candidates(template: str, copy: WordCopy, chip: Chip) -> list[Boxes]:
-    if filled := fill_boxes(copy, chip, _LONG_RUN_BYTES):
+def _candidates(template: str, copy: Copy, chip: Chip) -> list[Boxes]:
+    words = WordCopy.of(copy, max(chip.vector_move_bytes))
+    if filled := fill_boxes(words, chip, _LONG_RUN_BYTES):
         return [filled]
-    square = template != "linear"
-    fastest = copy.axes[-1]
+    gathered = partial(
+        gather_boxes, WordCopy.of(copy, WIDEST_GATHER_BYTES), chip, square=template != "linear"
+    )
+    fastest = words.axes[-1]
     if fastest[1:] != (1, 1):
-        return [gather_boxes(copy, chip, square=square)]
-    if len(copy.axes) == 1 or fastest.extent * copy.word_bytes >= _LONG_RUN_BYTES:
-        return [direct_boxes(copy, chip)]
-    return [direct_boxes(copy, chip), gather_boxes(copy, chip, square=square)]
+        return [gathered()]
+    if len(words.axes) == 1 or fastest.extent * words.word_bytes >= _LONG_RUN_BYTES:
+        return [direct_boxes(words, chip)]
+    return [direct_boxes(words, chip), gathered()]
 
 
 def _box_kernel(template: str, copy: Copy, boxes: Boxes) -> AscendKernel:

@@ -12,6 +12,7 @@ from tilewright.ascend.ir.expr import Scalar
 from tilewright.ascend.ir.instruction import Access, Cost, Machine, Operands, State, reading, writing
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.language.isa import floats
 from tilewright.ascend.language.isa.vector import VectorCall, carry_filler, repeats, vector_cost
 from tilewright.ascend.language.tracing import emit, emitter
 
@@ -94,7 +95,8 @@ class Round(Cast):
 
     def execute(self, a: Operands, accesses: Sequence[Access], machine: Machine) -> None:
         source, destination = accesses
-        machine.values(destination)[...] = (np.floor if self.downwards else np.rint)(machine.values(source))
+        rounded = floats.floor if self.downwards else floats.rint
+        machine.values(destination)[...] = rounded(machine.values(source))
         carry_filler(machine, destination, [source])
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from tilewright.ascend.chips import BLOCK_BYTES, Chip, Memory, Pipe
 from tilewright.ascend.ir.errors import ParameterError
-from tilewright.ascend.ir.expr import Scalar
+from tilewright.ascend.ir.expr import Scalar, as_int
 from tilewright.ascend.ir.instruction import (
     Access,
     Cost,
@@ -20,9 +20,10 @@ from tilewright.ascend.ir.instruction import (
 )
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.language.isa.cube_loads import call_with_fields
 from tilewright.ascend.language.isa.dma import gm_cost
 from tilewright.ascend.language.isa.fractals import CUBE_DTYPES, FRACTAL_ROWS, fractal_width
-from tilewright.ascend.language.tracing import emitter
+from tilewright.ascend.language.tracing import current, emitter
 from tilewright.ir.dtypes import FLOAT32, UINT8
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.layout import Layout
@@ -139,7 +140,7 @@ class Nd2Nz(Instruction):
 
     def spell(self, c: Speller) -> str:
         source = (self.matrices, self.rows, self.columns, self.src_matrix_pitch, self.src_row_pitch)
-        fields = [c.cast("uint16_t", field) for field in (*source, self.dst_rows, 1, self.dst_matrix_pitch)]
+        fields = [c.cast("uint16_t", size) for size in (*source, self.dst_rows, 1, self.dst_matrix_pitch)]
         return f"DataCopy({c(self.dst)}, {c(self.src)}, Nd2NzParams{{{', '.join(fields)}}})"
 
 
@@ -164,6 +165,7 @@ class Fixpipe(Instruction):
     matrices: Scalar = 1
     src_matrix_pitch: Scalar = 0
     dst_matrix_pitch: Scalar = 0
+    is_arch3510: bool = field(init=False, default_factory=lambda: current().chip.architecture == 3510)
 
     reads = ("src",)
     writes = ("dst",)
@@ -182,12 +184,13 @@ class Fixpipe(Instruction):
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_aligned(ACCUMULATOR_ROW_BYTES, a.src)
-        self.require_range("rows", a.rows, 0, 8192)
-        self.require_range("columns", a.columns, 0, 4095)
+        least = int(self.is_arch3510)  # CheckFixpipeParams in dav_3510/kernel_operator_fixpipe_impl.h
+        self.require_range("rows", a.rows, least, 8192)
+        self.require_range("columns", a.columns, least, 4095)
         self.require_range("src_rows", a.src_rows, 0, 65535)
         self.require_range("dst_row_pitch", a.dst_row_pitch, 1, MAX_OUT_PITCH)
-        self.require_range("matrices", a.matrices, 0, 65535)
-        self.require_range("src_matrix_pitch", a.src_matrix_pitch, 0, 512)
+        self.require_range("matrices", a.matrices, least, 65535)
+        self.require_range("src_matrix_pitch", a.src_matrix_pitch, int(a.matrices > 1), 512)
         self.require_range("dst_matrix_pitch", a.dst_matrix_pitch, 0, MAX_PITCH)
         _require_disjoint(self.name, self.accesses(a)[-1])
 
@@ -221,6 +224,29 @@ class Fixpipe(Instruction):
         return matrices_cost(chip, self.accesses(a)[-1], "l0c_to_gm")
 
     def spell(self, c: Speller) -> str:
+        function = f"Fixpipe<{c.type(self.dst.dtype)}, float, CFG_ROW_MAJOR>"
+        return (self._spell_arch3510 if self.is_arch3510 else self._spell_v220)(c, function)
+
+    def _spell_arch3510(self, c: Speller, function: str) -> str:
+        """Here srcNdStride counts rows of 64 B (SetLoop3Para in dav_3510/kernel_operator_fixpipe_impl.h).
+
+        It does so in FixpipeParamsV220 too, as the sample batch_matmul.asc shows, but that struct's debug
+        check keeps A2's limit of 512, which would be 32 fractals.
+        """
+        fields = {
+            "nSize": c.cast("uint16_t", self.columns),
+            "mSize": c.cast("uint16_t", self.rows),
+            "srcStride": c.cast("uint16_t", self.src_rows),
+            "dstStride": c.cast("uint32_t", self.dst_row_pitch),
+            "quantPre": f"QuantMode_t::{_ROUNDINGS[self.dst.dtype.name]}",
+            "params.ndNum": c.cast("uint16_t", self.matrices),
+            "params.srcNdStride": c.cast("uint16_t", as_int(self.src_matrix_pitch) * FRACTAL_ROWS),
+            "params.dstNdStride": c.cast("uint32_t", self.dst_matrix_pitch),
+        }
+        struct = "FixpipeParamsArch3510<CO2Layout::ROW_MAJOR>"
+        return call_with_fields(struct, fields, function, [c(self.dst), c(self.src)])
+
+    def _spell_v220(self, c: Speller, function: str) -> str:
         fields = [
             *(c.cast("uint16_t", size) for size in (self.columns, self.rows, self.src_rows)),
             c.cast("uint32_t", self.dst_row_pitch),
@@ -230,7 +256,6 @@ class Fixpipe(Instruction):
             *(c.cast("uint16_t", n) for n in (self.matrices, self.src_matrix_pitch, self.dst_matrix_pitch)),
             "0",  # unitFlag
         ]
-        function = f"Fixpipe<{c.type(self.dst.dtype)}, float, CFG_ROW_MAJOR>"
         return f"{function}({c(self.dst)}, {c(self.src)}, FixpipeParamsV220{{{', '.join(fields)}}})"
 
 

@@ -126,8 +126,9 @@ class LoadData2D(LoadData):
     def check(self, a: Operands, chip: Chip) -> None:
         super().check(a, chip)
         self.require_range("repeats", a.repeats, 0, 255)
-        self.require_range("src_pitch", a.src_pitch, 0, 65535)
-        # A chip with LoadData2DParamsV2 emulates this form, and ignores the gap in silence.
+        # A chip with LoadData2DParamsV2 emulates this form. Its pitch is an int16_t there
+        # (dav_3510/kernel_operator_mm_impl.h), and its reference page says that the gap is ignored.
+        self.require_range("src_pitch", a.src_pitch, 0, 32767 if chip.has_matrix_loads else 65535)
         self.require_range("dst_gap", a.dst_gap, 0, 0 if chip.has_matrix_loads else 65535)
 
     def accesses(self, a: Operands) -> Sequence[Access]:
@@ -232,7 +233,7 @@ class LoadData3D(LoadData):
         self.require_range("first_row", a.first_row, 0, a.src_rows)
         self.require_range("rows", a.rows, 0, a.src_rows - a.first_row)
         self.require_range("columns", a.columns, 0, 65535)
-        for field in ("src_rows", "rows"):
+        for field in ("src_rows", "first_row", "rows"):  # CheckLoadData3dv2MatrixParams
             self.require_multiple(field, getattr(a, field), FRACTAL_ROWS)
         unit = FRACTAL_ROWS if self.transpose else fractal_width(self.dst.dtype)
         self.require_multiple("columns", a.columns, unit)
@@ -292,7 +293,7 @@ class LoadBias(Instruction):
         self.require_support(is_known, chip, f"from {self.src.dtype} to a bias table of {self.dst.dtype}")
 
     def check(self, a: Operands, chip: Chip) -> None:
-        self.require_aligned(Memory.BT.alignment_bytes, a.dst)
+        self.require_aligned(BIAS_BURST_BYTES, a.dst)
         self.require_aligned(BLOCK_BYTES, a.src)
         self.require_range("count", a.count, 0, chip.bt_bytes // FLOAT32.itemsize)
         if a.count * self.src.dtype.itemsize % BIAS_BURST_BYTES:

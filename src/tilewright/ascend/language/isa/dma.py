@@ -29,7 +29,8 @@ MAX_ROW_BYTES = 2**21 - 1
 
 
 def max_gm_gap_bytes(chip: Chip) -> int:
-    return 2**40 - 1 if chip.has_flexible_dma else 2**32 - 1
+    """The 950's field has 40 bits, but its debug check stops at 2^39 (kernel_operator_data_copy_impl.h)."""
+    return 2**39 if chip.has_flexible_dma else 2**32 - 1
 
 
 def gm_cost(chip: Chip, access: Access, path: str) -> Cost:

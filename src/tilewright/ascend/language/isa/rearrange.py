@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.ascend.chips import BLOCK_BYTES, Chip, Memory
+from tilewright.ascend.chips import BLOCK_BYTES, REPEAT_BYTES, Chip, Memory
 from tilewright.ascend.ir.errors import AlignmentError, BufferOverflowError, ParameterError
 from tilewright.ascend.ir.expr import Scalar
 from tilewright.ascend.ir.instruction import Access, Cost, Machine, Operands, reading, writing
@@ -17,10 +17,28 @@ from tilewright.ascend.language.isa.scalar import as_element
 from tilewright.ascend.language.isa.vector import MAX_REPEATS, VectorCall, repeats, vector_cost
 from tilewright.ascend.language.tracing import emitter
 
+WIDEST_GATHER_BYTES = 4
+"""The 950's debug check refuses the 8-byte elements that it can gather
+(kernel_operator_vec_gather_intf_impl.h)."""
+
 
 def max_gather_offset_bytes(chip: Chip, item_bytes: int) -> int:
     """Where Gather is built from a VF, elements of one and two bytes have 16-bit indices."""
     return 2**16 * item_bytes - 1 if chip.has_vector_registers and item_bytes <= 2 else 2**32 - 1
+
+
+def max_gather_count(chip: Chip, item_bytes: int) -> int:
+    """Elsewhere it counts its whole repeats in a uint8_t, which wraps (the same header)."""
+    return 2**31 - 1 if chip.has_vector_registers else (MAX_REPEATS + 1) * REPEAT_BYTES // item_bytes - 1
+
+
+def least_gather_source_bytes(chip: Chip, result_bytes: int) -> int:
+    """A2's debug check measures the source in the offsets' place: a repeat, and a block for each further one.
+
+    See TikcppVecGatherCheck::CheckAllLowLevel in asc-tools.
+    """
+    further = max(result_bytes // REPEAT_BYTES - 1, 0)
+    return 0 if chip.has_vector_registers else min(result_bytes, REPEAT_BYTES) + further * BLOCK_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,12 +146,21 @@ class Gather(Move):
         super().validate(chip)
         self.require_same_dtype("dst", "src")
         self.require_integers("count", "base")
+        is_narrow = self.dst.dtype.itemsize <= WIDEST_GATHER_BYTES
+        self.require_support(is_narrow, chip, "on 8-byte elements: gather their halves through view()")
         if self.offsets.dtype != np.uint32:
             raise ParameterError(f"Gather: offsets must be uint32, not {self.offsets.dtype}")
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_count(a.count, chip)
+        item_bytes, source_bytes = self.dst.dtype.itemsize, a.src.end - a.src.address
+        self.require_range("count", a.count, 0, max_gather_count(chip, item_bytes))
         self.require_range("base", a.base, 0, 2**32 - 1)
+        if source_bytes < (least_bytes := least_gather_source_bytes(chip, a.count * item_bytes)):
+            raise ParameterError(
+                f"Gather: for {a.count} elements CANN's debug check wants a source of {least_bytes} B, "
+                f"whatever the offsets, and {self.src.storage.name} has {source_bytes} B: enlarge its buffer"
+            )
         self.check_operands(self.accesses(a), in_place=False)
 
     def accesses(self, a: Operands) -> Sequence[Access]:

@@ -15,6 +15,7 @@ from tilewright.ascend.ir.expr import Scalar
 from tilewright.ascend.ir.instruction import Access, Cost, Machine, Operands, reading, writing
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.language.isa import floats
 from tilewright.ascend.language.isa.vector import MAX_REPEATS, VectorCall, vector_cost
 from tilewright.ascend.language.tracing import emitter
 
@@ -25,7 +26,7 @@ Kind: TypeAlias = Literal["sum", "max", "min"]
 
 
 class Reducer(NamedTuple):
-    combine: np.ufunc
+    combine: floats.Function
     identity: float
     elementwise_name: str
 
@@ -40,8 +41,8 @@ class Reducer(NamedTuple):
 
 _REDUCERS = {
     "sum": Reducer(np.add, 0.0, "Add"),
-    "max": Reducer(np.maximum, -np.inf, "Max"),
-    "min": Reducer(np.minimum, np.inf, "Min"),
+    "max": Reducer(floats.maximum, -np.inf, "Max"),
+    "min": Reducer(floats.minimum, np.inf, "Min"),
 }
 
 
@@ -53,7 +54,10 @@ def reducer(kind: str) -> Reducer:
 
 @dataclass(frozen=True, eq=False)
 class ReduceRepeat(VectorCall):
-    """`dst[i]` becomes the sum, max or min of `mask` float32 elements, `i * stride` blocks into `src`."""
+    """`dst[i]` becomes the sum, max or min of `mask` float32 elements, `i * stride` blocks into `src`.
+
+    The `dst` of a max or a min starts on an 8 B boundary.
+    """
 
     src: Tensor
     kind: Kind
@@ -75,7 +79,9 @@ class ReduceRepeat(VectorCall):
         self.require_range("mask", a.mask, least, LANES)
         self.require_range("times", a.times, least, MAX_REPEATS)
         self.require_range("stride", a.stride, 0, 2**16 - 1)
-        self.require_aligned(BLOCK_BYTES, a.src)  # dst needs only the alignment of an element
+        self.require_aligned(BLOCK_BYTES, a.src)
+        # CheckReduceRepeatMaxMinParams allows for an index beside each value, even when none is stored.
+        self.require_aligned(4 if self.kind == "sum" else 8, a.dst)
         self.require_apart(self.accesses(a), in_place=False)
 
     def accesses(self, a: Operands) -> Sequence[Access]:
@@ -91,8 +97,11 @@ class ReduceRepeat(VectorCall):
     def spell(self, c: Speller) -> str:
         mask, times = f"static_cast<int32_t>({c(self.mask)})", c.cast("int32_t", self.times)
         strides = f"1, 1, {c.cast('int32_t', self.stride)}"
-        arguments = f"{c(self.dst)}, {c(self.src)}, {mask}, {times}, {strides}, ReduceOrder::ORDER_ONLY_VALUE"
-        return f"ReduceRepeat<ReduceType::{self.kind.upper()}>({arguments})"
+        order = "" if self.kind == "sum" else ", ReduceOrder::ORDER_ONLY_VALUE"
+        # Every CANN has these names. ReduceRepeat, which is the same code, came with 9.1.
+        return (
+            f"WholeReduce{self.kind.title()}({c(self.dst)}, {c(self.src)}, {mask}, {times}, {strides}{order})"
+        )
 
 
 reduce_repeat = emitter(ReduceRepeat)

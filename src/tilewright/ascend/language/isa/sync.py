@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.ascend.chips import Chip, Pipe
+from tilewright.ascend.chips import Chip, Core, Pipe
 from tilewright.ascend.ir.errors import ParameterError, UnsupportedInstructionError
 from tilewright.ascend.ir.expr import Scalar
 from tilewright.ascend.ir.instruction import Cost, Instruction, Operands, Signal, SignalKind
@@ -46,6 +46,12 @@ class Flag(Synchronisation):
             raise ParameterError(f"{self.name} joins two pipes; within one, use pipe_barrier")
         if self.event in _MISSING_EVENTS:
             raise UnsupportedInstructionError(f"Ascend C has no flag {self.event}: go by way of a third pipe")
+        # HardEvent lists these, but the table in 核内同步能力概述.md says that the hardware has none.
+        is_scalar = current().core is Core.CUBE and Pipe.S in (self.source, self.destination)
+        if is_scalar and chip.architecture == 2201:
+            raise UnsupportedInstructionError(
+                f"a cube core of {chip} has no flag {self.event}, nor any other of pipe S: use pipe_barrier()"
+            )
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_range("id", a.id, 0, chip.flag_ids - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from tilewright.ascend.ir.instruction import (
 )
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.language.isa import floats
 from tilewright.ascend.language.isa.scalar import as_element
 from tilewright.ascend.language.tracing import emit
 
@@ -122,9 +124,12 @@ class Arithmetic(VectorCall):
         if self.scalar is not None and self.dst.dtype.kind == "i":
             self.require_integers("scalar")
 
-    def apply(self, a: Operands, operands: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    def apply(self, a: Operands, operands: Sequence[NDArray[Any]], chip: Chip) -> NDArray[Any]:
         scalar = [] if a.scalar is None else [as_element(a.scalar, self.dst.dtype)]
-        return self.operation.function(*operands, *scalar)
+        function = self.operation.function
+        if chip.has_vector_registers and (self.operation.is_transcendental or self.operation.is_precise):
+            function = floats.flushing(function)
+        return function(*operands, *scalar)
 
     def cost_of(self, times: int, a: Operands, chip: Chip) -> Cost:
         timing, cycles = chip.timing, 1.0
@@ -168,7 +173,7 @@ class Elementwise(Arithmetic):
 
     def execute(self, a: Operands, accesses: Sequence[Access], machine: Machine) -> None:
         *sources, destination = accesses
-        machine.values(destination)[...] = self.apply(a, [machine.values(source) for source in sources])
+        machine.values(destination)[...] = self.apply(a, list(map(machine.values, sources)), machine.chip)
         carry_filler(machine, destination, sources)
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
@@ -217,12 +222,16 @@ class Repeated(Arithmetic):
             self.require_range("a repeat stride", stride, 0, MAX_REPEAT_STRIDE)
         repeats_meet = a.times > 1 and a.repeat_strides[0] * BLOCK_BYTES < a.mask * item_bytes
         if repeats_meet and not self._accumulates(a):
-            raise ParameterError(f"{self.name}: the repeats of dst overlap, and it does not accumulate them")
+            raise ParameterError(
+                f"{self.name}: the repeats of dst overlap, and it does not accumulate them. Only Add, Mul, "
+                "Max and Min do, on float16, float32 or int32, when dst is the second source and stays put."
+            )
         self.check_operands(self.accesses(a), in_place=True)
 
     def _accumulates(self, a: Operands) -> bool:
+        """The one case in which a repeat may read an earlier one's result (通用说明和约束.md)."""
         stays = a.repeat_strides[::2] == (0, 0) and a.sources[1].address == a.dst.address
-        return stays and self.name in ("Add", "Mul", "Max", "Min")
+        return stays and self.name in ("Add", "Mul", "Max", "Min") and self.dst.dtype != np.int16
 
     def accesses(self, a: Operands) -> Sequence[Access]:
         in_block = min(a.mask, BLOCK_BYTES // self.dst.dtype.itemsize)
@@ -245,11 +254,10 @@ class Repeated(Arithmetic):
             if state.min() != State.DEFINED:
                 states = np.minimum(states, lanes(state))
         if self._accumulates(a):
-            terms = np.concatenate([operands[1][:1], operands[0]])
-            result = self.operation.function.accumulate(terms)[-1]  # type: ignore[attr-defined]
+            result = functools.reduce(self.operation.function, operands[0], operands[1][0])
             states = states if np.ndim(states) == 0 else states.min(axis=0)
         else:
-            result = self.apply(a, operands)
+            result = self.apply(a, operands, machine.chip)
         machine.values(destination)[...] = result
         machine.states(destination)[...] = states
 
@@ -315,12 +323,12 @@ div = binary(Operation("Div", np.divide, FLOATS, is_transcendental=True))
 precise_div = binary(Operation("Div", np.divide, ("float32",), is_precise=True))
 and_ = binary(Operation("And", np.bitwise_and, ("int16", "uint16")))
 or_ = binary(Operation("Or", np.bitwise_or, ("int16", "uint16")))
-max_ = binary(Operation("Max", np.maximum, NUMBERS))
-min_ = binary(Operation("Min", np.minimum, NUMBERS))
+max_ = binary(Operation("Max", floats.maximum, NUMBERS))
+min_ = binary(Operation("Min", floats.minimum, NUMBERS))
 adds = with_scalar(Operation("Adds", np.add, NUMBERS))
 muls = with_scalar(Operation("Muls", np.multiply, NUMBERS))
-maxs = with_scalar(Operation("Maxs", np.maximum, NUMBERS))
-mins = with_scalar(Operation("Mins", np.minimum, NUMBERS))
+maxs = with_scalar(Operation("Maxs", floats.maximum, NUMBERS))
+mins = with_scalar(Operation("Mins", floats.minimum, NUMBERS))
 abs_ = unary(Operation("Abs", np.abs, FLOATS))
 exp = unary(Operation("Exp", np.exp, FLOATS, is_transcendental=True))
 ln = unary(Operation("Ln", np.log, FLOATS, is_transcendental=True))

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from tilewright.ascend.ir.errors import KernelError, ParameterError, UnsupportedInstructionError
 from tilewright.ascend.ir.expr import Const, Expr, Op, Scalar, Var, apply, as_int, to_float
 from tilewright.ascend.ir.tensors import BFLOAT16, C_TYPES, DType, Tensor, as_dtype
+from tilewright.ascend.language.isa import floats
 from tilewright.ascend.language.isa.reduce import Kind, reducer
 from tilewright.ascend.language.isa.vector import PRECISE_DIV_INSTRUCTIONS, PRECISE_DIV_LATENCY_CYCLES
 from tilewright.ascend.language.isa.vf import statements as vf
@@ -52,9 +53,10 @@ class RegisterError(ParameterError):
     """A VF needs more registers than there are."""
 
 
-def _plain(name: str, function: Any, demand: Demand = ADD, definition: str | None = None) -> Operation:
-    operands = ", ".join(f"{{{position}}}" for position in range(getattr(function, "nin", 1) + 1))
-    return Operation(f"Reg::{name}({operands}, {{all}});", function, demand, definition)
+def _plain(
+    name: str, function: floats.Function, demand: Demand = ADD, definition: str | None = None
+) -> Operation:
+    return Operation(f"Reg::{name}({{each}}, {{all}});", function, demand, definition)
 
 
 def _bitwise(name: str, function: np.ufunc) -> Operation:
@@ -196,10 +198,10 @@ class VectorFunction:
         return self._with_either("Mul", np.multiply, MULTIPLY, a, b)
 
     def max(self, a: Register, b: Register | Scalar) -> Register:
-        return self._with_either("Max", np.maximum, ADD, a, b)
+        return self._with_either("Max", floats.maximum, ADD, a, b)
 
     def min(self, a: Register, b: Register | Scalar) -> Register:
-        return self._with_either("Min", np.minimum, ADD, a, b)
+        return self._with_either("Min", floats.minimum, ADD, a, b)
 
     def sub(self, a: Register, b: Register) -> Register:
         return self._on_registers(_plain("Sub", np.subtract), a, b)
@@ -211,35 +213,35 @@ class VectorFunction:
 
     def div(self, a: Register, b: Register, *, precise: bool = False) -> Register:
         """On a device within 1 ulp; correctly rounded if `precise`, which takes some 30 instructions."""
-        exact = _plain("Div<float, &PRECISE>", np.divide, _PRECISE_DIV, vf.PRECISE)
-        return self._on_registers(exact if precise else _plain("Div", np.divide, _DIV), a, b)
+        divide = floats.flushing(np.divide)
+        exact = _plain("Div<float, &PRECISE>", divide, _PRECISE_DIV, vf.PRECISE)
+        return self._on_registers(exact if precise else _plain("Div", divide, _DIV), a, b)
 
     def abs(self, a: Register) -> Register:
         return self._on_registers(_plain("Abs", np.abs), a)
 
     def exp(self, a: Register) -> Register:
-        return self._on_registers(_plain("Exp", np.exp, _EXP), a)
+        return self._on_registers(_plain("Exp", floats.flushing(np.exp), _EXP), a)
 
     def exp_sub(self, a: Register, b: Register) -> Register:
         """`exp(a - b)` in one instruction."""
-        spelling = "Reg::ExpSub({0}, {1}, {2}, {all});"
-        return self._on_registers(Operation(spelling, lambda a, b: np.exp(a - b), _EXP), a, b)
+        return self._on_registers(_plain("ExpSub", lambda a, b: floats.flushing(np.exp)(a - b), _EXP), a, b)
 
     def ln(self, a: Register) -> Register:
-        return self._on_registers(_plain("Ln", np.log, _EXP), a)
+        return self._on_registers(_plain("Ln", floats.flushing(np.log), _EXP), a)
 
     def sqrt(self, a: Register) -> Register:
-        return self._on_registers(_plain("Sqrt", np.sqrt, _DIV), a)
+        return self._on_registers(_plain("Sqrt", floats.flushing(np.sqrt), _DIV), a)
 
     def rsqrt(self, a: Register) -> Register:
         """1 / sqrt, for lack of an instruction: zero gives infinity, infinity zero, and negatives NaN."""
         return self.div(self.duplicate(1.0), self.sqrt(a))
 
     def floor(self, a: Register) -> Register:
-        return self._on_registers(_plain("Truncate<float, RoundMode::CAST_FLOOR>", np.floor), a)
+        return self._on_registers(_plain("Truncate<float, RoundMode::CAST_FLOOR>", floats.floor), a)
 
     def rint(self, a: Register) -> Register:
-        return self._on_registers(_plain("Truncate<float, RoundMode::CAST_RINT>", np.rint), a)
+        return self._on_registers(_plain("Truncate<float, RoundMode::CAST_RINT>", floats.rint), a)
 
     def round_to(self, a: Register, dtype: DTypeLike) -> Register:
         """The nearest float16 or bfloat16, as float32."""
@@ -326,7 +328,7 @@ class VectorFunction:
         return self._compute(operation, *operands)
 
     def _with_either(
-        self, name: str, function: np.ufunc, demand: Demand, a: Register, b: Register | Scalar
+        self, name: str, function: floats.Function, demand: Demand, a: Register, b: Register | Scalar
     ) -> Register:
         if isinstance(b, Register):
             return self._on_registers(_plain(name, function, demand), a, b)

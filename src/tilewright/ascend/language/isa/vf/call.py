@@ -25,6 +25,8 @@ from tilewright.ascend.language.isa.vf.statements import (
     Frame,
     Load,
     Loop,
+    Register,
+    Statement,
     Store,
     Transfer,
     walk,
@@ -57,6 +59,19 @@ class Function:
     @functools.cached_property
     def depth(self) -> int:
         return max((len(loops) for _, loops in walk(self.body)), default=0)
+
+    @functools.cached_property
+    def awaited(self) -> dict[Statement, set[Statement]]:
+        """For each store, the loads from whose registers its own is computed."""
+        loads: dict[Register, set[Statement]] = {}
+        awaited: dict[Statement, set[Statement]] = {}
+        for statement, _ in walk(self.body):
+            sources = {load for register in statement.reads for load in loads[register]}
+            if isinstance(statement, Store):
+                awaited[statement] = sources
+            elif statement.written is not None:
+                loads[statement.written] = {statement} if isinstance(statement, Load) else sources
+        return awaited
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +167,7 @@ def _checked_moves(call: VectorFunctionCall, refs: tuple[Ref, ...], values: tupl
             moves.append(_Move(statement, loops, barriers, access))
     for earlier, later in itertools.combinations_with_replacement(moves, 2):
         if earlier.access.is_write or later.access.is_write:
-            _check_order(earlier, later)
+            _check_order(earlier, later, function)
     return moves
 
 
@@ -178,10 +193,10 @@ def _access(
     return Access(ref, is_store, statement.lanes(scalars) * item_bytes, tuple(dims), None)
 
 
-def _check_order(earlier: _Move, later: _Move) -> None:
+def _check_order(earlier: _Move, later: _Move, function: Function) -> None:
     """Two moves may share bytes only within one trip of their common loops, and then need a barrier.
 
-    The exception is a store over what was loaded before it in the same loop, as in-place work does.
+    The exception is in-place work: a store that waits for the load's register anyway (LocalMemBar.md).
     """
     (low, high), (other_low, other_high) = earlier.access.bounds(), later.access.bounds()
     if high <= other_low or other_high <= low or not (earlier.access.size_bytes and later.access.size_bytes):
@@ -191,7 +206,9 @@ def _check_order(earlier: _Move, later: _Move) -> None:
         is_safe = bool(np.all(np.diff(starts) >= earlier.access.run_bytes))
     else:
         common = sum(a is b for a, b in zip(earlier.loops, later.loops, strict=False))
-        in_place = isinstance(earlier.statement, Load) and earlier.loops == later.loops
+        in_place = (
+            earlier.statement in function.awaited.get(later.statement, ()) and earlier.loops == later.loops
+        )
         is_ordered = in_place or later.barriers > earlier.barriers
         if is_ordered and not common:
             return

@@ -137,7 +137,7 @@ Body: TypeAlias = tuple[Statement, ...]
 
 
 class Operation(NamedTuple):
-    """In `spelling`, {0} is the result, {1} and so on are the operands, and {all} is the full mask."""
+    """In `spelling`, {0} is the result, {1}... the operands, {each} all of those, and {all} the full mask."""
 
     spelling: str
     function: Callable[..., NDArray[Any]]
@@ -177,7 +177,7 @@ class Compute(Statement):
     def spell(self, c: Speller) -> Iterator[str]:
         names = [x.name if isinstance(x, Register) else c(x) for x in (self.result, *self.operands)]
         yield self.result.declaration(c)
-        yield from self.operation.spelling.format(*names, all=ALL).splitlines()
+        yield from self.operation.spelling.format(*names, each=", ".join(names), all=ALL).splitlines()
 
 
 @dataclass(frozen=True, eq=False)
