@@ -27,9 +27,10 @@ def zeros(*shape, dtype="float32"):
 
 
 @every_target
-def test_broadcast_to(target):
+@pytest.mark.parametrize("operator", ["BroadcastTo", "Expand"])
+def test_broadcast_to(target, operator):
     x, out = np.arange(5, dtype=np.int8), zeros(3, 5, dtype="int8")
-    plan = call("BroadcastTo", x, [3, 5], out, target=target)
+    plan = call(operator, x, [3, 5], out, target=target)
     np.testing.assert_array_equal(out, [x] * 3)
     assert plan.target == target
     assert target == "cpu" or plan.workspace_bytes == 16 * 2**20
@@ -54,6 +55,14 @@ def test_batch_matmul(target, cube_math_type):
     a, b, out = random_floats((1, 3, 5, 7), "f4", 1), random_floats((2, 3, 7, 4), "f4", 2), zeros(2, 3, 5, 4)
     call("BatchMatMul", a, b, out, cube_math_type, target=target)
     assert_close(out, a.astype(np.float64) @ b)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_layer_norm_of_empty_rows(target, dtype):
+    x, mean, rstd = zeros(3, 0, dtype=dtype), np.ones((3, 1), dtype), np.ones((3, 1), dtype)
+    call("LayerNorm", x, [0], None, None, 1e-5, x.copy(), mean, rstd, target=target)
+    np.testing.assert_array_equal([mean, rstd], [[[0]] * 3, [[np.nan]] * 3])
 
 
 @every_target

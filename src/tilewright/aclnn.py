@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright.api.copies import broadcast_to, view_copy
 from tilewright.api.fuse import fuse
 from tilewright.api.matmul import matmul
@@ -37,6 +39,8 @@ __all__ = [
     "aclnnBatchMatMulGetWorkspaceSize",
     "aclnnBroadcastTo",
     "aclnnBroadcastToGetWorkspaceSize",
+    "aclnnExpand",
+    "aclnnExpandGetWorkspaceSize",
     "aclnnLayerNorm",
     "aclnnLayerNormGetWorkspaceSize",
     "aclnnViewCopy",
@@ -100,14 +104,23 @@ def aclnnBroadcastToGetWorkspaceSize(
     self: Array, shape: Sequence[int], out: Array, *, target: Target = "cpu"
 ) -> Prepared:
     """Plan `out[...] = self`, where `out` has `shape`."""
+    return _first_phase(lambda: _broadcast("BroadcastTo", self, "shape", shape, out, target))
 
-    def prepare() -> Executor:
-        _require(self=self, shape=shape, out=out)
-        args = (self, as_integers("shape", shape))
-        _require_rank("shape", len(args[1]), 0, 8)
-        return Executor("BroadcastTo", plan(broadcast_to, *args, out=out, target=target), args, out)
 
-    return _first_phase(prepare)
+def aclnnExpandGetWorkspaceSize(
+    self: Array, size: Sequence[int], out: Array, *, target: Target = "cpu"
+) -> Prepared:
+    """Plan `out[...] = self`, where `out` has the shape `size`: CANN's public entry to BroadcastTo."""
+    return _first_phase(lambda: _broadcast("Expand", self, "size", size, out, target))
+
+
+def _broadcast(
+    operator: str, self: Array, shape_name: str, shape: Sequence[int], out: Array, target: Target
+) -> Executor:
+    _require(self=self, **{shape_name: shape}, out=out)
+    args = (self, as_integers(shape_name, shape))
+    _require_rank(shape_name, len(args[1]), 0, 8)
+    return Executor(operator, plan(broadcast_to, *args, out=out, target=target), args, out)
 
 
 def aclnnViewCopyGetWorkspaceSize(
@@ -187,6 +200,8 @@ def aclnnLayerNormGetWorkspaceSize(
         def norm(x: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
             axes = range(-len(normalized), 0)
             y, mean, _, rstd = layer_norm(x, weight, bias, axis=axes, eps=eps, return_stats=True)
+            if 0 in normalized:  # CANN's mean of no elements is 0, and its rstd NaN
+                mean = np.zeros_like(mean)
             statistics = dict(zip(optional, (mean, rstd), strict=True))
             return y, *(statistics[name].astype(dtype) for name, dtype in wanted.items())
 
@@ -199,6 +214,11 @@ def aclnnLayerNormGetWorkspaceSize(
 def aclnnBroadcastTo(workspace: Any, workspaceSize: int, executor: Executor | None, stream: Any) -> Status:
     """Run what `aclnnBroadcastToGetWorkspaceSize` planned."""
     return _second_phase("BroadcastTo", workspace, workspaceSize, executor)
+
+
+def aclnnExpand(workspace: Any, workspaceSize: int, executor: Executor | None, stream: Any) -> Status:
+    """Run what `aclnnExpandGetWorkspaceSize` planned."""
+    return _second_phase("Expand", workspace, workspaceSize, executor)
 
 
 def aclnnViewCopy(workspace: Any, workspaceSize: int, executor: Executor | None, stream: Any) -> Status:
