@@ -164,11 +164,9 @@ def test_each_kernel_has_its_own_view(report, cli, layers):
         for name, value in profile["plan"]["kernels"][number]["tiling"].items():
             expect(page.locator(".values:visible")).to_contain_text(f"{name}={value}")
         expect(page.locator(".source:visible")).to_have_count(1)
-        page.focus(".charts")
         assert f"of kernel {number}" in press(page, "n").inner_text(".status")  # so its core is not idle
     page.get_by_text("Whole plan").click()
     expect(page.locator(".source:visible")).to_have_count(0)
-    page.focus(".charts")
     press(page, "]")
     expect(page.locator(".kernels [aria-current=true]")).to_have_text(re.compile("^0 "))
     page.go_back()

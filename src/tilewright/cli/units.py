@@ -13,7 +13,8 @@ def share(part: float, whole: float) -> str:
 
 
 def rate(count_bytes: float, microseconds: float) -> str:
-    return f"{_three_digits(count_bytes / microseconds / 1e3)} GB/s"
+    mb_per_s = count_bytes / microseconds
+    return f"{_three_digits(mb_per_s / 1e3)} GB/s" if mb_per_s >= 999 else f"{_three_digits(mb_per_s)} MB/s"
 
 
 def size(count_bytes: float) -> str:

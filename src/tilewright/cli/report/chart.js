@@ -151,7 +151,8 @@ class CoreChart extends Chart {
     for (const kernel of kernels.length > 1 ? kernels : []) {
       const { number, template, from, to } = kernel, isChosen = kernel === this.plan.kernel;
       const [left, width] = this.extent(from, to), name = `${number} ${template}`;
-      this.fill(isChosen ? "text" : "line", 1, from, to - 2 * this.nsPerPx, AXIS_PX, PIPE_PX - 3);
+      const gapNs = Math.min(2 * this.nsPerPx, (to - from) / 4);
+      this.fill(isChosen ? "text" : "line", 1, from, to - gapNs, AXIS_PX, PIPE_PX - 3);
       this.write([name, `${number}`], colour(isChosen ? "card" : "text"), Math.max(GUTTER_PX, left), left + width, AXIS_PX + 9);
     }
     const row = this.rows.find(row => row.lane === instruction?.lane);

@@ -4,7 +4,7 @@
 // The text of a statement, which may run on over the next lines.
 function statementFrom(line) {
   const text = line?.textContent.trim() ?? "";
-  return !line || text.endsWith(";") ? text : `${text} ${statementFrom(line.nextElementSibling)}`;
+  return !line || text.endsWith(";") ? text : `${text} ${statementFrom(line.nextElementSibling)}`.replace("( ", "(");
 }
 
 class Plan {
@@ -18,6 +18,8 @@ class Plan {
     this.find("select").addEventListener("change", ({ target }) => this.chooseCore(this.cores[target.selectedIndex]));
     this.find("button").addEventListener("click", () => this.resetZoom());
     this.find(".status code").addEventListener("click", () => this.goToSource());
+    // There may be hundreds of links to tab past.
+    for (const link of article.querySelectorAll(".kernels a")) link.addEventListener("click", () => this.find(".charts").focus());
     this.chooseKernel(null);
   }
 
