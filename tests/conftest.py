@@ -10,6 +10,9 @@ if "TILEWRIGHT_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
     os.environ["TILEWRIGHT_CACHE_DIR"] = _cache.name
 
+# Every program and body is verified after each pass.
+os.environ["TILEWRIGHT_VERIFY"] = "1"
+
 settings.register_profile(
     "seeded", derandomize=False, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -261,7 +261,7 @@ def test_memory_is_bounded_over_many_shapes_and_discarded_functions():
     shapes, max_plans = (10_000, 1024) if EXHAUSTIVE else (400, 32)
     code = f"""
     import gc
-    tw.api.dispatch.MAX_PLANS_PER_OPERATOR = {max_plans}
+    tw.compiler.cache.MAX_ENTRIES = {max_plans}
     def held():
         gc.collect()
         resident_pages = int(open("/proc/self/statm").read().split()[1])

@@ -3,31 +3,38 @@
 import numpy as np
 import pytest
 
-from tilewright.ir.copy import Copy, CopyAxis
+from tilewright.ir.axes import Axis
+from tilewright.ir.copy import Copy
+from tilewright.ir.view import View
 from tilewright.passes.trimming import surviving_parts
 from tilewright.runtime.arrays import layout_of
 
 
 def between(dst, src):
-    return Copy.between(layout_of(dst), layout_of(src))
+    return Copy.between(View(0, *layout_of(dst)), View(1, *layout_of(src)))
 
 
 def loops(*axes):
-    return Copy.of_loops(1, [CopyAxis(*axis) for axis in axes])
+    dst, src = (View(buffer, (), (), np.dtype("uint8")) for buffer in (0, 1))
+    return Copy.of_loops([Axis(extent, tuple(strides)) for extent, *strides in axes], dst, src)
+
+
+def described(work):
+    return work.itemsize, work.axes, work.dst.offset_bytes, work.src.offset_bytes, work.overlapping
 
 
 def test_axes_merge_whatever_their_order_and_direction():
     x = np.empty((4, 1, 5, 6), np.float32).T[::-1]
-    assert between(x, x) == Copy(4, (CopyAxis(120, 4, 4),), -20, -20)
+    assert described(between(x, x)) == (4, ((120, (4, 4)),), -20, -20, False)
 
 
 def test_axes_stay_apart_if_either_side_has_gaps():
     x = np.empty((4, 6), np.uint8)
-    assert between(x[:, :3].copy(), x[:, :3]).axes == ((4, 3, 6), (3, 1, 1))
+    assert between(x[:, :3].copy(), x[:, :3]).axes == ((4, (3, 6)), (3, (1, 1)))
 
 
 def test_only_the_last_trip_of_a_zero_destination_stride_is_kept():
-    assert loops((5, 0, 10), (3, 1, 1)) == Copy(1, (CopyAxis(3, 1, 1),), src_offset_bytes=40)
+    assert described(loops((5, 0, 10), (3, 1, 1))) == (1, ((3, (1, 1)),), 0, 40, False)
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from tilewright.api.dispatch import Operator
+from tilewright.api.dispatch import CAPTURE, Operator
 from tilewright.compiler.request import Request
-from tilewright.compiler.targets import Target
+from tilewright.compiler.targets import Target, backend_for
 from tilewright.ir.copy import METADATA_NAMES, Copy, MetadataCopy, copy_of_views
 from tilewright.ir.dtypes import INT32, INT64, DType, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout, Shape, as_integers
-from tilewright.ir.overlap import may_meet
-from tilewright.ir.program import Program, Step
-from tilewright.passes.aliasing import add_aliased_copy, read_first, reads_what_it_writes
+from tilewright.ir.program import Buffer, Draft, Program, Role
+from tilewright.ir.view import View
+from tilewright.passes.aliasing import add_aliased_copy, read_first, set_aside
 from tilewright.runtime.arrays import Array
 
 _DST, _SRC = 0, 1  # the buffer numbers of `copy`'s and `view_copy`'s first two arrays
@@ -65,11 +65,9 @@ def view_copy(
     """
     metadata = (dst_size, dst_stride, dst_storage_offset, src_size, src_stride, src_storage_offset)
     index_dtype = _index_dtype(metadata)
-    # A direct call on the CPU has no plan to reuse, and by reading now it fails before `out` is written.
-    if device_metadata and target != "cpu":
-        arrays = (
-            _as_index_array(*named, index_dtype) for named in zip(METADATA_NAMES, metadata, strict=True)
-        )
+    # The host can read them now, and a direct call has no plan to keep general.
+    if device_metadata and (target is CAPTURE or not backend_for(target).is_host):
+        arrays = [_as_index_array(*x, index_dtype) for x in zip(METADATA_NAMES, metadata, strict=True)]
         return _METADATA_COPY((dst, src, *arrays), (), (), out, target)
     return _VIEW_COPY((dst, src), tuple(map(as_integers, METADATA_NAMES, metadata)), (), out, target)
 
@@ -120,10 +118,9 @@ def _lower_contiguous(request: Request) -> Program:
 
 def _materialise(request: Request, view: Layout) -> Program:
     """A program whose result holds this view of its one input."""
-    program = request.start_program(Layout.dense(view.shape, view.dtype))
-    (result,) = program.results
-    _add_copy(program, request, _between(program.buffers[result], view), result, 0)
-    return program
+    draft = request.start_program(Layout.dense(view.shape, view.dtype))
+    _add_copy(draft, request, _between(draft.whole(*draft.results), View(0, *view)))
+    return draft.finish()
 
 
 def _lower_tile(request: Request) -> Program:
@@ -134,14 +131,12 @@ def _lower_tile(request: Request) -> Program:
         raise ArgumentError(f"reps {list(reps)} has a negative count")
     x = x.broadcast_to((1,) * (len(reps) - x.ndim) + x.shape)
     reps = (1,) * (x.ndim - len(reps)) + reps
-    program = request.start_program(Layout.dense(tuple(map(mul, reps, x.shape)), x.dtype))
-    (result,) = program.results
-    strides = program.buffers[result].strides
-    shape = _alternate(reps, x.shape)
-    dst = Layout(shape, _alternate(map(mul, x.shape, strides), strides), x.dtype)
-    src = Layout(shape, _alternate((0,) * x.ndim, x.strides), x.dtype)
-    _add_copy(program, request, _between(dst, src), result, 0)
-    return program
+    draft = request.start_program(Layout.dense(tuple(map(mul, reps, x.shape)), x.dtype))
+    result, shape = draft.whole(*draft.results), _alternate(reps, x.shape)
+    dst = result._replace(shape=shape, strides=_alternate(map(mul, x.shape, result.strides), result.strides))
+    src = View(0, shape, _alternate((0,) * x.ndim, x.strides), x.dtype)
+    _add_copy(draft, request, _between(dst, src))
+    return draft.finish()
 
 
 def _alternate(first: Iterable[int], second: Iterable[int]) -> Shape:
@@ -151,34 +146,32 @@ def _alternate(first: Iterable[int], second: Iterable[int]) -> Shape:
 def _lower_copy(request: Request) -> Program:
     dst, src = request.inputs
     _require_one_dtype(dst, src)
-    program = Program([dst, src], 2, results=(_DST,))
-    _add_copy(program, request, _between(dst, src.broadcast_to(dst.shape, "src")), _DST, _SRC)
-    return program
+    draft = _start_update(request)
+    _add_copy(draft, request, _between(draft.whole(_DST), draft.whole(_SRC).broadcast_to(dst.shape, "src")))
+    return draft.finish()
 
 
 def _lower_view_copy(request: Request) -> Program:
-    program = _start_view_copy(request)
-    dst, src = request.inputs
-    (result,) = program.results
-    work = copy_of_views(dst.dtype.itemsize, dst.size, src.size, cast(tuple[Shape, ...], request.statics))
-    source, distance_bytes = _SRC, _distance(request, result, _SRC)
+    draft = _start_view_copy(request)
+    result = draft.whole(*draft.results)
+    work = copy_of_views(result, draft.whole(_SRC), cast(tuple[Shape, ...], request.statics))
+    distance_bytes = _distance(request, result.buffer, _SRC)
     # Filling `out` with dst's contents may wipe out the source view, wherever the destination view lies.
     if (
         work
         and distance_bytes is not None
-        and not _already_holds_dst(request, result)
-        and may_meet(dst, work.src, distance_bytes + work.src_offset_bytes)
+        and not _already_holds_dst(request, result.buffer)
+        and result.may_meet(work.src, distance_bytes)
     ):
-        work, source = read_first(program, work, _SRC)
-    _keep_storage(program, request)
-    _add_copy(program, request, work, result, source)
-    return program
+        work = read_first(draft, work)
+    _keep_storage(draft, request)
+    _add_copy(draft, request, work)
+    return draft.finish()
 
 
 def _lower_metadata_copy(request: Request) -> Program:
-    program = _start_view_copy(request)
-    dst, src, *metadata = request.inputs
-    (result,) = program.results
+    draft = _start_view_copy(request)
+    result, metadata = draft.whole(*draft.results), request.inputs[2:]
     rank, index_dtype = metadata[0].size, metadata[0].dtype
     for name, layout, size in zip(METADATA_NAMES, metadata, (rank, rank, 1) * 2, strict=True):
         if layout.dtype != index_dtype or index_dtype not in (INT32, INT64):
@@ -186,41 +179,42 @@ def _lower_metadata_copy(request: Request) -> Program:
         if layout.size != size or not layout.is_dense:
             raise ArgumentError(f"{name} is {layout}, and must be {size} dense integers")
     # The views are unknown, so an array that shares any memory with the result is set aside whole.
-    reads = list(range(_SRC, len(request.inputs)))
-    for position, buffer in enumerate(reads):
-        if _distance(request, result, buffer) is not None:
-            reads[position] = program.add_buffer(request.inputs[buffer])
-            program.add_copy(reads[position], buffer)
-    _keep_storage(program, request)
-    work = MetadataCopy(dst.dtype.itemsize, rank, index_dtype, dst.size, src.size)
-    program.steps.append(Step(work, (result,), tuple(reads)))
-    return program
+    reads = [
+        view if _distance(request, result.buffer, view.buffer) is None else set_aside(draft, view)
+        for view in map(draft.whole, range(_SRC, len(request.inputs)))
+    ]
+    _keep_storage(draft, request)
+    draft.steps.append(MetadataCopy((result, *reads)))
+    return draft.finish()
 
 
-def _start_view_copy(request: Request) -> Program:
+def _start_update(request: Request) -> Draft:
+    """A program with no steps yet, which writes its first argument and returns it."""
+    dst, *others = request.inputs
+    return Draft([Buffer(dst, Role.STATE), *(Buffer(layout, Role.INPUT) for layout in others)], [_DST])
+
+
+def _start_view_copy(request: Request) -> Draft:
     """A program with no steps yet, whose one result is the storage to be written."""
     dst, src = request.inputs[:2]
     _require_one_dtype(dst, src)
     for name, storage in zip(("dst", "src", "out"), (dst, src, *request.outs), strict=False):
         if not storage.is_dense:
             raise ArgumentError(f"{name} is a storage and must be dense, not {storage}. tw.copy takes views.")
-    if request.outs:
-        return request.start_program(dst)
-    return Program(list(request.inputs), len(request.inputs), results=(_DST,))
+    return request.start_program(dst) if request.outs else _start_update(request)
 
 
 def _already_holds_dst(request: Request, result: int) -> bool:
     return result == _DST or _distance(request, result, _DST) == 0
 
 
-def _keep_storage(program: Program, request: Request) -> None:
-    (result,) = program.results
-    if not _already_holds_dst(request, result):
-        _add_copy(program, request, _between(program.buffers[result], request.inputs[_DST]), result, _DST)
+def _keep_storage(draft: Draft, request: Request) -> None:
+    if not _already_holds_dst(request, *draft.results):
+        _add_copy(draft, request, _between(draft.whole(*draft.results), draft.whole(_DST)))
 
 
-def _between(dst: Layout, src: Layout) -> Copy | None:
-    return Copy.between(dst, src) if dst.nbytes else None
+def _between(dst: View, src: View) -> Copy | None:
+    return Copy.between(dst, src) if dst.layout.nbytes else None
 
 
 def _distance(request: Request, written: int, other: int) -> int | None:
@@ -228,14 +222,14 @@ def _distance(request: Request, written: int, other: int) -> int | None:
     return next((alias.distance_bytes for alias in request.aliases if alias[:2] == (written, other)), None)
 
 
-def _add_copy(program: Program, request: Request, work: Copy | None, dst: int, src: int) -> None:
+def _add_copy(draft: Draft, request: Request, work: Copy | None) -> None:
     if work is None:
         return
-    distance_bytes = _distance(request, dst, src)
-    if distance_bytes is not None and reads_what_it_writes(work, distance_bytes):
-        add_aliased_copy(program, work, dst, src, distance_bytes)
+    distance_bytes = _distance(request, *work.buffers)
+    if distance_bytes is not None and work.dst.may_meet(work.src, distance_bytes):
+        add_aliased_copy(draft, work, distance_bytes)
     else:
-        program.steps.append(Step(work, (dst,), (src,)))
+        draft.steps.append(work)
 
 
 def _require_one_dtype(dst: Layout, src: Layout) -> None:

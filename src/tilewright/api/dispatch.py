@@ -1,4 +1,4 @@
-"""From a call of an operator to the runner planned for its layouts, through a bounded cache."""
+"""From a call of an operator to the executable for its layouts, through the plan cache."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -6,19 +6,19 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple, cast
 
-from tilewright.compiler.formulas import Formula, lower_formula
-from tilewright.compiler.request import Lowering, Request
-from tilewright.compiler.runner import Runner
+from tilewright.compiler.cache import Executables, Table
+from tilewright.compiler.pipeline import FrontEnd, compile_request
+from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
 from tilewright.cpu.runtime import native
-from tilewright.frontends.numpy import Tracer, pinned
+from tilewright.frontends.numpy import Trace, Tracer, pinned
+from tilewright.frontends.numpy.formulas import Formula, Traced, trace_function
 from tilewright.ir.backend import Options
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentTypeError, TraceError
 from tilewright.ir.program import Scalar
 from tilewright.runtime.arrays import Array, is_tensor, layout_of, take_in
-
-MAX_PLANS_PER_OPERATOR = 1024
+from tilewright.runtime.executable import Alias, Executable
 
 # Given as `target=`, this makes any operator return its `Call` instead of running it. That is how
 # `tw.plan` reads the arguments of every operator without a second copy of its signature.
@@ -36,28 +36,28 @@ class Call(NamedTuple):
     statics: Hashable
     scalars: tuple[Scalar, ...]
 
-    def request(self) -> Request:
+    def request(self, aliases: tuple[Alias, ...] = ()) -> Request:
         inputs, outs = (tuple(map(layout_of, arrays)) for arrays in (self.inputs, self.outs))
-        return Request(inputs, outs, self.statics, tuple(map(pinned, self.scalars)))
+        return Request(inputs, outs, self.statics, tuple(map(pinned, self.scalars)), aliases)
 
-    def runner(self, target: Target, options: Options) -> Runner:
-        as_tensor = bool(self.inputs) and is_tensor(self.inputs[0])
-        return Runner(self.operator.lower, self.request(), backend_for(target), options, as_tensor)
+    def build(self, request: Request, target: Target, options: Options) -> Executable:
+        compiled = compile_request(self.operator.front_end, request, backend_for(target), options)
+        return compiled.executable(as_tensor=bool(self.inputs) and is_tensor(self.inputs[0]))
 
 
 class Operator:
-    """A way to lower requests, and the runners that it has produced.
+    """A front end, and the executables that have been made of it.
 
-    `formula` is what the operator means inside a fused function. Without `lower`, it is traced to lower too.
+    `formula` is what the operator means inside a fused function. Without `lower`, it is the front end too.
     """
 
-    def __init__(self, name: str, lower: Lowering | None = None, formula: Formula | None = None) -> None:
+    def __init__(self, name: str, lower: FrontEnd | None = None, formula: Formula | None = None) -> None:
         self.name = name
-        self.lower = lower or partial(lower_formula, cast(Formula, formula))
+        self.front_end: FrontEnd = lower or partial(_trace_formula, cast(Formula, formula))
         self._formula = formula
-        self._runners: dict[Hashable, Runner] = {}
-        # By fingerprint, the calls that need no checks: a runner, and the dtypes to keep alive.
-        self._shortcuts: dict[Hashable, tuple[Runner, list[DType]]] = {}
+        self._executables = Executables()
+        # By fingerprint, the calls that need no checks: an executable, and the dtypes to keep alive.
+        self._shortcuts = Table[tuple[Executable, list[DType]]]()
         _operators.add(self)
 
     def __call__(
@@ -80,26 +80,24 @@ class Operator:
                 known = None
             if known is not None:
                 return known[0].run(arrays, [*arrays], scalars)
-        if target is CAPTURE:
-            return Call(self, inputs, outs, statics, scalars)
+        call = Call(self, inputs, outs, statics, scalars)
+        return call if target is CAPTURE else self._run(call, target, options, shortcut)
+
+    def _run(self, call: Call, target: Target, options: Options, shortcut: Hashable) -> Any:
+        _, inputs, outs, statics, scalars = call
+        arrays = inputs + outs
         try:
             handles, layouts = take_in(arrays)
         except TraceError:
             return self._trace(inputs, statics, scalars, outs)
         key = (target, statics, len(outs), *layouts)
-        try:
-            runner = self._runners.get(key)
-        except TypeError as error:
-            raise ArgumentTypeError(
-                f"{self.name}: an argument that is not an array or a number selects the plan, so it must be "
-                f"hashable ({error})"
-            ) from None
-        if runner is None:
-            runner = Call(self, inputs, outs, statics, scalars).runner(target, options)
-            _remember(self._runners, key, runner)
-        safe = runner.made_safe(arrays, handles)
-        if shortcut is not None and safe is runner and not runner.may_write_its_constants:
-            _remember(self._shortcuts, shortcut, (runner, [array.dtype for array in arrays]))
+
+        def build(aliases: tuple[Alias, ...]) -> Executable:
+            return call.build(call.request(aliases), target, options)
+
+        safe = self._executables.safe_for(key, build, arrays, handles, len(inputs))
+        if shortcut is not None and safe is self._executables.get(key) and not safe.may_write_its_weights:
+            self._shortcuts.remember(shortcut, (safe, [array.dtype for array in arrays]))
         return safe.run(arrays, handles, scalars)
 
     def _trace(self, inputs: tuple[Any, ...], statics: Hashable, scalars: Any, outs: tuple[Any, ...]) -> Any:
@@ -109,22 +107,12 @@ class Operator:
             raise TraceError(f"{what} writes in place, so it cannot be called in a fused function") from None
         return self._formula([trace.lift(x) for x in inputs], statics, scalars)
 
-    def forget_plans(self) -> None:
-        self._runners.clear()
-        self._shortcuts.clear()
 
+def _trace_formula(formula: Formula, request: Request) -> Traced:
+    def build(trace: Trace) -> Any:
+        return formula(trace.inputs, request.statics, trace.tape.symbols)
 
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    """A full cache forgets its older half. Keeping no order of use leaves a hit at one look-up."""
-    if len(cache) >= MAX_PLANS_PER_OPERATOR:
-        for old in list(cache)[: MAX_PLANS_PER_OPERATOR // 2]:
-            cache.pop(old, None)
-    cache[key] = value
-
-
-def forget_all_plans() -> None:
-    for operator in list(_operators):
-        operator.forget_plans()
+    return trace_function(build, request.inputs, request.scalars)
 
 
 def capture(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -11,13 +11,13 @@ import numpy as np
 
 from tilewright.api.dispatch import CAPTURE, Operator
 from tilewright.api.plan import as_optimisations
-from tilewright.compiler.runner import picker
 from tilewright.compiler.targets import Target
 from tilewright.frontends.numpy import PinnedScalarChanged, Symbol
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.ir.backend import Options
 from tilewright.ir.errors import ArgumentTypeError
 from tilewright.ir.layout import Layout
+from tilewright.runtime.linking import picker
 
 _SCALAR_TYPES = (int, float, np.integer, np.floating)
 

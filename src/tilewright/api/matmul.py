@@ -12,7 +12,7 @@ from tilewright.compiler.targets import Target
 from tilewright.ir.dtypes import promote, require_float
 from tilewright.ir.layout import Layout
 from tilewright.ir.matmul import Matmul, product_shape
-from tilewright.ir.program import Program, Step
+from tilewright.ir.program import Program
 from tilewright.runtime.arrays import Array
 
 
@@ -26,12 +26,12 @@ def _lower(request: Request) -> Program:
         require_float(name, layout.dtype)
     a, b, *bias = request.inputs
     result = Layout.dense(product_shape(a.shape, b.shape), promote(*(x.dtype for x in request.inputs)))
-    bias_view = bias[0].broadcast_to(result.shape, "bias") if bias else None
-    program = request.start_program(result)
+    if bias:
+        bias[0].broadcast_to(result.shape, "bias")
+    draft = request.start_program(result)
     if result.size:
-        work = Matmul.between(program.buffers[program.results[0]], a, b, bias_view)
-        program.steps.append(Step(work, program.results, tuple(range(len(request.inputs)))))
-    return program
+        draft.steps.append(Matmul.between(*map(draft.whole, (*draft.results, *range(len(request.inputs))))))
+    return draft.finish()
 
 
 def _formula(arrays: Sequence[Any], statics: Any, scalars: Any) -> Any:

@@ -13,16 +13,16 @@ import numpy as np
 
 from tilewright.api.dispatch import Call, capture
 from tilewright.api.samples import take_sample
+from tilewright.compiler.cache import Executables
+from tilewright.compiler.pipeline import compile_request
 from tilewright.compiler.request import Request
-from tilewright.compiler.runner import Runner
 from tilewright.compiler.targets import Target, backend_for
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
-from tilewright.runtime.arrays import is_tensor, layout_of, take_in
-
-_MAX_RUNNERS = 16
+from tilewright.runtime.arrays import layout_of, take_in
+from tilewright.runtime.executable import Alias, Executable
 
 
 def plan(
@@ -73,9 +73,15 @@ class Plan:
         self._operator = call.operator
         self._request = call.request()
         self._options = options
-        self._backend = backend_for(target)
-        self._schedule = self._backend.plan(call.operator.lower(self._request), options)
-        self._runners: dict[tuple[Any, ...], Runner] = {}
+        self._dumps: list[tuple[str, Callable[[], str]]] = []
+        self._schedule, self._backend, self._convention = compile_request(
+            call.operator.front_end,
+            self._request,
+            backend_for(target),
+            options,
+            lambda stage, left: self._dumps.append((stage, left.listing)),
+        )
+        self._executables = Executables()
 
     def __call__(self, *args: Any, out: Any = None, **op_kwargs: Any) -> Any:
         """Run on real arrays. Other arguments that are not repeated here keep their planned values."""
@@ -85,16 +91,14 @@ class Plan:
         call = capture(self._op, args, kwargs)
         arrays = call.inputs + call.outs
         handles, layouts = take_in(arrays)
+
+        def build(aliases: tuple[Alias, ...]) -> Executable:
+            request = replace(self._as_planned(call.request()), aliases=aliases)
+            return call.build(request, self._target, self._options)
+
         key = (call.statics, len(call.outs), *layouts)
-        runner = self._runners.get(key)
-        if runner is None:
-            request = self._as_planned(call.request())
-            as_tensor = bool(call.inputs) and is_tensor(call.inputs[0])
-            runner = Runner(self._operator.lower, request, self._backend, self._options, as_tensor)
-            if len(self._runners) >= _MAX_RUNNERS:
-                self._runners.clear()
-            self._runners[key] = runner
-        return runner.made_safe(arrays, handles).run(arrays, handles, call.scalars)
+        executable = self._executables.safe_for(key, build, arrays, handles, len(call.inputs))
+        return executable.run(arrays, handles, call.scalars)
 
     def _spelled_as_planned(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -172,18 +176,17 @@ class Plan:
 
     @property
     def workspace_bytes(self) -> int:
-        """Memory needed besides the arguments and results: temporaries, and the hungriest kernel's own."""
-        program = self._schedule.program
-        temporary_bytes = sum(program.buffers[buffer].nbytes for buffer in program.temporaries)
-        return temporary_bytes + max((kernel.workspace_bytes for kernel in self.kernels), default=0)
+        """Memory needed besides the arguments and results: the arena, and the hungriest kernel's own."""
+        kernel_bytes = max((kernel.workspace_bytes for kernel in self.kernels), default=0)
+        return self._schedule.program.arena_bytes + kernel_bytes
 
     def source(self) -> str:
         """The kernels as LLVM IR, or as Ascend C."""
         return self._backend.source(self._schedule, self._operator.name)
 
     def dump(self) -> str:
-        """The graph after each pass, and then each fused kernel after each of its own."""
-        dumps = list(self._schedule.program.dumps)
+        """The graph and the program after each pass, and then each fused kernel after each of its own."""
+        dumps = list(self._dumps)
         for number, kernel in enumerate(self.kernels):
             dumps += [(f"{name}, kernel {number}", listing) for name, listing in getattr(kernel, "dumps", ())]
         sections, last = [], None
@@ -223,7 +226,11 @@ class Plan:
             call = capture(self._op, tuple(args), self._op_kwargs | dict(kwargs or {}))
             self._as_planned(call.request())
             scalars = call.scalars
-            given, results = take_sample(self._operator.lower, self._request, call.inputs, scalars, expected)
+            given, results = take_sample(
+                self._operator.front_end, self._request, call.inputs, scalars, expected
+            )
+        if self._convention.compute_scalars is not None:
+            scalars = tuple(self._convention.compute_scalars(scalars))
         return self._backend.export(
             self._schedule,
             Path(folder),
@@ -242,13 +249,13 @@ class Plan:
             "operator": self._operator.name,
             "target": self.target,
             "inputs": [_layout_to_dict(layout) for layout in self._request.inputs],
-            "outputs": [_layout_to_dict(program.buffers[buffer]) for buffer in program.results],
+            "outputs": [_layout_to_dict(program.buffers[buffer].layout) for buffer in program.results],
             "template": self.template,
             "tiling": self.tiling,
             "workspace_bytes": self.workspace_bytes,
             "kernels": [
                 {
-                    "work": str(step.work),
+                    "work": str(step),
                     "template": kernel.template,
                     "tiling": dict(kernel.tiling),
                     "notes": list(kernel.notes),
@@ -260,10 +267,10 @@ class Plan:
 
     def __str__(self) -> str:
         program = self._schedule.program
-        results = ", ".join(str(program.buffers[buffer]) for buffer in program.results)
+        results = ", ".join(str(program.buffers[buffer].layout) for buffer in program.results)
         lines = [f"{self._heading()} -> {results}", f"workspace: {self.workspace_bytes} B"]
         for number, (step, kernel) in enumerate(zip(program.steps, self.kernels, strict=True)):
-            lines.append(f"kernel {number}: {step.work}")
+            lines.append(f"kernel {number}: {step}")
             lines.append(f"  template {kernel.template}")
             lines.append("  tiling " + ", ".join(f"{name}={value}" for name, value in kernel.tiling.items()))
             lines += [f"  {note}" for note in kernel.notes]

@@ -1,19 +1,18 @@
 """The data that an exported project is checked on: a call's arrays before it, and its results after."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.compiler.request import Lowering, Request
-from tilewright.compiler.runner import Runner
+from tilewright.compiler.pipeline import FrontEnd, compile_request
+from tilewright.compiler.request import Request
 from tilewright.compiler.targets import backend_for
 from tilewright.frontends.numpy.trees import flatten
 from tilewright.ir.backend import Options
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
-from tilewright.ir.program import Program, Scalar
+from tilewright.ir.program import Program, Role, Scalar
 from tilewright.runtime.arrays import Array, NDArray, bytes_at, layout_of, take_in
 
 
@@ -25,15 +24,16 @@ class Sample(NamedTuple):
 
 
 def take_sample(
-    lower: Lowering, request: Request, inputs: Sequence[Array], scalars: Sequence[Scalar], expected: Any
+    front_end: FrontEnd, request: Request, inputs: Sequence[Array], scalars: Sequence[Scalar], expected: Any
 ) -> Sample:
     """If `expected` is None, the CPU target computes the results. The user's arrays are only read."""
     given = [*map(_snapshot, inputs), *map(_blank, request.outs)]
-    program = replace(lower(request), pack_results=list)
+    compiled = compile_request(front_end, request, backend_for("cpu"), Options())
+    program = compiled.schedule.program
     if expected is None:
         arrays = [_snapshot(array) for array in given]
-        runner = Runner(lambda _: program, request, backend_for("cpu"), Options(), as_tensor=False)
-        results = runner.run(arrays, list(arrays), scalars)
+        listing = compiled._replace(convention=compiled.convention._replace(pack_results=list))
+        results = listing.executable(as_tensor=False).run(arrays, list(arrays), scalars)
     else:
         results = _lay_out(expected, program, given)
     return Sample(given, list(dict(zip(program.results, results, strict=True)).values()))
@@ -48,10 +48,10 @@ def _lay_out(expected: Any, program: Program, given: Sequence[NDArray]) -> list[
         )
     results = []
     for value, buffer in zip(map(_snapshot, values), program.results, strict=True):
-        layout = program.buffers[buffer]
+        layout, role, _ = program.buffers[buffer]
         if value.shape != layout.shape:
             raise ArgumentError(f"expected has shape {list(value.shape)}, the result {list(layout.shape)}")
-        results.append(_snapshot(given[buffer]) if buffer < program.given else _blank(layout))
+        results.append(_snapshot(given[buffer]) if role is Role.STATE else _blank(layout))
         try:
             results[-1][...] = value
         except (TypeError, ValueError):

@@ -2,7 +2,7 @@
 
 import operator
 
-from tilewright.api.dispatch import forget_all_plans
+from tilewright.compiler.cache import forget_all_plans
 from tilewright.cpu.host import MAX_THREADS
 from tilewright.cpu.runtime import native
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError

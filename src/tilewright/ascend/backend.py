@@ -1,42 +1,80 @@
 """An Ascend chip as a target: each kind of work goes to its family's planner, and runs on the simulator."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, assert_never, cast
 
 from tilewright.ascend.chips import Chip, chip, find_chip, names_like
 from tilewright.ascend.export import project
+from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES
 from tilewright.ascend.kernels.copy.planner import plan_copy
+from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
+from tilewright.ascend.kernels.fused.staging import stage_operands
 from tilewright.ascend.kernels.job import job_of_schedule
 from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.kernels.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
 from tilewright.ascend.kernels.matmul.planner import plan_matmul
-from tilewright.ascend.kernels.schedule import plan_staged
+from tilewright.ascend.kernels.matmul.staging import stage_product
 from tilewright.ascend.model.timing.profile import Profile
-from tilewright.ir.backend import Options, Schedule
+from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import ArgumentError
+from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.program import Program, Work
+from tilewright.ir.program import Draft, Program, Step
+from tilewright.runtime.linking import link_in_python, undone_on_error
+
+_TEMPLATES: dict[type, Collection[str]] = {Matmul: MATMUL_TEMPLATES, MapReduce: FUSED_TEMPLATES}
 
 
 @dataclass(frozen=True)
 class AscendBackend:
     chip: Chip
+    is_host: bool = False
+    alignment_bytes: int = GM_ALIGNMENT_BYTES
 
     @property
     def name(self) -> str:
         return self.chip.name
 
-    def plan(self, program: Program, options: Options) -> Schedule:
-        return plan_staged(program, self.chip, options, self._plan_work)
+    def stage(self, program: Program) -> Program:
+        draft = Draft.without_steps(program)
+        for step in program.steps:
+            if isinstance(step, Matmul):
+                stage_product(step, draft, self.chip)
+            else:
+                draft.steps.append(step)
+        # What a product's staging adds may need staging itself.
+        steps, draft.steps = draft.steps, []
+        for step in steps:
+            draft.steps += stage_operands(step, draft, self.chip) if isinstance(step, MapReduce) else [step]
+        return draft.finish()
 
-    def _plan_work(self, work: Work, options: Options) -> AscendKernel:
-        if isinstance(work, Copy | MetadataCopy):
-            return plan_copy(work, self.chip, options)
-        if isinstance(work, Matmul):
-            return plan_matmul(work, self.chip, options.template)
-        return plan_map_reduce(work, self.chip, options)
+    def plan(self, program: Program, options: Options) -> Schedule:
+        """Staging may add steps at the end, so a forced template goes to the last step of its kind."""
+        steps = enumerate(program.steps)
+        own = [number for number, step in steps if options.template in _TEMPLATES.get(type(step), ())]
+        return plan_steps(program, options, self._plan_step, own[-1] if own else None)
+
+    def _plan_step(self, step: Step, options: Options) -> AscendKernel:
+        match step:
+            case Copy() | MetadataCopy():
+                kernel = plan_copy(step, self.chip, options)
+            case Matmul():
+                kernel = plan_matmul(step, self.chip, options.template)
+            case MapReduce():
+                kernel = plan_map_reduce(step, self.chip, options)
+            case _:
+                assert_never(step)
+        return (
+            replace(kernel, notes=[f"added because {step.reason}", *kernel.notes]) if step.reason else kernel
+        )
+
+    def link(self, schedule: Schedule) -> Launcher:
+        """The simulator may give up half way, as when it is over its budget."""
+        return undone_on_error(link_in_python(schedule), schedule.program)
 
     def profile(self, schedule: Schedule, **options: Any) -> Profile:
         kernels = cast(tuple[AscendKernel, ...], schedule.kernels)

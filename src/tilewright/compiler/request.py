@@ -2,20 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
 from tilewright.ir.overlap import may_meet, may_overlap_itself
-from tilewright.ir.program import Program, Scalar
-
-
-class Alias(NamedTuple):
-    """Two of the caller's buffers whose address ranges intersect. The first is written."""
-
-    written: int
-    other: int
-    distance_bytes: int  # from the written buffer's first element to the other's
+from tilewright.ir.program import Buffer, Draft, Program, Role, Scalar
+from tilewright.runtime.executable import Alias
 
 
 @dataclass(frozen=True)
@@ -28,9 +20,8 @@ class Request:
     scalars: tuple[Scalar, ...] = ()  # of the first call; later calls bring others
     aliases: tuple[Alias, ...] = ()
 
-    def start_program(self, *results: Layout) -> Program:
+    def start_program(self, *results: Layout) -> Draft:
         """A program with no steps yet. Its first results go to the outs, and any others to fresh buffers."""
-        program = Program([*self.inputs, *self.outs], len(self.inputs) + len(self.outs))
         if len(self.outs) > len(results):
             raise ArgumentError(f"out holds {len(self.outs)} arrays, and there are {len(results)} results")
         for out, result in zip(self.outs, results, strict=False):
@@ -38,15 +29,13 @@ class Request:
                 raise ArgumentError(f"out has shape {list(out.shape)}, the result {list(result.shape)}")
             if out.dtype != result.dtype:
                 raise ArgumentTypeError(f"out has dtype {out.dtype}, the result {result.dtype}")
-        fresh = map(program.add_buffer, results[len(self.outs) :])
-        program.results = (*range(len(self.inputs), program.given), *fresh)
-        return program
+        draft = Draft(Buffer(layout, Role.INPUT) for layout in self.inputs)
+        draft.results += (draft.add_buffer(out, Role.STATE).buffer for out in self.outs)
+        draft.results += (draft.add_buffer(x, Role.RESULT).buffer for x in results[len(self.outs) :])
+        return draft
 
 
-Lowering: TypeAlias = Callable[[Request], Program]
-
-
-def lower_safely(lower: Lowering, request: Request) -> Program:
+def lower_safely(lower: Callable[[Request], Program], request: Request) -> Program:
     """Lower arithmetic, through temporaries if an out overlaps itself or what is still to be read."""
     program = lower(request)
     if not any(map(may_overlap_itself, request.outs)) and all(
@@ -58,7 +47,7 @@ def lower_safely(lower: Lowering, request: Request) -> Program:
 
 
 def _is_harmless(alias: Alias, program: Program) -> bool:
-    written, other = program.buffers[alias.written], program.buffers[alias.other]
+    written, other = (program.buffers[buffer].layout for buffer in (alias.written, alias.other))
     if not may_meet(written, other, alias.distance_bytes):
         return True
     if alias.distance_bytes or not written.same_places(other) or len(program.steps) != 1:
@@ -69,19 +58,15 @@ def _is_harmless(alias: Alias, program: Program) -> bool:
 def _deliver(staged: Program, input_count: int, outs: tuple[Layout, ...]) -> Program:
     """Give `staged` outs after its inputs, and have it copy its results there at the end."""
 
-    def renumber(*buffers: int) -> tuple[int, ...]:
-        return tuple(buffer + len(outs) * (buffer >= input_count) for buffer in buffers)
+    def renumber(buffer: int) -> int:
+        return buffer + len(outs) * (buffer >= input_count)
 
-    program = replace(
-        staged,
-        buffers=[*staged.buffers[:input_count], *outs, *staged.buffers[input_count:]],
-        given=input_count + len(outs),
-        steps=[
-            step._replace(writes=renumber(*step.writes), reads=renumber(*step.reads)) for step in staged.steps
-        ],
-        constants={renumber(buffer)[0]: array for buffer, array in staged.constants.items()},
-        results=(*range(input_count, input_count + len(outs)), *renumber(*staged.results[len(outs) :])),
-    )
-    for out, result in zip(program.results, renumber(*staged.results[: len(outs)]), strict=False):
-        program.add_copy(out, result)
-    return program
+    draft = Draft(staged.buffers, map(renumber, staged.results))
+    draft.buffers[input_count:input_count] = (Buffer(out, Role.STATE) for out in outs)
+    draft.steps += (step.renamed(renumber) for step in staged.steps)
+    draft.weights = {renumber(buffer): array for buffer, array in staged.weights.items()}
+    for position, result in enumerate(draft.results[: len(outs)]):
+        draft.results[position] = out = input_count + position
+        draft.buffers[result] = draft.buffers[result]._replace(role=Role.TEMPORARY)
+        draft.add_copy(draft.whole(out), draft.whole(result))
+    return draft.finish()

@@ -13,23 +13,31 @@ from tilewright.cpu.kernels.kernel import CpuKernel
 from tilewright.cpu.kernels.matmul.planner import plan_matmul
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.runtime.native import thread_count
-from tilewright.ir.backend import Options, Schedule, plan_steps
+from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.program import Program, Work
+from tilewright.ir.program import Program, Step
+from tilewright.runtime.arrays import ALIGNMENT_BYTES
+from tilewright.runtime.linking import link_in_python, undone_on_error
 
 
 @dataclass(frozen=True)
 class CpuBackend:
     machine: Machine
     name: str = "cpu"
+    is_host: bool = True
+    alignment_bytes: int = ALIGNMENT_BYTES
+
+    def stage(self, program: Program) -> Program:
+        """Its kernels accept any strides."""
+        return program
 
     def plan(self, program: Program, options: Options) -> Schedule:
         return plan_steps(program, options, self._plan_work)
 
-    def _plan_work(self, work: Work, options: Options) -> CpuKernel | DeferredKernel:
+    def _plan_work(self, work: Step, options: Options) -> CpuKernel | DeferredKernel:
         match work:
             case Copy():
                 return plan_copy(work, self.machine, options)
@@ -39,6 +47,11 @@ class CpuBackend:
                 return plan_matmul(work, self.machine, options)
             case MapReduce():
                 return plan_map_reduce(work, self.machine, options)
+
+    def link(self, schedule: Schedule) -> Launcher:
+        launch = link_in_python(schedule)
+        may_refuse_late = any(isinstance(kernel, DeferredKernel) for kernel in schedule.kernels[1:])
+        return undone_on_error(launch, schedule.program) if may_refuse_late else launch
 
     def source(self, schedule: Schedule, name: str) -> str:
         return "\n".join(cast(CpuKernel | DeferredKernel, kernel).source() for kernel in schedule.kernels)

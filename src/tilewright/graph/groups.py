@@ -6,14 +6,14 @@ from typing import Any
 
 from tilewright.graph.indexing import Affine, Index, Space
 from tilewright.graph.nodes import Node
-from tilewright.graph.places import Place
 from tilewright.ir.axes import Axis, merge_axes
 from tilewright.ir.copy import Copy
 from tilewright.ir.dtypes import DType
-from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.layout import Shape
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
 from tilewright.ir.ops import REDUCTIONS, Op
 from tilewright.ir.program import Step
+from tilewright.ir.view import View, along, axes_of
 
 # LLVM's time per instruction grows with a function's size, so long graphs are cut into kernels this big.
 # Each value asks for at most three more, which keeps a group under the launcher's limit on operands.
@@ -28,7 +28,7 @@ class Use:
     node: Node
     index: Index
     same_as: "Use | None" = None
-    loaded_from: Place | None = None
+    loaded_from: View | None = None
     operands: list["Use"] = field(default_factory=list)
 
     @property
@@ -46,7 +46,7 @@ class Group:
         self.number = number
         self.space = Space()
         self.reduction = root.reduction
-        self.stores: list[tuple[Use, Place]] = []
+        self.stores: list[tuple[Use, View]] = []
         self.members: list[Use] = []  # each before its operands
         self._indices: dict[Shape, Index] = {}
 
@@ -59,7 +59,7 @@ class Group:
         self._indices.setdefault(tuple(extent for extent, _ in long_axes), tuple(i for _, i in long_axes))
         return Use(self, node, index)
 
-    def load(self, use: Use, place: Place) -> None:
+    def load(self, use: Use, place: View) -> None:
         use.loaded_from = place
         self.members.append(use)
 
@@ -73,27 +73,24 @@ class Group:
         index = tuple(next(coordinates) if extent > 1 else Affine() for extent in node.shape)
         return index if self.space.covers(node, index) else None
 
-    def address(self, use: Use, place: Place) -> Affine:
-        return self.space.combine(use.index, place.layout.strides, place.offset_bytes)
+    def view(self, use: Use, place: View) -> View:
+        """What a use touches of its node's place, with an axis for each of the group's variables."""
+        offset_bytes, terms = self.space.combine(use.index, place.strides, place.offset_bytes)
+        variables, coefficients = self.space.variables, dict(terms)
+        return place._replace(
+            shape=tuple(self.space.extents[variable] for variable in variables),
+            strides=tuple(coefficients.get(variable, 0) for variable in variables),
+            offset_bytes=offset_bytes,
+        )
 
     def steps(self) -> Iterator[Step]:
         """One fused step, or a copy per store if there is nothing to compute."""
         if any(use.loaded_from is None for use in self.members):
             yield _Lowering(self).step()
             return
-        shape = tuple(self.space.extents[variable] for variable in self.space.variables)
         for use, place in self.stores:
-            source = use.origin.loaded_from
-            assert source is not None
-            dst, src = self.address(use, place), self.address(use.origin, source)
-            views = (Layout(shape, _strides(x, self.space.variables), use.node.dtype) for x in (dst, src))
-            work = Copy.between(next(views), next(views), dst.constant, src.constant)
-            yield Step(work, (place.buffer,), (source.buffer,))
-
-
-def _strides(address: Affine, variables: list[int]) -> tuple[int, ...]:
-    coefficients = dict(address.terms)
-    return tuple(coefficients.get(variable, 0) for variable in variables)
+            assert use.origin.loaded_from is not None
+            yield Copy.between(self.view(use, place), self.view(use.origin, use.origin.loaded_from))
 
 
 class _Lowering:
@@ -101,12 +98,12 @@ class _Lowering:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.operands = [(place.buffer, group.address(use, place)) for use, place in group.stores]
+        self.operands = [group.view(use, place) for use, place in group.stores]
         self.loads: dict[Use, int] = {}
-        slots: dict[tuple[int, Affine], int] = {}
+        slots: dict[View, int] = {}
         for use in reversed(group.members):
             if use.loaded_from is not None:
-                operand = use.loaded_from.buffer, group.address(use, use.loaded_from)
+                operand = group.view(use, use.loaded_from)
                 self.loads[use] = slots.setdefault(operand, len(group.stores) + len(slots))
         self.operands += slots
         self.kept = self._axes([v for v in group.space.variables if v not in group.space.reduced])
@@ -122,10 +119,8 @@ class _Lowering:
 
     def _axes(self, variables: list[int]) -> tuple[Axis, ...]:
         """The variables as merged axes, those that move furthest through memory outermost."""
-        columns = zip(*(_strides(address, variables) for _, address in self.operands), strict=True)
-        axes = [
-            Axis(self.group.space.extents[v], strides) for v, strides in zip(variables, columns, strict=True)
-        ]
+        by_variable = dict(zip(self.group.space.variables, axes_of(self.operands), strict=True))
+        axes = [by_variable[variable] for variable in variables]
         return merge_axes(sorted(axes, key=lambda axis: -sum(map(abs, axis.strides))))
 
     def step(self) -> Step:
@@ -135,12 +130,9 @@ class _Lowering:
         for operand, (use, _) in enumerate(self.group.stores):
             value = self._values[use.origin]
             stores.append(self._along_row(value) if self._level_of(operand) is Level.ELEMENT else value)
-        offsets_bytes = tuple(address.constant for _, address in self.operands)
-        work = MapReduce(
-            self.kept, self.swept, offsets_bytes, tuple(self.body), tuple(stores), (*self.constants,)
-        )
-        buffers = tuple(buffer for buffer, _ in self.operands)
-        return Step(work, buffers[: len(stores)], buffers[len(stores) :], tuple(self.scalars))
+        views = along(self.kept + self.swept, self.operands)
+        body, constants = tuple(self.body), tuple(self.constants)
+        return MapReduce(views, len(self.swept), body, tuple(stores), constants, scalars=tuple(self.scalars))
 
     def _level_of(self, operand: int) -> Level:
         return Level.ELEMENT if any(axis.strides[operand] for axis in self.swept) else Level.ROW

@@ -16,8 +16,6 @@ from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
 
 MAX_NODES = 1_000_000
 
-_EMPTY_REDUCTIONS = {Op.SUM: 0, Op.PROD: 1, Op.MEAN: math.nan}
-
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
@@ -91,9 +89,9 @@ class Nodes:
         axes = tuple(sorted(axis for axis in axes if node.shape[axis] != 1))
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(node.shape))
         if any(node.shape[axis] == 0 for axis in axes):
-            if op not in _EMPTY_REDUCTIONS and node.dtype != BOOL:
+            if op in (Op.MAX, Op.MIN) and node.dtype != BOOL:
                 raise ArgumentError(f"the {op} over an empty axis of shape {list(node.shape)} has no value")
-            return self.constant(_EMPTY_REDUCTIONS.get(op, op is Op.MIN), node.dtype, shape)
+            return self.constant(math.nan if op is Op.MEAN else op.identity(node.dtype), node.dtype, shape)
         return self.make(op, (node,), shape, node.dtype, axes) if axes else node
 
     def broadcast(self, node: Node, shape: Shape) -> Node:

@@ -7,71 +7,71 @@ latest one. Views only transform indices and places, so they cost nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.graph.groups import Group, Use
 from tilewright.graph.indexing import Index
 from tilewright.graph.nodes import Graph, Node, spans
-from tilewright.graph.places import Place
 from tilewright.graph.rewrites import MAX_SUNK_PIECES
 from tilewright.ir.copy import Copy
 from tilewright.ir.layout import Layout
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.ops import REDUCTIONS, VIEWS, Op
-from tilewright.ir.program import Program, Step
+from tilewright.ir.program import Draft, Step, Weight
+from tilewright.ir.view import View
 
 _ALWAYS_IN_MEMORY = (Op.INPUT, Op.ARRAY, Op.MATMUL, Op.CONCATENATE)
 _NO_BUFFER = -1
 
 
-def partition(graph: Graph, program: Program, buffers: Mapping[Node, int]) -> None:
-    """Add the steps that compute `graph`'s outputs into `program`'s results, from the leaves' `buffers`."""
-    partitioner = _Partitioner(graph, program, buffers)
-    for node, buffer in zip(graph.outputs, program.results, strict=True):
+def partition(graph: Graph, draft: Draft, arrays: Sequence[Weight]) -> None:
+    """Add the steps that compute `graph`'s outputs into the draft's results, from its inputs and `arrays`."""
+    homes = {node: draft.whole(node.attribute) for node in graph.nodes if node.op is Op.INPUT}
+    homes |= {node: draft.add_weight(arrays[node.attribute]) for node in graph.nodes if node.op is Op.ARRAY}
+    partitioner = _Partitioner(graph, draft, homes)
+    for node, buffer in zip(graph.outputs, draft.results, strict=True):
         if node.size:
-            partitioner.place(node, Place(buffer, program.buffers[buffer]))
+            partitioner.place(node, draft.whole(buffer))
     for node in reversed(graph.nodes):
         partitioner.visit(node)
     for kernel in reversed(partitioner.kernels):
-        program.steps += kernel.steps() if isinstance(kernel, Group) else [kernel]
+        draft.steps += kernel.steps() if isinstance(kernel, Group) else [kernel]
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph, program: Program, buffers: Mapping[Node, int]) -> None:
+    def __init__(self, graph: Graph, draft: Draft, homes: Mapping[Node, View]) -> None:
         self.kernels: list[Group | Step] = []  # the last to run first
-        self._program = program
+        self._draft = draft
         self._uses: defaultdict[Node, list[Use]] = defaultdict(list)
-        self._places: defaultdict[Node, list[Place]] = defaultdict(list)
-        self._homes = {node: Place(buffer, program.buffers[buffer]) for node, buffer in buffers.items()}
+        self._places: defaultdict[Node, list[View]] = defaultdict(list)
+        self._homes = dict(homes)
         self._earliest_reader: dict[int, int] = {}  # of each buffer, as a position in `kernels`
         # Each node as a strided view of a base node, supposing that the base is at home.
-        self._views: dict[Node, tuple[Node, Place]] = {}
+        self._views: dict[Node, tuple[Node, View]] = {}
         for node in graph.nodes:
             base, view = self._views[node.inputs[0]] if node.op in VIEWS else (node, None)
-            if view is None or (view := view.through(node)) is None:
-                layout = self._homes[node].layout if node in buffers else Layout.dense(node.shape, node.dtype)
-                base, view = node, Place(_NO_BUFFER, layout)
+            if view is None or (view := _through(node, view)) is None:
+                base, view = node, homes.get(node) or View(_NO_BUFFER, *Layout.dense(node.shape, node.dtype))
             self._views[node] = base, view
 
-    def place(self, node: Node, place: Place) -> None:
+    def place(self, node: Node, place: View) -> None:
         """Ask for `node` to be stored there. A node's first dense place is its home, which readers use."""
         while True:
             if place.layout.is_dense:
                 self._homes.setdefault(node, place)
-            if (behind := place.behind(node)) is None:
+            if (behind := _behind(node, place)) is None:
                 break
             node, place = node.inputs[0], behind
         self._places[node].append(place)
 
-    def _read(self, node: Node, reader: int) -> Place:
+    def _read(self, node: Node, reader: int) -> View:
         """Where the kernel at position `reader` will find `node`."""
         base, view = self._views[node]
         if base not in self._homes:
-            layout = Layout.dense(base.shape, base.dtype)
-            self.place(base, Place(self._program.add_buffer(layout), layout))
+            self.place(base, self._draft.add_buffer(Layout.dense(base.shape, base.dtype)))
         home = self._homes[base]
         self._earliest_reader[home.buffer] = max(reader, self._earliest_reader.get(home.buffer, reader))
-        return Place(home.buffer, view.layout, home.offset_bytes + view.offset_bytes)
+        return view._replace(buffer=home.buffer).moved(home.offset_bytes)
 
     def visit(self, node: Node) -> None:
         uses = _without_repeats(self._uses.pop(node, []))
@@ -161,8 +161,7 @@ class _Partitioner:
 
     def _copy_through_dense(self, use: Use) -> None:
         """A reshape that neither side's strides can express reads a dense copy of its input."""
-        layout = Layout.dense(use.node.shape, use.node.dtype)
-        dense = Place(self._program.add_buffer(layout), layout)
+        dense = self._draft.add_buffer(Layout.dense(use.node.shape, use.node.dtype))
         self._earliest_reader[dense.buffer] = use.group.number
         self.place(use.node, dense)
         use.group.load(use, dense)
@@ -170,16 +169,9 @@ class _Partitioner:
     def _multiply(self, node: Node) -> None:
         places = self._places[node]
         out = self._homes.get(node, places[0])
-        for place in places:
-            if place is not out:
-                work = Copy.between(place.layout, out.layout, place.offset_bytes, out.offset_bytes)
-                self.kernels.append(Step(work, (place.buffer,), (out.buffer,)))
-        a, b, *bias = operands = [self._read(source, len(self.kernels)) for source in node.inputs]
-        offsets_bytes = tuple(place.offset_bytes for place in (out, *operands))
-        product = Matmul.between(
-            out.layout, a.layout, b.layout, bias[0].layout if bias else None, offsets_bytes
-        )
-        self.kernels.append(Step(product, (out.buffer,), tuple(place.buffer for place in operands)))
+        self.kernels += (Copy.between(place, out) for place in places if place is not out)
+        operands = [self._read(source, len(self.kernels)) for source in node.inputs]
+        self.kernels.append(Matmul.between(out, *operands))
 
     # The three ways to meet a use. Each says whether it could.
 
@@ -204,6 +196,25 @@ class _Partitioner:
     def _ask(self, group: Group, node: Node, index: Index) -> Use:
         self._uses[node].append(use := group.new_use(node, index))
         return use
+
+
+def _through(node: Node, place: View) -> View | None:
+    """Where a view node lies, given its input's place. None if strides cannot say."""
+    match node.op:
+        case Op.BROADCAST:
+            return place.broadcast_to(node.shape)
+        case Op.SLICE:
+            return place.sliced(node.attribute)
+        case Op.TRANSPOSE:
+            return place.transposed(node.attribute)
+    return place.reshaped(node.shape)
+
+
+def _behind(node: Node, place: View) -> View | None:
+    """Where to store a node's input so that the node lands in `place`, if it only rearranges that input."""
+    if node.op is Op.TRANSPOSE:
+        return place.transposed([*map(node.attribute.index, range(len(node.shape)))])
+    return place.reshaped(node.inputs[0].shape) if node.op is Op.RESHAPE else None
 
 
 def _without_repeats(uses: list[Use]) -> list[Use]:

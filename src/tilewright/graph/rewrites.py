@@ -69,9 +69,3 @@ def sink_concatenates(graph: Graph) -> Graph:
         return node
 
     return graph.rewrite(rule)
-
-
-GRAPH_PASSES = (
-    fold_into_matmul,  # first: sinking would put slices between a product and its bias
-    sink_concatenates,
-)

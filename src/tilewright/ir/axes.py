@@ -10,6 +10,16 @@ class Axis(NamedTuple):
     extent: int
     strides: tuple[int, ...]
 
+    # The operands of a copy.
+
+    @property
+    def dst_stride(self) -> int:
+        return self.strides[0]
+
+    @property
+    def src_stride(self) -> int:
+        return self.strides[1]
+
 
 def shared_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Axis, ...]:
     """The axes of operands that have one shape, given each operand's strides."""

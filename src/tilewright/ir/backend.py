@@ -1,17 +1,18 @@
-"""What a back end provides, and how it chooses among its templates and explains the choice."""
+"""What a back end provides to the pipeline."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from tilewright.ir.errors import ArgumentError, UnsupportedError
-from tilewright.ir.program import Program, Work
-
-T = TypeVar("T")
+from tilewright.ir.program import Program, Step
 
 OPTIMISATIONS = ("input_cache", "broadcast_cse", "vf_fusion")
 Precision: TypeAlias = Literal["exact", "fast"]
+
+# It takes a handle (see `runtime.arrays.Handle`) for each buffer, and then the scalars.
+Launcher: TypeAlias = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Options:
 
     template: str | None = None
     disable: frozenset[str] = frozenset()
+
+    @property
+    def unforced(self) -> "Options":
+        """For the kernels that the user's choices were not meant for."""
+        return replace(self, template=None)
 
 
 class Kernel(Protocol):
@@ -43,16 +49,12 @@ class Kernel(Protocol):
     @property
     def workspace_bytes(self) -> int: ...
 
-    def load(self) -> Callable[..., object]:
-        """Compile if need be, and return the function that launches the kernel.
-
-        It takes a handle (see `arrays.Handle`) for each of the step's buffers, then the step's scalars.
-        It stays valid for as long as the kernel object lives.
-        """
+    def load(self) -> Launcher:
+        """Compile if need be. The launcher takes its step's buffers and scalars."""
 
 
 class Schedule(NamedTuple):
-    """A program, as the back end may have rewritten it, and a kernel for each of its steps."""
+    """A finished program, and a kernel for each of its steps."""
 
     program: Program
     kernels: tuple[Kernel, ...]
@@ -64,7 +66,21 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def is_host(self) -> bool:
+        """Whether its kernels run on the processor that Python does, where other libraries' run too."""
+
+    @property
+    def alignment_bytes(self) -> int:
+        """What its kernels would like of a buffer's address."""
+
+    def stage(self, program: Program) -> Program:
+        """Add the steps that bring operands into a form that its kernels accept."""
+
     def plan(self, program: Program, options: Options) -> Schedule: ...
+
+    def link(self, schedule: Schedule) -> Launcher:
+        """The launcher takes the program's parameters and scalars, and finds its own arena."""
 
     def source(self, schedule: Schedule, name: str) -> str: ...
 
@@ -73,33 +89,16 @@ class Backend(Protocol):
     def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path: ...
 
 
-def plan_steps(program: Program, options: Options, plan_work: Callable[[Work, Options], Kernel]) -> Schedule:
-    """Plan each step alone. A forced template applies to the last, as `Plan.template` names the last."""
-    free = replace(options, template=None)
-    last = len(program.steps) - 1
-    kernels = (plan_work(step.work, options if i == last else free) for i, step in enumerate(program.steps))
+def plan_steps(
+    program: Program,
+    options: Options,
+    plan_step: Callable[[Step, Options], Kernel],
+    forced: int | None = None,
+) -> Schedule:
+    """Plan each step alone, and like steps once. The user's choices apply to step `forced`, or the last."""
+    plan, free = cache(plan_step), options.unforced
+    forced = len(program.steps) - 1 if forced is None else forced
+    kernels = (
+        plan(x.as_kernel_sees_it(), options if i == forced else free) for i, x in enumerate(program.steps)
+    )
     return Schedule(program, tuple(kernels))
-
-
-class Ineligible(Exception):
-    """Raised by a template that cannot take the work. The message is the reason, in a few words."""
-
-
-def choose_template(
-    templates: Mapping[str, Callable[[], T]], forced: str | None
-) -> tuple[str, T, dict[str, str]]:
-    """The name and plan of the forced template, or else the first eligible one, and why not the others."""
-    if forced is not None and forced not in templates:
-        raise ArgumentError(f"template={forced!r} is not one of this work's: {', '.join(templates)}")
-    reasons = {}
-    for name in templates if forced is None else [forced]:
-        try:
-            planned = templates[name]()
-        except Ineligible as reason:
-            if forced is not None:
-                raise ArgumentError(f"template={forced!r} is not eligible: {reason}") from None
-            reasons[name] = str(reason)
-            continue
-        untried = f"{name} is preferred" if forced is None else f"{name} was forced"
-        return name, planned, {other: reasons.get(other, untried) for other in templates if other != name}
-    raise UnsupportedError("no template takes this work: " + "; ".join(map(": ".join, reasons.items())))

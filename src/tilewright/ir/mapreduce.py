@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
 from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.view import along, axes_of
+from tilewright.ir.work import Work
 
 T = TypeVar("T")
 
@@ -39,25 +42,48 @@ Body = tuple[Instruction, ...]
 
 
 @dataclass(frozen=True)
-class MapReduce:
+class MapReduce(Work):
     """For each row (an index of `kept`), evaluate `body` along the row (every index of `swept`).
 
-    Every reduction is over all the swept axes. Without reductions, they are the innermost axis, or
-    those of a statistic that an earlier kernel computed. Axes are merged, slowest first, and have a byte
-    stride for each operand; none is empty, and either list may be. Operand i < len(stores) receives the
-    value stores[i]: once per element if that is an ELEMENT value, else once per row. The other operands
-    are loaded.
+    All views have one shape, whose last `swept_rank` axes are the swept ones. Every reduction is over all
+    of those. Without reductions, they are the innermost axis, or those of a statistic that an earlier
+    kernel computed. Axes are merged, slowest first; none is empty, and either list may be. View
+    i < len(stores) receives the value stores[i]: once per element if that is an ELEMENT value, else once
+    per row. The other views are loaded.
 
     Elements are stored only in the last sweep along a row, and only after all the loads of the same
     position, which is what lets a kernel run in place.
     """
 
-    kept: tuple[Axis, ...]
-    swept: tuple[Axis, ...]
-    offsets_bytes: tuple[int, ...]
+    swept_rank: int
     body: Body
     stores: tuple[int, ...]
     constants: tuple[int | float, ...] = ()  # apart from the body, so that code does not depend on them
+    # 0.0 equals -0.0, so steps are told apart by how their constants are spelt too.
+    _spelling: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_spelling", repr(self.constants))
+
+    @property
+    def write_count(self) -> int:
+        return len(self.stores)
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return axes_of(self.views)
+
+    @property
+    def kept(self) -> tuple[Axis, ...]:
+        return self.axes[: len(self.axes) - self.swept_rank]
+
+    @property
+    def swept(self) -> tuple[Axis, ...]:
+        return self.axes[len(self.axes) - self.swept_rank :]
+
+    def with_axes(self, kept: Sequence[Axis], swept: Sequence[Axis]) -> "MapReduce":
+        """The same body under other loops."""
+        return replace(self, views=along([*kept, *swept], self.views), swept_rank=len(swept))
 
     @property
     def rows(self) -> int:
@@ -67,11 +93,11 @@ class MapReduce:
     def row_elems(self) -> int:
         return math.prod(axis.extent for axis in self.swept)
 
-    def runs_in_place(self, written: int, read: Sequence[int]) -> bool:
-        """Whether the operands `read` may be the very memory of the operand `written`."""
-        words = [self.offsets_bytes, *(axis.strides for axis in self.kept + self.swept)]
-        in_step = all(word[operand] == word[written] for word in words for operand in read)
-        return in_step and self.body[self.stores[written]].level is Level.ELEMENT
+    def runs_in_place(self, written: int, read: int) -> bool:
+        mine, theirs = self.views[written], self.views[read]
+        in_step = (mine.strides, mine.offset_bytes) == (theirs.strides, theirs.offset_bytes)
+        is_alike = mine.dtype.itemsize == theirs.dtype.itemsize
+        return in_step and is_alike and self.body[self.stores[written]].level is Level.ELEMENT
 
     def __str__(self) -> str:
         kept, swept = ([axis.extent for axis in axes] for axes in (self.kept, self.swept))
@@ -81,7 +107,7 @@ class MapReduce:
     def listing(self) -> str:
         def view(operand: int) -> str:
             kept, swept = ([axis.strides[operand] for axis in axes] for axes in (self.kept, self.swept))
-            return f"operand {operand} + {self.offsets_bytes[operand]} B, strides {kept} x {swept}"
+            return f"operand {operand} + {self.views[operand].offset_bytes} B, strides {kept} x {swept}"
 
         lines = [str(self)]
         for value, (op, dtype, level, args, slot) in enumerate(self.body):

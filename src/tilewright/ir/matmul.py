@@ -1,70 +1,117 @@
-"""Matmul: out = a @ b + bias for each index of some merged batch axes."""
+"""Matmul: out = a @ b + bias for each index of some merged batch axes, and its restatements."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from tilewright.ir.axes import merge_axes, shared_axes
-from tilewright.ir.dtypes import DType
+from tilewright.ir.axes import Axis, merge_axes, shared_axes
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType
 from tilewright.ir.errors import ArgumentError
-from tilewright.ir.layout import Layout, Shape, broadcast_shapes
+from tilewright.ir.layout import Shape, broadcast_shapes
+from tilewright.ir.view import View
+from tilewright.ir.work import Work
 
-
-class Matrices(NamedTuple):
-    """One operand of a product. Strides are in bytes; 0 along a batch axis means that it is shared."""
-
-    dtype: DType
-    batch_strides: tuple[int, ...]
-    row_stride: int
-    column_stride: int
-    offset_bytes: int = 0
+OUT, A, B, BIAS = range(4)  # the positions of a product's views
 
 
 @dataclass(frozen=True)
-class Matmul:
+class Matmul(Work):
     """[m, k] @ [k, n] products with a non-empty result, though k may be 0.
 
-    Its operands are (out, a, b) and, if there is one, bias, which is a view of out's shape. Each has its
-    own float dtype. Sums are kept in float64 if any operand is float64, else in float32, and are rounded
-    once. `out` does not overlap itself or the inputs. The stride of an extent of 1 means nothing.
+    Its views are (out, a, b) and, if there is one, bias, which has out's shape. All have the same batch
+    axes, and a stride of 0 along one means that the matrix is shared. Each has its own float dtype, and
+    sums are rounded once. `out` does not overlap itself or the inputs. The stride of an extent of 1 means
+    nothing.
     """
 
-    batch: Shape
-    m: int
-    n: int
-    k: int
-    out: Matrices
-    a: Matrices
-    b: Matrices
-    bias: Matrices | None = None
-
     @classmethod
-    def between(
-        cls, out: Layout, a: Layout, b: Layout, bias: Layout | None = None, offsets_bytes: Shape = ()
-    ) -> "Matmul":
-        """The product of views that `product_shape` accepts. Offsets are in operand order."""
+    def between(cls, out: View, a: View, b: View, bias: View | None = None) -> "Matmul":
+        """The product of views that `product_shape` accepts."""
         results = [out] if bias is None else [out, bias.broadcast_to(out.shape, "bias")]
-        if b.ndim == 1:
-            b, *results = (_with_unit_axis(view, view.ndim) for view in (b, *results))
-        if a.ndim == 1:
-            a, *results = (_with_unit_axis(view, view.ndim - 1) for view in (a, *results))
+        if len(b.shape) == 1:
+            b, *results = (_with_unit_axis(view, len(view.shape)) for view in (b, *results))
+        if len(a.shape) == 1:
+            a, *results = (_with_unit_axis(view, len(view.shape) - 1) for view in (a, *results))
         batch = results[0].shape[:-2]
-        views = [view.broadcast_to(batch + view.shape[-2:]) for view in (results[0], a, b, *results[1:])]
-        axes = merge_axes(shared_axes(batch, *(view.strides[:-2] for view in views)))
-        offsets_bytes = offsets_bytes or (0,) * len(views)
-        operands = [
-            Matrices(dtype, tuple(x.strides[i] for x in axes), strides[-2], strides[-1], offsets_bytes[i])
-            for i, (_, strides, dtype) in enumerate(views)
-        ]
-        return cls(tuple(axis.extent for axis in axes), a.shape[-2], b.shape[-1], a.shape[-1], *operands)
+        work = cls(tuple(x.broadcast_to(batch + x.shape[-2:]) for x in (results[0], a, b, *results[1:])))
+        return work.with_batch(merge_axes(work.batch_axes))
 
     @property
-    def operands(self) -> tuple[Matrices, ...]:
-        return (self.out, self.a, self.b) + (() if self.bias is None else (self.bias,))
+    def out(self) -> View:
+        return self.views[OUT]
+
+    @property
+    def a(self) -> View:
+        return self.views[A]
+
+    @property
+    def b(self) -> View:
+        return self.views[B]
+
+    @property
+    def bias(self) -> View | None:
+        return self.views[BIAS] if len(self.views) > BIAS else None
+
+    @property
+    def batch(self) -> Shape:
+        return self.views[OUT].shape[:-2]
+
+    @property
+    def m(self) -> int:
+        return self.views[OUT].shape[-2]
+
+    @property
+    def n(self) -> int:
+        return self.views[OUT].shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.views[A].shape[-1]
 
     @property
     def batch_count(self) -> int:
         return math.prod(self.batch)
+
+    @cached_property
+    def sums_dtype(self) -> DType:
+        return FLOAT64 if any(view.dtype == FLOAT64 for view in self.views) else FLOAT32
+
+    @property
+    def batch_axes(self) -> tuple[Axis, ...]:
+        return shared_axes(self.batch, *(view.batch_strides for view in self.views))
+
+    @property
+    def row_axis(self) -> Axis:
+        """The loop over the result's rows, along which b stays where it is."""
+        return Axis(self.m, tuple(0 if i == B else view.row_stride for i, view in enumerate(self.views)))
+
+    def with_batch(self, batch: Sequence[Axis], rows: Axis | None = None) -> "Matmul":
+        """The same operands under other loops."""
+        views = []
+        for operand, view in enumerate(self.views):
+            extent, stride = view.shape[-2], view.row_stride
+            if rows is not None and operand != B:
+                extent, stride = rows.extent, rows.strides[operand]
+            shape = (*(axis.extent for axis in batch), extent, view.shape[-1])
+            strides = (*(axis.strides[operand] for axis in batch), stride, view.column_stride)
+            views.append(view._replace(shape=shape, strides=strides))
+        return replace(self, views=tuple(views))
+
+    def transposed(self) -> "Matmul":
+        """out.T = b.T @ a.T + bias.T, in which a and b have changed places."""
+        out, a, b, *bias = (view.turned for view in self.views)
+        return replace(self, views=(out, b, a, *bias))
+
+    def folded(self) -> "Matmul":
+        """A batch axis that shares b, and along which the other operands' rows simply go on, is more rows."""
+        kept, rows = [], self.row_axis
+        for axis in reversed(self.batch_axes):
+            if axis.strides[B] == 0 and len(joined := merge_axes([axis, rows])) == 1:
+                rows = joined[0]
+            else:
+                kept.append(axis)
+        return self if len(kept) == len(self.batch) else self.with_batch(kept[::-1], rows)
 
     def __str__(self) -> str:
         product = f"{self.a.dtype}[{self.m}, {self.k}] @ {self.b.dtype}[{self.k}, {self.n}]"
@@ -87,8 +134,8 @@ def product_shape(a: Shape, b: Shape) -> Shape:
     return batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
 
 
-def _with_unit_axis(view: Layout, position: int) -> Layout:
-    shape, strides, dtype = view
-    return Layout(
-        (*shape[:position], 1, *shape[position:]), (*strides[:position], 0, *strides[position:]), dtype
+def _with_unit_axis(view: View, position: int) -> View:
+    shape, strides = view.shape, view.strides
+    return view._replace(
+        shape=(*shape[:position], 1, *shape[position:]), strides=(*strides[:position], 0, *strides[position:])
     )

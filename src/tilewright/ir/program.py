@@ -1,8 +1,8 @@
-"""A program: the work of one call as steps over numbered buffers, with no schedule and no hardware."""
+"""A program: the work of one call as steps over numbered buffers. It is plain data, with no hardware."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,97 +11,86 @@ from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.layout import Layout
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
+from tilewright.ir.view import View
 
-Work: TypeAlias = Copy | MetadataCopy | Matmul | MapReduce
+Step: TypeAlias = Copy | MetadataCopy | Matmul | MapReduce
 Scalar: TypeAlias = int | float
+Weight: TypeAlias = np.ndarray[Any, Any]
 
 
-class Step(NamedTuple):
-    """One launch. Its kernel is given the buffers that it writes, those that it reads, then its scalars."""
-
-    work: Work
-    writes: tuple[int, ...]
-    reads: tuple[int, ...]
-    scalars: tuple[int, ...] = ()
-
-    @property
-    def buffers(self) -> tuple[int, ...]:
-        return self.writes + self.reads
-
-    def may_overwrite(self, read: int, written: int) -> bool:
-        """Whether the kernel gives the same results if these two buffers are one."""
-        reads = [operand for operand, buffer in enumerate(self.buffers) if buffer == read]
-        return (
-            isinstance(self.work, MapReduce)
-            and self.writes.count(written) == 1
-            and self.work.runs_in_place(self.writes.index(written), reads)
-        )
+class Role(StrEnum):
+    INPUT = auto()  # the caller's, and only read
+    STATE = auto()  # the caller's, and written: an `out`, or an argument that is updated
+    RESULT = auto()  # allocated for each call, and handed to the caller
+    WEIGHT = auto()  # the program's own, and only read
+    TEMPORARY = auto()  # a part of the arena
 
 
-@dataclass
+class Buffer(NamedTuple):
+    layout: Layout
+    role: Role
+    offset_bytes: int = 0  # of a temporary's first element in the arena, once memory is planned
+
+
+@dataclass(frozen=True)
 class Program:
-    """Buffers are numbered in the order of `buffers`, and the first `given` of them are the caller's.
+    """Buffers are known by their position, and the caller's come first. Steps run in order."""
 
-    The others are either `constants` or allocated, dense, on each call. Those that are not `results` are
-    temporaries.
-    """
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    arena_bytes: int = 0
+    weights: Mapping[int, Weight] = field(default_factory=dict, compare=False)
 
-    buffers: list[Layout]
-    given: int
-    steps: list[Step] = field(default_factory=list)
-    constants: dict[int, np.ndarray[Any, Any]] = field(default_factory=dict)
-    results: tuple[int, ...] = ()
-    # From the call's scalar arguments to the numbers that steps index. None passes them on as they are.
-    compute_scalars: Callable[[Sequence[Scalar]], Sequence[Scalar]] | None = None
-    # From the result arrays to what the caller gets. None stands for the only result itself.
-    pack_results: Callable[[Sequence[Any]], Any] | None = None
-    # For `Plan.dump`: each pass's name, and a function that lists what it left.
-    dumps: list[tuple[str, Callable[[], str]]] = field(default_factory=list)
-
-    def add_buffer(self, layout: Layout) -> int:
-        self.buffers.append(layout)
-        return len(self.buffers) - 1
-
-    def add_copy(self, dst: int, src: int) -> None:
-        """Copy all of one buffer into another, broadcasting it."""
-        layout = self.buffers[dst]
-        source = self.buffers[src].broadcast_to(layout.shape, "src")
-        if layout.nbytes:
-            self.steps.append(Step(Copy.between(layout, source), (dst,), (src,)))
+    def with_role(self, *roles: Role) -> list[int]:
+        return [number for number, buffer in enumerate(self.buffers) if buffer.role in roles]
 
     @property
-    def temporaries(self) -> list[int]:
-        kept = {*self.constants, *self.results}
-        return [buffer for buffer in range(self.given, len(self.buffers)) if buffer not in kept]
+    def parameters(self) -> list[int]:
+        """The buffers that a linked program is given, before its scalars."""
+        return self.with_role(Role.INPUT, Role.STATE, Role.RESULT, Role.WEIGHT)
 
-    def reuse_temporaries(self) -> None:
-        """Let temporaries of one size share a buffer if their lives meet only in kernels that run in place.
+    def listing(self) -> str:
+        lines = []
+        for number, (layout, role, offset_bytes) in enumerate(self.buffers):
+            lines.append(f"  #{number}: {role} {layout}" + f" at {offset_bytes}" * (role is Role.TEMPORARY))
+        for step in self.steps:
+            writes, reads = (", ".join(f"#{x.buffer}" for x in views) for views in (step.writes, step.reads))
+            lines.append(f"  {writes} = {step}" + f", from {reads}" * bool(reads))
+        return "\n".join([*lines, "  return " + ", ".join(f"#{buffer}" for buffer in self.results)])
 
-        They must be the last buffers, as those that fall out of use are dropped.
-        """
-        temporaries = self.temporaries
-        if not temporaries:
-            return
-        layouts, self.buffers = self.buffers, self.buffers[: temporaries[0]]
-        renamed = {buffer: buffer for buffer in range(temporaries[0])}
-        last_step = {buffer: number for number, step in enumerate(self.steps) for buffer in step.buffers}
-        free: defaultdict[int, list[int]] = defaultdict(list)
-        for number, step in enumerate(self.steps):
-            dying = [x for x in dict.fromkeys(step.buffers) if x >= temporaries[0] and last_step[x] == number]
-            for buffer in step.buffers:
-                if buffer in renamed:
-                    continue
-                size_bytes = layouts[buffer].nbytes
-                alike = (x for x in dying if x not in step.writes and layouts[x].nbytes == size_bytes)
-                if (
-                    overwritten := next((x for x in alike if step.may_overwrite(x, buffer)), None)
-                ) is not None:
-                    dying.remove(overwritten)
-                    renamed[buffer] = renamed[overwritten]
-                else:
-                    spare = free[size_bytes]
-                    renamed[buffer] = spare.pop() if spare else self.add_buffer(layouts[buffer])
-            writes, reads = (tuple(map(renamed.__getitem__, part)) for part in (step.writes, step.reads))
-            self.steps[number] = step._replace(writes=writes, reads=reads)
-            for buffer in dying:
-                free[layouts[buffer].nbytes].append(renamed[buffer])
+
+class Draft:
+    """A program that is being written."""
+
+    def __init__(self, buffers: Iterable[Buffer], results: Iterable[int] = ()) -> None:
+        self.buffers = list(buffers)
+        self.results = list(results)
+        self.steps: list[Step] = []
+        self.weights: dict[int, Weight] = {}
+
+    @classmethod
+    def without_steps(cls, program: Program) -> "Draft":
+        """For a pass that writes the steps anew."""
+        draft = cls(program.buffers, program.results)
+        draft.weights = dict(program.weights)
+        return draft
+
+    def whole(self, buffer: int) -> View:
+        return View(buffer, *self.buffers[buffer].layout)
+
+    def add_buffer(self, layout: Layout, role: Role = Role.TEMPORARY) -> View:
+        self.buffers.append(Buffer(layout, role))
+        return self.whole(len(self.buffers) - 1)
+
+    def add_weight(self, array: Weight) -> View:
+        view = self.add_buffer(Layout(array.shape, array.strides, array.dtype), Role.WEIGHT)
+        self.weights[view.buffer] = array
+        return view
+
+    def add_copy(self, dst: View, src: View) -> None:
+        if dst.layout.nbytes:
+            self.steps.append(Copy.between(dst, src))
+
+    def finish(self) -> Program:
+        return Program(tuple(self.buffers), tuple(self.steps), tuple(self.results), weights=self.weights)

@@ -6,11 +6,23 @@ object. Where one declines, the plain path stays and the others still run.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from tilewright.ir.backend import Ineligible
+from tilewright.ir import verify
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce, sweeps_before
 from tilewright.ir.ops import ELEMENTWISE, Op
+
+
+class Outcome(NamedTuple):
+    """What became of one optimisation."""
+
+    name: str
+    was_applied: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {'applied' if self.was_applied else 'declined'} ({self.detail})"
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,7 @@ class Optimised:
     work: MapReduce
     cached: tuple[int, ...] = ()  # ELEMENT values produced at refresh points only, and otherwise reused
     chains: tuple[tuple[int, ...], ...] = ()  # ROW values that are computed together, in registers
-    notes: tuple[str, ...] = ()
+    outcomes: tuple[Outcome, ...] = ()
     dumps: tuple[tuple[str, Callable[[], str]], ...] = ()
     in_chunks: bool = False  # whether the target takes each row in several chunks
     cached_per_row: tuple[int, ...] = ()  # broadcasts of a row's inputs, made for its first chunk only
@@ -167,12 +179,14 @@ def optimise(
         try:
             if name in disable:
                 raise Ineligible("disabled")
-            kernel, outcome = run(kernel, limits)
-            note = f"{name}: applied ({outcome})"
+            kernel, detail = run(kernel, limits)
+            outcome = Outcome(name, True, detail)
         except Ineligible as reason:
-            note = f"{name}: declined ({reason})"
+            outcome = Outcome(name, False, str(reason))
+        if verify.IS_ON:
+            verify.verify_body(kernel.work)
         dump = name, kernel.listing
-        kernel = replace(kernel, notes=(*kernel.notes, note), dumps=(*kernel.dumps, dump))
+        kernel = replace(kernel, outcomes=(*kernel.outcomes, outcome), dumps=(*kernel.dumps, dump))
     return kernel
 
 

@@ -7,7 +7,7 @@ What is left is a few copies that do not overlap, and as many writes as there ar
 import math
 
 from tilewright.ir.copy import Copy
-from tilewright.ir.overlap import may_meet
+from tilewright.ir.view import along
 
 MAX_PARTS = 16
 
@@ -46,4 +46,4 @@ def _trips_meet(work: Copy, index: int) -> bool:
     """Whether two trips of a loop may write one byte. If any two do, the first and a later one do."""
     axis, faster = work.axes[index], work.axes[index + 1 :]
     first, later = faster, (axis._replace(extent=axis.extent - 1), *faster)
-    return may_meet(Copy(work.itemsize, first).dst, Copy(work.itemsize, later).dst, axis.dst_stride)
+    return along(first, work.views)[0].may_meet(along(later, work.views)[0], axis.dst_stride)

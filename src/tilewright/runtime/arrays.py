@@ -137,22 +137,30 @@ def bytes_at(handle: Handle, start_bytes: int, stop_bytes: int) -> NDArray:
     return np.asarray(window, UINT8)
 
 
+def array_at(handle: Handle, layout: Layout) -> NDArray:
+    """A buffer as a NumPy array. The caller keeps it alive."""
+    start, stop = layout.byte_range
+    return np.ndarray(layout.shape, layout.dtype, bytes_at(handle, start, stop).data, -start, layout.strides)
+
+
 def allocator(layout: Layout, as_tensor: bool = False) -> Callable[[], Array]:
-    """A function that returns a fresh, uninitialised, dense array or tensor, or raises MemoryError."""
+    """A function that returns a fresh array or tensor without gaps, or raises MemoryError."""
     if as_tensor:
         torch = sys.modules["torch"]
         dtype = getattr(torch, layout.dtype.name, None)
         if not isinstance(dtype, torch.dtype):
             raise ArgumentTypeError(f"the result would be a tensor, and torch has no dtype {layout.dtype}")
-        return partial(_empty_tensor, torch.empty, layout.shape, dtype, torch.device("cpu"))
+        strides = [stride // layout.dtype.itemsize for stride in layout.strides]
+        empty = partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=torch.device("cpu"))
+        return partial(_empty_tensor, empty)
     if layout.nbytes < _ALIGN_FROM_BYTES:
         return partial(np.empty, layout.shape, layout.dtype)
     return partial(_empty_aligned, layout, layout.nbytes)
 
 
-def _empty_tensor(empty: Callable[..., Array], shape: Sequence[int], dtype: Any, device: Any) -> Array:
+def _empty_tensor(empty: Callable[[], Array]) -> Array:
     try:
-        return empty(shape, dtype=dtype, device=device)
+        return empty()
     except RuntimeError as error:
         raise MemoryError(str(error)) from None
 

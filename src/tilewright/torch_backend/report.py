@@ -98,7 +98,7 @@ def note_in_tilewright(operators: Iterable[str], schedule: Schedule) -> None:
         report.in_tilewright.update(operators)
         for step, kernel in zip(schedule.program.steps, schedule.kernels, strict=True):
             if id(kernel) not in report._kernels:
-                report._kernels[id(kernel)] = KernelRuns(str(step.work), kernel)
+                report._kernels[id(kernel)] = KernelRuns(str(step), kernel)
             report._kernels[id(kernel)].calls += 1
 
 

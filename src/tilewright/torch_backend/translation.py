@@ -2,14 +2,15 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
 
-from tilewright.compiler.formulas import lower_trace
+from tilewright.compiler.pipeline import Compiled, compile_request
 from tilewright.compiler.request import Request
 from tilewright.frontends.numpy import Trace, Tracer
-from tilewright.ir.backend import Backend, Options, Schedule
+from tilewright.frontends.numpy.formulas import trace_function
+from tilewright.ir.backend import Backend, Options
 from tilewright.ir.dtypes import FLOAT32, as_dtype
 from tilewright.ir.errors import Error, InternalError, UnsupportedError
 from tilewright.ir.layout import Layout
@@ -24,16 +25,9 @@ class Refusal(Exception):
         self.reasons = reasons
 
 
-class Translated(NamedTuple):
-    """The program's results are dense. `orders` says which of the tensor's axes each of theirs is."""
-
-    schedule: Schedule
-    orders: list[tuple[int, ...]]
-
-
 def translate(
     region: fx.Graph, layouts: Sequence[Layout], numbers: Sequence[Any], backend: Backend
-) -> Translated:
+) -> Compiled:
     """Plan a region for the target, or raise a `Refusal`."""
     results = region.output_node().args[0]
     orders = [memory_order(node.meta["val"]) for node in results]
@@ -41,11 +35,11 @@ def translate(
 
     def formula(trace: Trace) -> list[Tracer]:
         values.update(zip(region.find_nodes(op="placeholder"), [*trace.inputs, *numbers], strict=True))
-        _trace_region(trace, region, values, on_cpu=backend.name == "cpu")
+        _trace_region(trace, region, values, is_host=backend.is_host)
         return [values[node].transpose(order) for node, order in zip(results, orders, strict=True)]
 
     try:
-        return Translated(_plan(formula, layouts, backend), orders)
+        return _compile(formula, layouts, backend, orders)
     except UnsupportedError as error:
         work = work_of(region)
         reasons = {node: reason for node in work if (reason := _refusal_of(node, values, backend))}
@@ -57,19 +51,23 @@ def work_of(region: fx.Graph) -> list[fx.Node]:
     return [node for node in region.nodes if node.target in RULES and not is_view(node)]
 
 
-def _plan(formula: Callable[[Trace], Any], layouts: Sequence[Layout], backend: Backend) -> Schedule:
-    program = lower_trace(formula, Request(tuple(layouts)))
-    program.dumps.clear()  # they hold every version of the graph, and a region keeps many plans
-    return backend.plan(program, Options())
+def _compile(
+    formula: Callable[[Trace], Any],
+    layouts: Sequence[Layout],
+    backend: Backend,
+    orders: Sequence[tuple[int, ...]] = (),
+) -> Compiled:
+    traced = trace_function(formula, layouts, ())._replace(memory_orders=orders)
+    return compile_request(lambda _: traced, Request(tuple(layouts)), backend, Options())
 
 
-def _trace_region(trace: Trace, region: fx.Graph, values: dict[fx.Node, Any], *, on_cpu: bool) -> None:
+def _trace_region(trace: Trace, region: fx.Graph, values: dict[fx.Node, Any], *, is_host: bool) -> None:
     reasons = {}
     for node in region.nodes:
         if node.op != "call_function":
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        if on_cpu and (reason := advantage_of_pytorch(node.target, args)):
+        if is_host and (reason := advantage_of_pytorch(node.target, args)):
             reasons[node] = reason
         try:
             values[node] = _apply(trace, node, args, kwargs)
@@ -119,7 +117,7 @@ def _refusal_of(node: fx.Node, values: Mapping[fx.Node, Any], backend: Backend) 
         return (result, result.astype(FLOAT32)) if isinstance(result, Tracer) else result
 
     try:
-        _plan(formula, [Layout.dense(values[x].shape, values[x].dtype) for x in tensors], backend)
+        _compile(formula, [Layout.dense(values[x].shape, values[x].dtype) for x in tensors], backend)
     except UnsupportedError as error:
         return str(error)
     return None

@@ -18,6 +18,7 @@ from tilewright.cpu.kernels.copy.planner import plan_copy
 from tilewright.cpu.machine import Machine
 from tilewright.ir.backend import Options
 from tilewright.ir.copy import Copy
+from tilewright.ir.view import View
 from tilewright.runtime.arrays import layout_of
 
 # With next to no cache, small copies take the paths that stream.
@@ -79,7 +80,9 @@ def share_small_copies(monkeypatch, set_threads):
 
 
 def plan(dst, src, isa, caches):
-    return plan_copy(Copy.between(layout_of(dst), layout_of(src)), Machine(isa, caches, 3), Options())
+    return plan_copy(
+        Copy.between(View(0, *layout_of(dst)), View(1, *layout_of(src))), Machine(isa, caches, 3), Options()
+    )
 
 
 def assert_copies(shape, dst_strides, src_strides, itemsize, isa, caches):

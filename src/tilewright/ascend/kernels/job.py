@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from tilewright.ascend.chips import Chip
@@ -11,44 +11,43 @@ from tilewright.ascend.ir.binding import bind
 from tilewright.ascend.kernels.kernel import AscendKernel, Scratch, Status, Table, Window
 from tilewright.ir.backend import Schedule
 from tilewright.ir.copy import Copy, MetadataCopy
-from tilewright.ir.program import Program, Scalar, Step
+from tilewright.ir.program import Role, Scalar, Step
 from tilewright.runtime.arrays import bytes_at
 
 
 def job_of_schedule(schedule: Schedule, chip: Chip, name: str, scalars: Sequence[Scalar] | None) -> Job:
     """Without `scalars`, the tilings keep the values that the planner left in their place."""
     program = schedule.program
-    results = dict.fromkeys(program.results)
-    inputs = [buffer for buffer in range(program.given) if buffer not in results]
-    names = {buffer: f"input{buffer}" for buffer in inputs}
-    names |= {buffer: f"output{number}" for number, buffer in enumerate(results)}
+    names = {buffer: f"input{buffer}" for buffer in program.with_role(Role.INPUT)}
+    outputs = dict.fromkeys([*program.results, *program.with_role(Role.STATE)])
+    names |= {buffer: f"output{number}" for number, buffer in enumerate(outputs)}
     arrays = {
-        buffer: Array(names[buffer], program.buffers[buffer], buffer < program.given, buffer in results)
-        for buffer in sorted(names)
+        buffer: Array(names[buffer], layout, role is not Role.RESULT, role is not Role.INPUT)
+        for buffer, (layout, role, _) in enumerate(program.buffers)
+        if buffer in names
     }
-    is_exact = all(isinstance(step.work, Copy | MetadataCopy) for step in program.steps)
+    is_exact = all(isinstance(step, Copy | MetadataCopy) for step in program.steps)
     job = Job(name, chip, list(arrays.values()), is_exact)
-    pointers = [
-        Pointer(arrays[buffer]) if buffer in arrays else _place_in_workspace(job, program, buffer)
-        for buffer in range(len(program.buffers))
-    ]
-    if scalars is not None and program.compute_scalars is not None:
-        scalars = program.compute_scalars(scalars)
+    arena = job.add_region("temporaries", program.arena_bytes) if program.arena_bytes else None
+    pointers = {buffer: Pointer(array) for buffer, array in arrays.items()}
+    pointers |= {
+        x: Pointer(arena, program.buffers[x].offset_bytes) for x in program.with_role(Role.TEMPORARY) if arena
+    }
+    for buffer, weight in program.weights.items():
+        start, stop = program.buffers[buffer].layout.byte_range
+        contents = bytes_at(weight, start, stop).copy()
+        pointers[buffer] = Pointer(job.add_region("constant", stop - start, contents), -start)
     for step, kernel in zip(program.steps, schedule.kernels, strict=True):
         job.calls.append(_call(job, step, cast(AscendKernel, kernel), pointers, scalars))
     return job
 
 
-def _place_in_workspace(job: Job, program: Program, buffer: int) -> Pointer:
-    start, stop = program.buffers[buffer].byte_range
-    if buffer in program.constants:
-        contents = bytes_at(program.constants[buffer], start, stop).copy()
-        return Pointer(job.add_region("constant", stop - start, contents), -start)
-    return Pointer(job.add_region("temporary", stop - start), -start)
-
-
 def _call(
-    job: Job, step: Step, kernel: AscendKernel, buffers: Sequence[Pointer], scalars: Sequence[Scalar] | None
+    job: Job,
+    step: Step,
+    kernel: AscendKernel,
+    buffers: Mapping[int, Pointer],
+    scalars: Sequence[Scalar] | None,
 ) -> Call:
     binding = kernel.launch.binding
     if scalars is not None and kernel.scalars:
@@ -67,4 +66,4 @@ def _call(
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes, faults=faults)))
             case Scratch():
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes)))
-    return Call(binding, tuple(pointers), f"{kernel.template}: {step.work}")
+    return Call(binding, tuple(pointers), f"{kernel.template}: {step}")

@@ -12,8 +12,6 @@ from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.layout import as_axes
 from tilewright.ir.ops import Op
 
-_COMBINERS = {Op.SUM: "add", Op.PROD: "multiply", Op.MAX: "maximum", Op.MIN: "minimum"}
-
 
 def _result_dtype(op: Op, source: DType) -> DType:
     if source in FLOATS or op in (Op.MAX, Op.MIN):
@@ -24,7 +22,7 @@ def _result_dtype(op: Op, source: DType) -> DType:
 def _neutral(op: Op, dtype: DType, initial: Any) -> Any:
     """What stands in for the elements that `where` excludes."""
     if op not in (Op.MAX, Op.MIN) or dtype == BOOL:
-        return int(op in (Op.PROD, Op.MIN))
+        return op.identity(dtype)
     if initial is None:
         raise ArgumentError(f"{op} with where= needs initial=, for the rows in which nothing is chosen")
     return initial
@@ -61,7 +59,7 @@ def _reduce(
     else:
         result = Tracer(trace, trace.nodes.reduce(op, trace.node(x, dtype), axes), dtype)
         if initial is not None:
-            result = trace.apply(_COMBINERS[op], result, Tracer(trace, trace.node(initial, dtype), dtype))
+            result = trace.apply(op.combiner, result, Tracer(trace, trace.node(initial, dtype), dtype))
     return result if keepdims else result.squeeze(axes)
 
 

@@ -27,7 +27,7 @@ from tilewright.ascend.language.isa.rearrange import (
     max_gather_count,
     max_gather_offset_bytes,
 )
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.integers import ceil_div, round_up
 
 TILES_PER_CORE = 4
@@ -167,7 +167,7 @@ class Boxes:
         span = 1 + sum((self.tile[n] - 1) * strides[n] for n in run)
 
         def can_count_rows(n: int) -> bool:
-            widest_bytes = max(map(abs, self.copy.axes[n][1:])) * self.copy.word_bytes
+            widest_bytes = max(map(abs, self.copy.axes[n].strides)) * self.copy.word_bytes
             return (
                 self.tile[n] <= MAX_ROWS
                 and strides[n] >= span
@@ -201,9 +201,9 @@ def gather_boxes(copy: WordCopy, chip: Chip, *, square: bool) -> Boxes:
 def fill_boxes(copy: WordCopy, chip: Chip, least_run_bytes: int) -> Boxes | None:
     """Pieces of a long run of one element, if the destination ends in such runs."""
     axes = list(copy.axes)
-    element = [axes.pop().extent] if axes[-1][1:] == (1, 1) else []
+    element = [axes.pop().extent] if axes[-1].strides == (1, 1) else []
     element_bytes = math.prod(element) * copy.word_bytes
-    if not axes or axes[-1][1:] != (math.prod(element), 0) or not can_fill(element_bytes):
+    if not axes or axes[-1].strides != (math.prod(element), 0) or not can_fill(element_bytes):
         return None
     if axes[-1].extent * element_bytes < least_run_bytes:
         return None

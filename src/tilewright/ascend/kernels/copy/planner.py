@@ -15,7 +15,8 @@ from tilewright.ascend.kernels.copy.single_axis import WORKSPACE_BYTES, plan_sin
 from tilewright.ascend.kernels.copy.words import WordCopy
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.isa.rearrange import WIDEST_GATHER_BYTES
-from tilewright.ir.backend import Ineligible, Options, choose_template
+from tilewright.ir.backend import Options
+from tilewright.ir.choice import Ineligible, choose_template
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.integers import ceil_div
@@ -51,8 +52,8 @@ def plan_copy(work: Copy | MetadataCopy, chip: Chip, options: Options) -> Ascend
             "linear": partial(_plan_boxes, "linear", work, chip),
             "overlap": partial(plan_overlap, work, chip),
         }
-    _, kernel, declined = choose_template(templates, options.template)
-    return dataclasses.replace(kernel, declined=declined)
+    choice = choose_template(templates, options.template)
+    return dataclasses.replace(choice.planned, declined=choice.declined)
 
 
 def _plan_general(copy: Copy, chip: Chip) -> AscendKernel:
@@ -66,7 +67,7 @@ def _plan_general(copy: Copy, chip: Chip) -> AscendKernel:
 
 
 def _plan_slice(copy: Copy, chip: Chip) -> AscendKernel:
-    if any(axis[1:] != (copy.itemsize, copy.itemsize) for axis in copy.axes[-1:]):
+    if any(axis.strides != (copy.itemsize, copy.itemsize) for axis in copy.axes[-1:]):
         raise Ineligible("the fastest axis is not contiguous on both sides")
     return _plan_boxes("slice", copy, chip)
 
@@ -92,7 +93,7 @@ def _candidates(template: str, copy: Copy, chip: Chip) -> list[Boxes]:
         gather_boxes, WordCopy.of(copy, WIDEST_GATHER_BYTES), chip, square=template != "linear"
     )
     fastest = words.axes[-1]
-    if fastest[1:] != (1, 1):
+    if fastest.strides != (1, 1):
         return [gathered()]
     if len(words.axes) == 1 or fastest.extent * words.word_bytes >= _LONG_RUN_BYTES:
         return [direct_boxes(words, chip)]

@@ -15,7 +15,7 @@ from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.dma import MAX_ROW_BYTES, data_copy_pad
 from tilewright.ascend.launch import Launch
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.copy import Copy
 from tilewright.ir.integers import ceil_div, round_down, round_up
 
@@ -38,7 +38,7 @@ def tile_size(elements_per_core: int, itemsize: int, buffer_bytes: int) -> int:
 def plan_single_axis(copy: Copy, chip: Chip, *, is_broadcast: bool) -> AscendKernel:
     if len(copy.axes) > 1:
         raise Ineligible(f"{len(copy.axes)} axes remain after merging")
-    if any(axis[1:] != (copy.itemsize, 0 if is_broadcast else copy.itemsize) for axis in copy.axes):
+    if any(axis.strides != (copy.itemsize, 0 if is_broadcast else copy.itemsize) for axis in copy.axes):
         raise Ineligible(f"the axis is not a dense {'broadcast' if is_broadcast else 'copy'}")
     if is_broadcast and not can_fill(copy.itemsize):
         raise Ineligible(f"elements of {copy.itemsize} B do not divide a {BLOCK_BYTES} B block")

@@ -23,12 +23,6 @@ def word_dtype(word_bytes: int) -> DType:
     return np.dtype(f"uint{8 * word_bytes}")
 
 
-class WordAxis(NamedTuple):
-    extent: int
-    dst_stride: int
-    src_stride: int
-
-
 class Extent(NamedTuple):
     """Where a view lies in its GM tensor, in words."""
 
@@ -39,28 +33,27 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class WordCopy:
-    """At least one axis, slowest first. An element of several words adds the fastest axis."""
+    """At least one axis, slowest first, strided in words. An element of several words adds the fastest."""
 
     word_bytes: int
-    axes: tuple[WordAxis, ...]
+    axes: tuple[Axis, ...]
     dst: Extent
     src: Extent
 
     @classmethod
     def of(cls, copy: Copy, widest_bytes: int) -> WordCopy:
         """The copy in the widest words, up to `widest_bytes`, that all its addresses allow."""
-        by_element = [Axis(axis.extent, (axis.dst_stride, axis.src_stride)) for axis in copy.axes]
-        outer = list(merge_axes([*by_element, Axis(copy.itemsize, (1, 1))]))
+        outer = list(merge_axes([*copy.axes, Axis(copy.itemsize, (1, 1))]))
         run_bytes = outer.pop().extent if outer and outer[-1].strides == (1, 1) else 1
-        offsets = (copy.dst_offset_bytes, copy.src_offset_bytes)
+        offsets = [view.offset_bytes for view in copy.views]
         word = math.gcd(widest_bytes, run_bytes, *offsets, *(s for axis in outer for s in axis.strides))
-        axes = [WordAxis(axis.extent, axis.strides[0] // word, axis.strides[1] // word) for axis in outer]
+        axes = [Axis(axis.extent, (axis.dst_stride // word, axis.src_stride // word)) for axis in outer]
         if run_bytes > word or not axes:
-            axes.append(WordAxis(run_bytes // word, 1, 1))
+            axes.append(Axis(run_bytes // word, (1, 1)))
 
         def extent(operand: int) -> Extent:
             # A tensor starts at its buffer's first element if it can, so offsets keep their alignment.
-            reaches = [(axis.extent - 1) * axis[1 + operand] for axis in axes]
+            reaches = [(axis.extent - 1) * axis.strides[operand] for axis in axes]
             offset = offsets[operand] // word
             start = min(0, offset + sum(reach for reach in reaches if reach < 0))
             end = offset + sum(reach for reach in reaches if reach > 0) + 1
@@ -88,7 +81,9 @@ class WordCopy:
 
     def geometry(self) -> dict[str, list[int]]:
         """The axes as three array parameters."""
-        return {name: [axis[field] for axis in self.axes] for field, name in enumerate(WordAxis._fields)}
+        return {
+            name: [getattr(x, name) for x in self.axes] for name in ("extent", "dst_stride", "src_stride")
+        }
 
 
 def declare_views(k: Builder, word_bytes: int) -> tuple[Tensor, Tensor]:

@@ -60,7 +60,7 @@ class Geometry:
 
     @property
     def _unit_axis(self) -> Axis:
-        return Axis(1, (0,) * len(self.work.offsets_bytes))
+        return Axis(1, (0,) * len(self.work.views))
 
     @property
     def axes(self) -> tuple[Axis, ...]:

@@ -28,7 +28,7 @@ class Placement(NamedTuple):
 
 def place(geometry: Geometry, slot: int) -> Placement:
     """A tensor starts at its buffer's first element if it can, so that offsets keep their alignment."""
-    operand, offset_bytes = geometry.operands[slot], geometry.work.offsets_bytes[slot]
+    operand, offset_bytes = geometry.operands[slot], geometry.work.views[slot].offset_bytes
     item_bytes = operand.dtype.itemsize
     reaches = [
         (axis.extent - 1) * stride for axis, stride in zip(geometry.axes, operand.strides, strict=True)

@@ -18,12 +18,13 @@ from tilewright.ascend.kernels.fused.tiling import Search, Tiled
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vf.builder import RegisterError
-from tilewright.ir.backend import Ineligible, Options, choose_template
+from tilewright.ir.backend import Options
+from tilewright.ir.choice import Ineligible, choose_template
 from tilewright.ir.errors import ArgumentError, UnsupportedError
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce, ancestry, sweeps_before
 from tilewright.ir.ops import REDUCTIONS, Op
-from tilewright.passes.optimisations import Optimised, optimise
+from tilewright.passes.optimisations import Optimised, Outcome, optimise
 
 TEMPLATES = {
     "map": "cores share out the tiles of both axes",
@@ -187,14 +188,15 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
         return optimised, lowering, min(tilings, key=lambda tiled: tiled.time_us)
 
     templates = {name: partial(plan, name) for name in TEMPLATES}
-    _, (optimised, lowering, tiled), declined = choose_template(templates, options.template)
-    return _Variant(limits, optimised, lowering, tiled, declined)
+    choice = choose_template(templates, options.template)
+    return _Variant(limits, *choice.planned, choice.declined)
 
 
 def _kernel(variant: _Variant) -> AscendKernel:
     geometry = variant.lowering.flow.geometry
     work, tiled = geometry.work, variant.tiled
     scalars = sum(instruction.op is Op.SCALAR for instruction in work.body)
+    plain = ["arithmetic is in plain vector calls"] if variant.limits.to_registers else []
     lanes = "along a row" if geometry.along_rows else "across the rows"
     lanes += ", and so do the lines" if geometry.within_row else ""
     shortcuts = "; ".join(variant.lowering.shortcuts)
@@ -212,22 +214,27 @@ def _kernel(variant: _Variant) -> AscendKernel:
         launch=tiled.launch,
         arguments=tuple(place(geometry, slot).window for slot in range(len(geometry.operands))),
         scalars=tuple(map(scalar_name, range(scalars))),
-        notes=[f"{TEMPLATES[tiled.template]}; lanes run {lanes}", *_pass_notes(variant), *within_tolerance],
+        notes=[
+            f"{TEMPLATES[tiled.template]}; lanes run {lanes}",
+            *map(str, _outcomes(variant)),
+            *plain,
+            *within_tolerance,
+        ],
         declined=variant.declined,
         dumps=variant.optimised.dumps,
     )
 
 
-def _pass_notes(variant: _Variant) -> list[str]:
-    """The passes' own notes, with what only the tile program can tell."""
-    merging, caching, _ = variant.optimised.notes
+def _outcomes(variant: _Variant) -> list[Outcome]:
+    """The passes' own, with what only the tile program can tell."""
+    merging, caching, chaining = variant.optimised.outcomes
     built, objection = variant.tiled.built, variant.limits.to_registers
     if built.guards:
-        caching = f"{caching.removesuffix(')')}; {' and '.join(built.guards)} refresh)"
+        caching = caching._replace(detail=f"{caching.detail}; {' and '.join(built.guards)} refresh")
     elif variant.optimised.cached or variant.optimised.cached_per_row:
-        caching = "input_cache: declined (what stays the same is a scalar)"
+        caching = Outcome(caching.name, False, "what stays the same is a scalar")
     if objection:
-        return [merging, caching, f"vf_fusion: declined ({objection})", "arithmetic is in plain vector calls"]
+        return [merging, caching, Outcome(chaining.name, False, objection)]
     chains = [
         f for f in built.functions if f[0].depth and not f[0].is_streamed and f[0].op is not Prim.REDUCE
     ]
@@ -235,4 +242,4 @@ def _pass_notes(variant: _Variant) -> list[str]:
         f"; {'-'.join(node.op for node in chain)} in one" for chain in chains if len(chain) > 1
     )
     count = len(built.functions)
-    return [merging, caching, f"vf_fusion: applied ({count} VF{'s' * (count != 1)}{described})"]
+    return [merging, caching, Outcome(chaining.name, True, f"{count} VF{'s' * (count != 1)}{described}")]

@@ -34,7 +34,7 @@ def geometries(work: MapReduce) -> Iterator[Geometry]:
         for position, axis in enumerate(work.kept):
             if axis.extent > plain.lines and plain.lines * plain.lanes < _TILE_ELEMS:
                 kept = (*work.kept[:position], *work.kept[position + 1 :], axis)
-                yield replace(plain, work=replace(work, kept=kept))
+                yield replace(plain, work=work.with_axes(kept, work.swept))
     if plain.needs_whole_rows:
         yield Geometry(work, along_rows=False)
 

@@ -14,9 +14,10 @@ from tilewright.ir.axes import Axis, merge_axes, shared_axes
 from tilewright.ir.copy import Copy
 from tilewright.ir.layout import Layout
 from tilewright.ir.mapreduce import MapReduce
-from tilewright.ir.program import Program, Step
+from tilewright.ir.program import Draft, Step
+from tilewright.ir.view import along
 
-REPACKING = "the fused kernel moves its tiles better, or only, from a dense layout"
+_REPACKING = "the fused kernel moves its tiles better, or only, from a dense layout"
 
 # On the scale of `rough_cycles`.
 _COPY_CYCLES = 8000
@@ -36,32 +37,22 @@ class _Arrangement(NamedTuple):
     temporaries: dict[int, _Temporary]
 
 
-def stage_operands(step: Step, program: Program, chip: Chip) -> list[Step]:
-    """The steps that replace a fused one. Their temporaries are added to the program."""
-    work = step.work
-    assert isinstance(work, MapReduce)
+def stage_operands(work: MapReduce, draft: Draft, chip: Chip) -> list[Step]:
+    """The steps that replace a fused one. Their temporaries are added to the draft."""
     choices = [_Arrangement(each, {}) for each in shortlist(work, chip)[:1]]
     choices += [_arrange(each, flatten) for flatten in range(3) for each in _orientations(work)]
     geometry, temporaries = min(choices, key=lambda choice: _cycles(choice, chip))
-    buffers, before, after = list(step.buffers), [], []
+    views, before, after = list(geometry.work.views), [], []
     original = Geometry(work, geometry.along_rows)
     for slot, temporary in temporaries.items():
-        operand, given, offset_bytes = original.operands[slot], buffers[slot], work.offsets_bytes[slot]
-        shape = tuple(axis.extent for axis in original.axes)
-        mine, theirs = (
-            Layout(shape, strides, operand.dtype) for strides in (temporary.strides, operand.strides)
-        )
-        buffers[slot] = program.add_buffer(temporary.layout)
-        if operand.is_stored:
-            after.append(Step(Copy.between(theirs, mine, offset_bytes, 0), (given,), (buffers[slot],)))
+        views[slot] = views[slot]._replace(buffer=draft.add_buffer(temporary.layout).buffer)
+        theirs = along(original.axes, work.views)[slot]
+        mine = views[slot]._replace(shape=theirs.shape, strides=temporary.strides)
+        if slot < work.write_count:
+            after.append(replace(Copy.between(theirs, mine), reason=_REPACKING))
         else:
-            before.append(Step(Copy.between(mine, theirs, 0, offset_bytes), (buffers[slot],), (given,)))
-    stored = len(work.stores)
-    return [
-        *before,
-        Step(geometry.work, tuple(buffers[:stored]), tuple(buffers[stored:]), step.scalars),
-        *after,
-    ]
+            before.append(replace(Copy.between(mine, theirs), reason=_REPACKING))
+    return [*before, replace(geometry.work, views=tuple(views)), *after]
 
 
 def _orientations(work: MapReduce) -> list[Geometry]:
@@ -80,12 +71,12 @@ def _arrange(geometry: Geometry, flatten: int) -> _Arrangement:
         new_kept, new_swept = (
             tuple(axis for axis in part if axis.extent > 1) for part in (axes[:split], axes[split:])
         )
-        return Geometry(
-            replace(work, kept=new_kept, swept=new_swept, offsets_bytes=tuple(offsets)), geometry.along_rows
-        )
+        starts = [view._replace(offset_bytes=x) for view, x in zip(work.views, offsets, strict=True)]
+        views = along(new_kept + new_swept, starts)
+        return Geometry(replace(work, views=views, swept_rank=len(new_swept)), geometry.along_rows)
 
     strides = [[group[-1].strides[slot] for group in groups] for slot in range(len(geometry.operands))]
-    offsets = list(work.offsets_bytes)
+    offsets = [view.offset_bytes for view in work.views]
     unpacked, temporaries = with_strides(strides, offsets), {}
     for slot, operand in enumerate(unpacked.operands):
         merges = all(

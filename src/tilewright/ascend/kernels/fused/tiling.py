@@ -18,7 +18,7 @@ from tilewright.ascend.language.isa.dma import MAX_ROWS
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vector import MAX_REPEAT_STRIDE, MAX_REPEATS
 from tilewright.ascend.launch import Launch
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.integers import ceil_div, round_up
 
 _MIN_TILE_ELEMS = 1024

@@ -8,7 +8,7 @@ from tilewright.ascend.chips import KIB, Chip
 from tilewright.ascend.kernels.matmul.product import Product
 from tilewright.ascend.kernels.matmul.tiling import Tile, Tiling, natural_order
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import ceil_div, round_down
 

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.kernels.matmul.iter_batch import broadcast_axes, iter_batch, iter_batch_broadcast
 from tilewright.ascend.kernels.matmul.kernel import launch
-from tilewright.ascend.kernels.matmul.product import A, as_product, folded_products
+from tilewright.ascend.kernels.matmul.product import as_product, folded_products
 from tilewright.ascend.kernels.matmul.search import broadcast_batch, shared_batch
 from tilewright.ascend.kernels.matmul.tiling import Tiling
-from tilewright.ir.backend import Ineligible, choose_template
-from tilewright.ir.errors import InternalError, UnsupportedError
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.choice import Ranking, choose_template
+from tilewright.ir.errors import InternalError
+from tilewright.ir.matmul import A, Matmul
 
 TEMPLATES = ("broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_batch")
 """Of two that are equally fast, the earlier is chosen."""
-_Templates: TypeAlias = dict[str, Callable[[], list[Tiling]]]
 
 
 @functools.lru_cache(maxsize=256)
@@ -34,36 +33,22 @@ def plan_matmul(work: Matmul, chip: Chip, template: str | None) -> AscendKernel:
         lambda: [iter_batch_broadcast(product, chip)],
         lambda: shared_batch([product, *folded_products(work)], chip),
     ]
-    templates = dict(zip(TEMPLATES, shortlists, strict=True))
-    if template is None:
-        template, tiling, declined = _race(templates, work, chip)
-    else:
-        _, tilings, declined = choose_template(templates, template)
-        tiling = tilings[0] if len(tilings) == 1 else min(tilings, key=_time_us)
+    templates = {name: functools.partial(_fastest, x) for name, x in zip(TEMPLATES, shortlists, strict=True)}
+    choice = choose_template(templates, template, Ranking[Tiling](_time_us, "modelled at {} us"))
+    template, tiling = choice.template, choice.planned
     return AscendKernel(
         template=template,
         tiling=_report(template, tiling),
         launch=launch(template, tiling),
         arguments=tiling.product.windows,
         notes=list(_notes(tiling, work)),
-        declined=declined,
+        declined=choice.declined,
     )
 
 
-def _race(templates: _Templates, work: Matmul, chip: Chip) -> tuple[str, Tiling, dict[str, str]]:
-    """The fastest template, its tiling, and what is wrong with each of the others."""
-    entries, declined = {}, {}
-    for name, shortlist in templates.items():
-        try:
-            entries[name] = min(shortlist(), key=_time_us)
-        except Ineligible as reason:
-            declined[name] = str(reason)
-    if not entries:
-        raise UnsupportedError(f"{chip} cannot run {work}: {declined['broadcast_batch']}")
-    winner = min(entries, key=lambda name: _time_us(entries[name]))
-    for name, tiling in entries.items():
-        declined[name] = f"modelled at {_time_us(tiling):.2f} us, against {_time_us(entries[winner]):.2f}"
-    return winner, entries[winner], {name: declined[name] for name in templates if name != winner}
+def _fastest(shortlist: Callable[[], list[Tiling]]) -> Tiling:
+    tilings = shortlist()
+    return tilings[0] if len(tilings) == 1 else min(tilings, key=_time_us)
 
 
 @functools.lru_cache(maxsize=64)

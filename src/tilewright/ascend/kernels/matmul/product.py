@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.kernel import Window
 from tilewright.ascend.language.isa.cube_dma import MAX_OUT_PITCH
 from tilewright.ir.dtypes import DType
-from tilewright.ir.layout import Layout, Shape
-from tilewright.ir.matmul import Matmul, Matrices
-
-OUT, A, B, BIAS = range(4)
-"""The positions of a product's operands."""
+from tilewright.ir.layout import Shape
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.view import View
 
 
 class Operand(NamedTuple):
@@ -47,16 +44,13 @@ class Product:
     bias: Operand | None
 
     @classmethod
-    def of(cls, work: Matmul, *, swapped: bool = False) -> Product | None:
-        """None if the strides are not the cube's. `swapped` says that the step has a and b the other way."""
-        batch, m, n, k = work.batch, work.m, work.n, work.k
-        out = _operand(work.out, OUT, batch, m, n, may_transpose=False)
-        a = _operand(work.a, B if swapped else A, batch, m, k)
-        b = _operand(_turn(work.b), A if swapped else B, batch, n, k)
-        bias = None if work.bias is None else _operand(_turn(work.bias), BIAS, batch, n, 1)
+    def of(cls, work: Matmul) -> Product | None:
+        """None if the strides are not the cube's."""
+        out, a, b = _operand(work.out, may_transpose=False), _operand(work.a), _operand(work.b.turned)
+        bias = None if work.bias is None else _operand(_first_row(work.bias).turned)
         if out is None or a is None or b is None or out.pitch > MAX_OUT_PITCH:
             return None
-        return None if work.bias and not bias else cls(batch or (1,), k, out, a, b, bias)
+        return None if work.bias and not bias else cls(work.batch or (1,), work.k, out, a, b, bias)
 
     @property
     def m(self) -> int:
@@ -84,100 +78,68 @@ class Product:
         return math.prod(self.batch)
 
 
-def is_readable(matrices: Matrices, rows: int, columns: int) -> bool:
+def is_readable(matrices: View) -> bool:
     """Whether ND-to-NZ can load them, by rows or by columns."""
-    return _pitch(matrices, rows, columns) is not None or _pitch(_turn(matrices), columns, rows) is not None
+    return _pitch(matrices) is not None or _pitch(matrices.turned) is not None
 
 
-def is_one_row(work: Matmul, bias: Matrices) -> bool:
+def is_one_row(work: Matmul, bias: View) -> bool:
     return not any(bias.batch_strides) and (work.m == 1 or bias.row_stride == 0)
 
 
-def fits_bias_table(work: Matmul, bias: Matrices, chip: Chip) -> bool:
-    is_dense = _pitch(bias, 1, work.n) is not None
+def fits_bias_table(work: Matmul, bias: View, chip: Chip) -> bool:
+    is_dense = _pitch(_first_row(bias)) is not None
     return is_one_row(work, bias) and is_dense and bias.dtype.name in chip.bias_dtypes
 
 
 def as_product(work: Matmul) -> Product | None:
     """The work as the kernel can take it, if it can: directly, or as (a @ b).T = b.T @ a.T."""
-    ways = (Product.of(way, swapped=swapped) for way, swapped in _orientations(work))
-    return next(filter(None, ways), None)
+    return next(filter(None, map(Product.of, _orientations(work))), None)
 
 
 def folded_products(work: Matmul) -> list[Product]:
     """The same work with batch axes joined to the rows of one factor, where they share the other."""
-    folds = [(fold, swapped) for way, swapped in _orientations(work) if (fold := _fold(way)) is not way]
-    return [product for fold, swapped in folds if (product := Product.of(fold, swapped=swapped))]
+    folds = [fold for way in _orientations(work) if (fold := way.folded()) is not way]
+    return [*filter(None, map(Product.of, folds))]
 
 
-def _orientations(work: Matmul) -> Iterator[tuple[Matmul, bool]]:
-    """The work and its transpose, each with whether a and b are swapped. A bias must stay a row."""
-    yield work, False
-    if work.bias is None:
-        yield Matmul(work.batch, work.n, work.m, work.k, _turn(work.out), _turn(work.b), _turn(work.a)), True
+def _orientations(work: Matmul) -> list[Matmul]:
+    """The work and its transpose. A bias must stay a row."""
+    return [work] if work.bias else [work, work.transposed()]
 
 
-def _turn(matrices: Matrices) -> Matrices:
-    return matrices._replace(row_stride=matrices.column_stride, column_stride=matrices.row_stride)
+def _first_row(matrices: View) -> View:
+    return matrices._replace(shape=(*matrices.shape[:-2], 1, matrices.shape[-1]))
 
 
-def _fold(work: Matmul) -> Matmul:
-    for axis in reversed(range(len(work.batch))):
-        rows_go_on = all(x.batch_strides[axis] == work.m * x.row_stride for x in (work.out, work.a))
-        if work.b.batch_strides[axis] == 0 and (work.m == 1 or rows_go_on):
-            work = _join_to_rows(work, axis)
-    return work
-
-
-def _join_to_rows(work: Matmul, axis: int) -> Matmul:
-    def without(values: tuple[int, ...]) -> tuple[int, ...]:
-        return values[:axis] + values[axis + 1 :]
-
-    def join(matrices: Matrices) -> Matrices:
-        row_stride = matrices.batch_strides[axis] // work.m
-        return matrices._replace(batch_strides=without(matrices.batch_strides), row_stride=row_stride)
-
-    return replace(
-        work,
-        batch=without(work.batch),
-        m=work.m * work.batch[axis],
-        out=join(work.out),
-        a=join(work.a),
-        b=work.b._replace(batch_strides=without(work.b.batch_strides)),
-        bias=None if work.bias is None else join(work.bias),
-    )
-
-
-def _pitch(matrices: Matrices, rows: int, columns: int) -> int | None:
+def _pitch(matrices: View) -> int | None:
     """Elements from one row to the next, if rows are contiguous and ascend, and no element is split."""
-    itemsize = matrices.dtype.itemsize
+    itemsize, (rows, columns) = matrices.dtype.itemsize, matrices.shape[-2:]
     pitch_bytes = matrices.row_stride if rows > 1 else itemsize
     is_contiguous = columns == 1 or matrices.column_stride == itemsize
     is_whole = math.gcd(itemsize, pitch_bytes, matrices.offset_bytes, *matrices.batch_strides) == itemsize
     return pitch_bytes // itemsize if is_contiguous and is_whole and pitch_bytes > 0 else None
 
 
-def _operand(
-    matrices: Matrices, position: int, batch: Shape, rows: int, columns: int, *, may_transpose: bool = True
-) -> Operand | None:
-    by_rows = _pitch(matrices, rows, columns)
-    by_columns = _pitch(_turn(matrices), columns, rows) if may_transpose else None
+def _operand(matrices: View, *, may_transpose: bool = True) -> Operand | None:
+    rows, columns = matrices.shape[-2:]
+    by_rows = _pitch(matrices)
+    by_columns = _pitch(matrices.turned) if may_transpose else None
     # A vector can be read either way, and one long row loads faster than many of one element.
     transposed = by_columns is not None and (by_rows is None or columns < rows)
     pitch = by_columns if transposed else by_rows
     if pitch is None:
         return None
-    dtype, batch_strides, row_stride, column_stride, offset_bytes = matrices
-    low, high = Layout((*batch, rows, columns), (*batch_strides, row_stride, column_stride), dtype).byte_range
+    dtype, (low, high) = matrices.dtype, matrices.byte_range
     # A tensor starts at its buffer's first element if it can, so offsets keep their alignment.
-    start_bytes = min(0, offset_bytes + low)
+    start_bytes = min(0, low)
     return Operand(
         dtype,
         extent=rows,
         pitch=pitch,
         transposed=transposed,
-        batch_strides=tuple(stride // dtype.itemsize for stride in batch_strides) or (0,),
-        offset=(offset_bytes - start_bytes) // dtype.itemsize,
-        size=(offset_bytes + high - start_bytes) // dtype.itemsize,
-        window=Window(position, start_bytes),
+        batch_strides=tuple(stride // dtype.itemsize for stride in matrices.batch_strides) or (0,),
+        offset=(matrices.offset_bytes - start_bytes) // dtype.itemsize,
+        size=(high - start_bytes) // dtype.itemsize,
+        window=Window(matrices.buffer, start_bytes),
     )

@@ -12,7 +12,7 @@ from tilewright.ascend.kernels.matmul.iter_batch import BatchBytes, base_tile, w
 from tilewright.ascend.kernels.matmul.product import Product
 from tilewright.ascend.kernels.matmul.tiling import Tile, Tiling, natural_order
 from tilewright.ascend.language.isa.fractals import FRACTAL_BYTES
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import ceil_div
 

@@ -12,7 +12,7 @@ from tilewright.cpu.kernels.copy.moves import LANE_BYTES, runs_past_boundary
 from tilewright.cpu.kernels.copy.sweeps import SWEEP_BYTES, plan_sweeps, walk_sweeps
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import unsigned
 
 # Shuffles grow with the square of the channels. Past this many, a register transposition is cheaper.

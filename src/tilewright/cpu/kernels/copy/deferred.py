@@ -7,7 +7,8 @@ from typing import Any
 
 from tilewright.cpu.kernels.copy.planner import plan_copy
 from tilewright.cpu.machine import Machine
-from tilewright.ir.backend import Options, choose_template
+from tilewright.ir.backend import Options
+from tilewright.ir.choice import choose_template
 from tilewright.ir.copy import MetadataCopy, copy_of_views
 from tilewright.ir.layout import Shape
 from tilewright.runtime.arrays import Handle, bytes_at
@@ -29,21 +30,21 @@ class DeferredKernel:
         return "; The code of this copy depends on its metadata. Plan without device_metadata to see it.\n"
 
     def load(self) -> Callable[..., object]:
-        work = self.work
-        sizes_bytes = [count * work.index_dtype.itemsize for count in (work.rank, work.rank, 1) * 2]
+        dst_storage, src_storage, *index_views = self.work.views
 
         @lru_cache(_MAX_REMEMBERED_VIEWS)
         def launcher(*metadata: Shape) -> Callable[..., object] | None:
-            copy = copy_of_views(work.itemsize, work.dst_elems, work.src_elems, metadata)
+            copy = copy_of_views(dst_storage, src_storage, metadata)
             return plan_copy(copy, self.machine, Options()).load() if copy else None
 
         def launch(dst: Handle, src: Handle, *metadata: Handle) -> None:
-            arrays = (bytes_at(handle, 0, size) for handle, size in zip(metadata, sizes_bytes, strict=True))
-            if run := launcher(*(tuple(array.view(work.index_dtype).tolist()) for array in arrays)):
+            pairs = zip(metadata, index_views, strict=True)
+            arrays = (bytes_at(handle, *view.byte_range).view(view.dtype) for handle, view in pairs)
+            if run := launcher(*(tuple(array.tolist()) for array in arrays)):
                 run(dst, src)
 
         return launch
 
 
 def plan_metadata_copy(work: MetadataCopy, machine: Machine, options: Options) -> DeferredKernel:
-    return choose_template({"deferred": lambda: DeferredKernel(work, machine)}, options.template)[1]
+    return choose_template({"deferred": lambda: DeferredKernel(work, machine)}, options.template).planned

@@ -9,7 +9,8 @@ from tilewright.cpu.builder import Pointer, Value
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.kernel import Param, Routine, Stage
 from tilewright.cpu.machine import Machine
-from tilewright.ir.copy import Copy, CopyAxis
+from tilewright.ir.axes import Axis
+from tilewright.ir.copy import Copy
 from tilewright.ir.integers import ceil_div
 
 # What is worth handing to another thread: this many bytes moved by vectors, or this many separate moves.
@@ -33,7 +34,7 @@ class Job:
 
     machine: Machine
     run_bytes: int
-    axes: tuple[CopyAxis, ...]
+    axes: tuple[Axis, ...]
     dst_offset_bytes: int
     src_offset_bytes: int
 
@@ -42,7 +43,7 @@ class Job:
         run_bytes, axes = work.itemsize, work.axes
         if axes and axes[-1].dst_stride == axes[-1].src_stride == run_bytes:
             run_bytes, axes = run_bytes * axes[-1].extent, axes[:-1]
-        return cls(machine, run_bytes, axes, work.dst_offset_bytes, work.src_offset_bytes)
+        return cls(machine, run_bytes, axes, work.dst.offset_bytes, work.src.offset_bytes)
 
     @property
     def runs(self) -> int:
@@ -65,8 +66,8 @@ class Job:
     def flipped(self, index: int) -> "Job":
         """The same pairs of places, with one axis walked from its other end."""
         axes = list(self.axes)
-        extent, dst_stride, src_stride = axes[index]
-        axes[index] = CopyAxis(extent, -dst_stride, -src_stride)
+        extent, (dst_stride, src_stride) = axes[index]
+        axes[index] = Axis(extent, (-dst_stride, -src_stride))
         return replace(
             self,
             axes=tuple(axes),

@@ -15,8 +15,8 @@ from tilewright.cpu.kernels.copy.moves import Move, move_bytes
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.kernel import Param
 from tilewright.cpu.machine import CACHE_LINE_BYTES
-from tilewright.ir.backend import Ineligible
-from tilewright.ir.copy import CopyAxis
+from tilewright.ir.axes import Axis
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.layout import MAX_RANK
 
@@ -168,7 +168,7 @@ def plan_reverse(job: Job, *, forced: bool) -> Planned:
     piece_bytes = job.run_bytes
     if (step := math.gcd(*(axis.dst_stride for axis in job.axes))) < piece_bytes:
         piece_bytes = step = math.gcd(step, piece_bytes)
-    pieces = CopyAxis(job.run_bytes // piece_bytes, piece_bytes, piece_bytes)
+    pieces = Axis(job.run_bytes // piece_bytes, (piece_bytes, piece_bytes))
     cut = replace(job, run_bytes=piece_bytes, axes=(*job.axes, pieces)) if pieces.extent > 1 else job
     cut, levels, span_bytes = _tabulate(cut)
     addresses = (span_bytes - piece_bytes) // step + 1
@@ -209,9 +209,10 @@ def _tabulate(job: Job) -> tuple[Job, list[int], int]:
     for index in reversed(range(len(job.axes))):
         direction = 1 if job.axes[index].dst_stride > 0 else -1
         job = job if direction > 0 else job.flipped(index)
-        extent, dst_stride, _ = axis = job.axes[index]
+        extent, (dst_stride, src_stride) = job.axes[index]
         divisor = math.gcd(dst_stride, faster_divisor)
         period = max(faster_divisor // divisor, 1)
-        rows[:0] = *axis, direction, reach, divisor, period, pow(dst_stride // divisor, -1, period)
+        inverse = pow(dst_stride // divisor, -1, period)
+        rows[:0] = extent, dst_stride, src_stride, direction, reach, divisor, period, inverse
         reach, faster_divisor = reach + (extent - 1) * dst_stride, divisor
     return job, rows, reach

@@ -7,7 +7,8 @@ from tilewright.cpu.kernels.copy import channels, overlaps, runs, transposes
 from tilewright.cpu.kernels.copy.job import Job, Planned
 from tilewright.cpu.kernels.kernel import CpuKernel
 from tilewright.cpu.machine import Machine
-from tilewright.ir.backend import Ineligible, Options, choose_template
+from tilewright.ir.backend import Options
+from tilewright.ir.choice import Choice, Ineligible, choose_template
 from tilewright.ir.copy import Copy
 from tilewright.passes.trimming import surviving_parts
 
@@ -25,20 +26,21 @@ _TEMPLATES: dict[str, Callable[[Job], Planned]] = {
 
 
 def plan_copy(work: Copy, machine: Machine, options: Options) -> CpuKernel:
-    template, planned, declined = _choose(work, machine, options.template)
+    choice = _choose(work, machine, options.template)
+    planned = choice.planned
     return CpuKernel(
         machine,
         planned.stages,
         offsets_bytes=(0, 0),  # each stage has its own, as parameters
-        template=template,
+        template=choice.template,
         tiling=planned.tiling,
         notes=[planned.note],
-        declined=declined,
+        declined=choice.declined,
         scratch_bytes=planned.scratch_bytes,
     )
 
 
-def _choose(work: Copy, machine: Machine, forced: str | None) -> tuple[str, Planned, dict[str, str]]:
+def _choose(work: Copy, machine: Machine, forced: str | None) -> Choice[Planned]:
     job = Job.of(work, machine)
     if not work.overlapping:
         return choose_template({name: partial(plan, job) for name, plan in _TEMPLATES.items()}, forced)
@@ -54,11 +56,12 @@ def _plan_trimmed(work: Copy, machine: Machine) -> Planned:
     parts = surviving_parts(work)
     if parts is None:
         raise Ineligible("the writes that survive do not form a few plain copies")
-    names, plans, _ = zip(*(_choose(part, machine, None) for part in parts), strict=True)
+    choices = [_choose(part, machine, None) for part in parts]
+    plans = [choice.planned for choice in choices]
     kept = sum(part.size for part in parts)
     return Planned(
         [stage for plan in plans for stage in plan.stages],
-        {"parts": list(names), "elements": kept},
+        {"parts": [choice.template for choice in choices], "elements": kept},
         f"later writes replace all but {kept} of {work.size} elements, which move as plain copies",
         max(plan.scratch_bytes for plan in plans),
     )

@@ -18,8 +18,8 @@ from tilewright.cpu.kernels.copy.moves import (
 from tilewright.cpu.kernels.copy.sweeps import SWEEP_BYTES, plan_sweeps, walk_sweeps
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
-from tilewright.ir.backend import Ineligible
-from tilewright.ir.copy import CopyAxis
+from tilewright.ir.axes import Axis
+from tilewright.ir.choice import Ineligible
 
 _MAX_CYCLE_BYTES = 7 * CACHE_LINE_BYTES  # 14 of AVX2's 16 registers
 _MAX_PERIOD_BYTES = 512
@@ -172,7 +172,7 @@ def plan_repeat(job: Job) -> Planned:
 def plan_runs(job: Job) -> Planned:
     if job.run_bytes <= MAX_SHORT_BYTES:
         raise Ineligible(f"only {job.run_bytes} B at a time are contiguous on both sides")
-    as_bytes = replace(job, run_bytes=1, axes=(*job.axes, CopyAxis(job.run_bytes, 1, 1)))
+    as_bytes = replace(job, run_bytes=1, axes=(*job.axes, Axis(job.run_bytes, (1, 1))))
     note = f"runs of {job.run_bytes} B are contiguous on both sides"
     return _plan_rows(as_bytes, Runs(_streams(job, job.run_bytes)), note)
 
@@ -216,7 +216,7 @@ def _plan_rows(job: Job, routine: Runs | Fill | Repeat, note: str) -> Planned:
 
 def _plan_strided(job: Job, routine: Strided, note: str) -> Planned:
     """Sweeps along the fastest axis that is long enough. Faster ones revisit its block while it is in L1."""
-    axes = job.axes or (CopyAxis(1, 0, 0),)
+    axes = job.axes or (Axis(1, (0, 0)),)
     candidates = range(len(axes))[::-1][:3]
     index = max(candidates, key=lambda index: min(axes[index].extent, _MIN_SWEEP_TRIPS))
     outer, swept, inner = axes[:index], axes[index], axes[index + 1 :]

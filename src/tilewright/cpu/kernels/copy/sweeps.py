@@ -12,13 +12,12 @@ from tilewright.cpu.kernels.copy.job import Cut, cut_sizer, origins
 from tilewright.cpu.kernels.frame import Frame, nest_table
 from tilewright.cpu.kernels.kernel import Param
 from tilewright.ir.axes import Axis
-from tilewright.ir.copy import CopyAxis
 
 SWEEP_BYTES = 32 << 10
 
 
 def plan_sweeps(
-    outer: Sequence[CopyAxis], swept: CopyAxis, cut: Cut, inner: Sequence[CopyAxis] = ()
+    outer: Sequence[Axis], swept: Axis, cut: Cut, inner: Sequence[Axis] = ()
 ) -> tuple[dict[str, Param], int]:
     """The parameters of `walk_sweeps` and the number of sweeps. `inner` axes turn within each block."""
     steps = (swept.dst_stride, swept.src_stride, 1)

@@ -13,8 +13,7 @@ from tilewright.cpu.kernels.frame import nest_table
 from tilewright.cpu.kernels.kernel import Param
 from tilewright.cpu.machine import CACHE_LINE_BYTES, PAGE_BYTES
 from tilewright.ir.axes import Axis
-from tilewright.ir.backend import Ineligible
-from tilewright.ir.copy import CopyAxis
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.integers import ceil_div, round_up
 
 _MIN_MATRIX_RUNS = 64  # setting up a block costs about as much as moving so many runs one by one
@@ -46,9 +45,9 @@ class _Matrices(NamedTuple):
     """A job's axes, each list slowest first. `down` runs along a column, and `across` along a row."""
 
     job: Job
-    batch: list[CopyAxis]
-    down: list[CopyAxis]
-    across: list[CopyAxis]
+    batch: list[Axis]
+    down: list[Axis]
+    across: list[Axis]
 
     @property
     def rows(self) -> int:
@@ -218,7 +217,7 @@ def _nests(matrices: _Matrices, rows: Cut, columns: Cut) -> dict[str, Param]:
     for axis in reversed(batch):
         blocks.insert(0, Axis(axis.extent, (axis.dst_stride, 0, 0, numbered_rows)))
         numbered_rows *= axis.extent
-    panels = CopyAxis(columns.blocks, 0, columns.size * matrices.src_step)
+    panels = Axis(columns.blocks, (0, columns.size * matrices.src_step))
     source_rows = [Axis(axis.extent, (axis.src_stride,)) for axis in (*batch, panels, *down)]
     return {
         "blocks": nest_table([axis for axis in blocks if axis.extent > 1], 4),
@@ -227,7 +226,7 @@ def _nests(matrices: _Matrices, rows: Cut, columns: Cut) -> dict[str, Param]:
     }
 
 
-def _trips(axes: Sequence[CopyAxis]) -> int:
+def _trips(axes: Sequence[Axis]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 

@@ -1,15 +1,12 @@
 """Each operation of a fused kernel, on vectors, and about what it costs."""
 
-import math
 import operator
 from collections.abc import Callable
 
-import numpy as np
-
 from tilewright.cpu.builder import Value, convert
 from tilewright.cpu.kernels.fused import angles, division, powers, transcendentals
-from tilewright.ir.dtypes import BOOL, FLOATS, DType, unsigned
-from tilewright.ir.ops import Op
+from tilewright.ir.dtypes import FLOATS, DType, unsigned
+from tilewright.ir.ops import REDUCTIONS, Op
 
 
 def _maximum(x: Value, y: Value) -> Value:
@@ -84,8 +81,6 @@ _OPERATIONS: dict[Op, tuple[Callable[..., Value], int]] = {
     Op.NOT_EQUAL: (Value.ne, 1),
 }
 
-_COMBINERS = {Op.SUM: Op.ADD, Op.MEAN: Op.ADD, Op.PROD: Op.MULTIPLY, Op.MAX: Op.MAXIMUM, Op.MIN: Op.MINIMUM}
-
 
 def is_integer_division(op: Op, dtype: DType) -> bool:
     return op in (Op.DIVIDE, Op.FLOOR_DIVIDE, Op.FMOD) and dtype not in FLOATS
@@ -104,17 +99,8 @@ def cost(op: Op, dtype: DType) -> int:
         return 0
     if is_integer_division(op, dtype):
         return 14
-    return _OPERATIONS.get(_COMBINERS.get(op, op), (None, 1))[1]
+    return 1 if op in (Op.LOAD, Op.CAST) else _OPERATIONS[op.combiner if op in REDUCTIONS else op][1]
 
 
 def combiner(reduction: Op) -> Callable[[Value, Value], Value]:
-    return _OPERATIONS[_COMBINERS[reduction]][0]
-
-
-def identity(reduction: Op, dtype: DType) -> int | float:
-    if reduction not in (Op.MAX, Op.MIN):
-        return 1 if reduction is Op.PROD else 0
-    if dtype in FLOATS:
-        return -math.inf if reduction is Op.MAX else math.inf
-    low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return low if reduction is Op.MAX else high
+    return _OPERATIONS[reduction.combiner][0]

@@ -205,7 +205,7 @@ class Emitter(ABC):
 
     def identity(self, reduction: int, lanes: int) -> Value:
         op, dtype, *_ = self.recipe.body[reduction]
-        return self.b.const(arithmetic.identity(op, dtype), dtype, lanes)
+        return self.b.const(op.identity(dtype), dtype, lanes)
 
     def combiner(self, reduction: int) -> Callable[[Value, Value], Value]:
         return arithmetic.combiner(self.recipe.body[reduction].op)

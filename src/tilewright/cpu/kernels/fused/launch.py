@@ -41,7 +41,7 @@ def launch(tiling: Tiling) -> CpuKernel:
         "run_strides": tiling.swept.strides,
         "run_elems": tiling.swept.extent,
         "max_run_elems": tiling.max_run_elems,
-        "runs": nest_table(_run_axes(tiling), len(RunField) + len(work.offsets_bytes)),
+        "runs": nest_table(_run_axes(tiling), len(RunField) + len(work.views)),
         "run_count": tiling.runs,
         "segments": tiling.segments,
         "segment_length": tiling.runs_per_segment if is_nested else tiling.max_run_elems,
@@ -63,7 +63,7 @@ def launch(tiling: Tiling) -> CpuKernel:
             "first_step": steps[0],
             "last_step": steps[-1],
             "segments_per_item": segments_per_item,
-            "items": nest_table(axes, len(BlockField) + len(work.offsets_bytes)),
+            "items": nest_table(axes, len(BlockField) + len(work.views)),
         }
         return Stage(routine, params | own, items, ceil_div(GRAIN_COST * items, block_cost * tiling.blocks))
 
@@ -76,7 +76,7 @@ def launch(tiling: Tiling) -> CpuKernel:
     return CpuKernel(
         tiling.machine,
         stages,
-        work.offsets_bytes,
+        [view.offset_bytes for view in work.views],
         tiling={
             "rows": work.rows,
             "row_elems": tiling.row_elems,

@@ -66,7 +66,7 @@ def for_transposing(work: MapReduce) -> MapReduce:
     if across is None:
         return work
     outer = merge_axes(axis for axis in axes if axis is not along and axis is not across)
-    turned = replace(work, kept=(*outer, across), swept=(along,))
+    turned = work.with_axes((*outer, across), (along,))
     return turned if along is work.swept[-1] and len(work.swept) == 1 else _without_row_values(turned)
 
 

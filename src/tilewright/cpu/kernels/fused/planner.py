@@ -1,7 +1,6 @@
 """Choosing a template and a tiling for a `MapReduce`."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from tilewright.cpu.kernels.fused.launch import launch
@@ -11,7 +10,8 @@ from tilewright.cpu.kernels.fused.tiling import Tiling
 from tilewright.cpu.kernels.kernel import CpuKernel
 from tilewright.cpu.machine import Machine
 from tilewright.ir.axes import Axis
-from tilewright.ir.backend import Ineligible, Options, choose_template
+from tilewright.ir.backend import Options
+from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.passes.optimisations import optimise
@@ -30,7 +30,7 @@ class _Approach(NamedTuple):
     group: Axis | None = None
 
     def tiling(self, machine: Machine) -> Tiling:
-        work = replace(self.work, swept=self.work.swept[:-1]) if self.group else self.work
+        work = self.work.with_axes(self.work.kept, self.work.swept[:-1]) if self.group else self.work
         return Tiling(
             work, recipe_for(work, self.along_rows, self.group), machine, self.along_rows, self.group
         )
@@ -45,17 +45,14 @@ def plan_map_reduce(work: MapReduce, machine: Machine, options: Options) -> CpuK
     across = [_Approach(for_transposing(work), along_rows=False)]
     if group := group_of(work):
         across.append(_Approach(work, along_rows=False, group=group))
-    approaches = {
-        "rows": _Approach(work, along_rows=True),
-        "columns": min(across, key=cost) if group else across[0],
+    templates = {
+        "rows": lambda: _Approach(work, along_rows=True),
+        "columns": lambda: min(across, key=cost) if group else across[0],
     }
-    costs = {name: cost(approach) for name, approach in approaches.items()}
-    ranked = sorted(costs, key=costs.__getitem__)
-    planners = {name: partial(_plan, approaches[name], machine, options) for name in ranked}
-    template, kernel, declined = choose_template(planners, options.template)
-    if options.template is None:
-        declined[ranked[1]] = f"about {costs[ranked[1]] / costs[template]:.1f} times the instructions"
-    return replace(kernel, template=template, declined=declined)
+    choice = choose_template(templates, options.template, Ranking(cost, "about {} instructions an element"))
+    return replace(
+        _plan(choice.planned, machine, options), template=choice.template, declined=choice.declined
+    )
 
 
 def _cost_per_element(tiling: Tiling) -> float:
@@ -99,7 +96,9 @@ def _plan(approach: _Approach, machine: Machine, options: Options) -> CpuKernel:
     tiling = replace(tiling, recipe=recipe.with_stash())
     if not tiling.can_stash:
         tiling = replace(tiling, recipe=recipe)
-    return replace(launch(tiling), notes=(_describe(tiling), *optimised.notes), dumps=optimised.dumps)
+    return replace(
+        launch(tiling), notes=(_describe(tiling), *map(str, optimised.outcomes)), dumps=optimised.dumps
+    )
 
 
 def _describe(tiling: Tiling) -> str:

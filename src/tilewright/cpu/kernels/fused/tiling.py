@@ -26,7 +26,7 @@ _MAX_L3_SHARE_BYTES = 3 << 20
 
 def inner_axes(work: MapReduce) -> tuple[Axis, Axis]:
     """The innermost kept and swept axes. One that is missing has extent 1."""
-    unit = Axis(1, (0,) * len(work.offsets_bytes))
+    unit = Axis(1, (0,) * len(work.views))
     return (unit, *work.kept)[-1], (unit, *work.swept)[-1]
 
 

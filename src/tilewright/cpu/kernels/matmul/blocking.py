@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright.cpu.kernels.matmul import costs
-from tilewright.cpu.kernels.matmul.axes import batch_axes, last_batch, sums_dtype, with_batch
+from tilewright.cpu.kernels.matmul.axes import last_batch
 from tilewright.cpu.kernels.matmul.recipes import Recipe
 from tilewright.cpu.kernels.matmul.slabs import Slabs
 from tilewright.cpu.machine import Machine
@@ -43,7 +43,7 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
         work = recipe.work
         return Blocking(work, "b", _group_size(recipe, work, machine), work.m, work.n, work.k, frozenset())
     work, kept = _order_batches(recipe, machine)
-    sums = sums_dtype(work)
+    sums = work.sums_dtype
     depth = _even(slabs.depth, recipe.max_depth, machine.isa.lanes(sums))
     rows, columns = _fit_caches(recipe, slabs.depth, depth, machine)
     is_whole = (rows, columns) == (work.m, work.n) and depth >= work.k
@@ -80,7 +80,7 @@ def _order_batches(recipe: Recipe, machine: Machine) -> tuple[Matmul, str]:
     kept = max(saved_elems, key=saved_elems.__getitem__)
     if saved_elems[kept]:
         operand = 1 if kept == "a" else 2
-        work = with_batch(work, sorted(batch_axes(work), key=lambda axis: axis.strides[operand] == 0))
+        work = work.with_batch(sorted(work.batch_axes, key=lambda axis: axis.strides[operand] == 0))
     return work, kept
 
 
@@ -91,7 +91,7 @@ def _fit_caches(recipe: Recipe, slab_depth: int, depth: int, machine: Machine) -
     if it can. The rows of a are used up one tile at a time and need no room.
     """
     work, staging = recipe.work, recipe.staging
-    l1_elems, l2_elems = (size // sums_dtype(work).itemsize for size in machine.caches[:2])
+    l1_elems, l2_elems = (size // work.sums_dtype.itemsize for size in machine.caches[:2])
     unit = _column_unit(recipe)
     holds_b = "b" in staging and min(work.n, _MIN_BLOCK_COLUMNS) * slab_depth <= l2_elems
     columns = max(_MIN_BLOCK_COLUMNS, l2_elems // 2 // (slab_depth if holds_b else depth))
@@ -107,12 +107,12 @@ def _fit_caches(recipe: Recipe, slab_depth: int, depth: int, machine: Machine) -
 
 def _group_size(recipe: Recipe, work: Matmul, machine: Machine) -> int:
     """How many whole matrices make an item: a grain of work, if what is staged for them fits half of L1."""
-    sums = sums_dtype(work)
+    sums = work.sums_dtype
     k, n = (round_up(extent, machine.isa.lanes(sums)) for extent in (work.k, work.n))
     elems = {"out": work.m * n, "a": work.m * k, "b": k * n, "bias": work.m * n}
     staged_elems = sum(
         elems[name]
-        for name, x in zip(elems, work.operands, strict=False)
+        for name, x in zip(elems, work.views, strict=False)
         if name in recipe.staging and any(x.batch_strides[-1:])
     )
     most = int(costs.GRAIN / recipe.matrix_cost)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.cpu.builder import Int, Pointer, Value
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.matmul.views import Product, Region, View
+from tilewright.cpu.kernels.matmul.views import Matrices, Product, Region
 from tilewright.ir.dtypes import DType
 
 INPUTS = ("a", "b", "bias")
@@ -103,7 +103,7 @@ class _Input:
         self._is_stale = held.load().ne(item[f"{name}_block"])
         held.store(item[f"{name}_block"])
 
-    def fetch(self, src: View, block: Int, rows: Value, columns: Value) -> View:
+    def fetch(self, src: Matrices, block: Int, rows: Value, columns: Value) -> Matrices:
         """What the kernel is to read in place of `src`, which is this block of k."""
         frame, name, b = self._frame, self._name, self._frame.builder
         is_packed = frame.param(f"pack_{name}").ne(0)
@@ -116,8 +116,8 @@ class _Input:
         return packed.where(is_packed, src)
 
 
-def _view(base: Pointer, strides: Pointer) -> View:
-    return View(base, *(strides.word(index).load() for index in range(3)))
+def _view(base: Pointer, strides: Pointer) -> Matrices:
+    return Matrices(base, *(strides.word(index).load() for index in range(3)))
 
 
 def _multiply(frame: Frame, product: Product) -> None:

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from tilewright.cpu.builder import Int, Pointer, Value, convert, transpose
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.tiles import panel_columns
-from tilewright.cpu.kernels.matmul.views import Region, View
+from tilewright.cpu.kernels.matmul.views import Matrices, Region
 from tilewright.ir.dtypes import DType
 
 # Which neighbours in a matrix are side by side in memory: those in "rows", those in "columns", or, if it is
@@ -52,7 +52,7 @@ class Pack:
             with b.when(full < region.columns):
                 self._place(dst, full).store(self._load(src, full, lanes, region.columns - full))
 
-    def _load(self, src: View, column: Value, lanes: int, count: Value | None) -> Value:
+    def _load(self, src: Matrices, column: Value, lanes: int, count: Value | None) -> Value:
         if self.order == "repeated":
             return convert(src.base.load(self.array), self.sums).splat(lanes)
         if self.order == "strided":
@@ -81,7 +81,7 @@ class Pack:
                     with nullcontext() if full else b.when(rows > index):
                         (dst + region.dst.row_stride * index).store(vector)
 
-    def _place(self, dst: View, column: Value) -> Pointer:
+    def _place(self, dst: Matrices, column: Value) -> Pointer:
         within_panel = column & (panel_columns(column.builder.isa, self.sums) - 1)
         return dst.at(column=column - within_panel).base + within_panel * self.sums.itemsize
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tilewright.cpu.kernels.frame import nest_table
 from tilewright.cpu.kernels.kernel import Param, Stage
 from tilewright.cpu.kernels.matmul import costs
-from tilewright.cpu.kernels.matmul.axes import last_batch, sums_dtype, view_strides
+from tilewright.cpu.kernels.matmul.axes import last_batch, view_strides
 from tilewright.cpu.kernels.matmul.blocking import Blocking
 from tilewright.cpu.kernels.matmul.blocks import CARRY_PERIOD, HEADER_BYTES, INPUTS, NEST_COLUMNS, Blocks
 from tilewright.cpu.kernels.matmul.recipes import Recipe
@@ -20,7 +20,7 @@ _CROWDED_STRIDE_BYTES = 1024
 
 
 class _Buffer(NamedTuple):
-    """One matrix in scratch memory. Its strides are a `View`'s."""
+    """One matrix in scratch memory. Its strides are a `Matrices`'s."""
 
     row_stride: int = 0
     column_stride: int = 0
@@ -31,7 +31,7 @@ def blocks_stage(
     recipe: Recipe, blocking: Blocking, slabs: Slabs, machine: Machine, *, swapped: bool
 ) -> tuple[Stage, int]:
     """The stage and its scratch bytes. If `swapped`, the recipe's a and b are the step's b and a."""
-    work, sums = blocking.work, sums_dtype(blocking.work)
+    work, sums = blocking.work, blocking.work.sums_dtype
     movers = recipe.staging.movers
     axes = _item_axes(blocking, slabs)
     params: dict[str, Param] = {
@@ -91,7 +91,7 @@ def _by_rows(rows: int, columns: int, itemsize: int) -> _Buffer:
 
 
 def _packed_buffer(name: str, recipe: Recipe, blocking: Blocking, machine: Machine) -> _Buffer:
-    work, size = blocking.work, sums_dtype(blocking.work).itemsize
+    work, size = blocking.work, blocking.work.sums_dtype.itemsize
     if name == "a":
         return _by_rows(blocking.rows, blocking.depth, size)
     if name == "bias":
@@ -111,7 +111,7 @@ def _packed_buffer(name: str, recipe: Recipe, blocking: Blocking, machine: Machi
 def _item_axes(blocking: Blocking, slabs: Slabs) -> list[Axis]:
     """The nest, slowest axis first. Each axis says what one trip adds to each of `NEST_COLUMNS`."""
     work = blocking.work
-    operands = dict(zip(("out", *INPUTS), work.operands, strict=False))
+    operands = dict(zip(("out", *INPUTS), work.views, strict=False))
     results = {name: operands[name] for name in ("out", "bias") if name in operands}
 
     def cut(extent: int, step: int, strides: dict[str, int]) -> tuple[int, dict[str, int]]:

@@ -1,23 +1,30 @@
 """Choosing a template and a tiling for a `Matmul`."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from tilewright.cpu.kernels.kernel import CpuKernel
-from tilewright.cpu.kernels.matmul.axes import simplified, sums_dtype, transposed
+from tilewright.cpu.kernels.matmul.axes import simplified
 from tilewright.cpu.kernels.matmul.blocking import choose_blocking
 from tilewright.cpu.kernels.matmul.parameters import blocks_stage
 from tilewright.cpu.kernels.matmul.recipes import TEMPLATES, Recipe
 from tilewright.cpu.kernels.matmul.slabs import cut_into_slabs
 from tilewright.cpu.machine import Machine
-from tilewright.ir.backend import Ineligible, Options, choose_template
+from tilewright.ir.backend import Options
+from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.matmul import Matmul
 
 
 def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
     simple = simplified(work)
-    slabs = cut_into_slabs(simple, sums_dtype(work))
-    template, (recipe, swapped), declined = _choose(slabs.partial, machine, options.template)
+    slabs = cut_into_slabs(simple, work.sums_dtype)
+    ways = slabs.partial, slabs.partial.transposed()
+    templates = {name: partial(_better_way, make, ways, machine) for name, make in TEMPLATES.items()}
+    choice = choose_template(
+        templates, options.template, Ranking(_cost, "as dear as about {} vector multiply-adds")
+    )
+    recipe, swapped = choice.planned
     blocking = choose_blocking(recipe, slabs, machine)
     stage, scratch_bytes = blocks_stage(recipe, blocking, slabs, machine, swapped=swapped)
 
@@ -44,11 +51,11 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
     return CpuKernel(
         machine,
         [stage] if slabs.finish is None else [stage, slabs.finish],
-        [x.offset_bytes for x in work.operands],
-        template,
+        [x.offset_bytes for x in work.views],
+        choice.template,
         tiling,
         notes,
-        declined,
+        choice.declined,
         scratch_bytes,
         slabs.count * slabs.stride_bytes,
     )
@@ -59,30 +66,20 @@ class _Candidate(NamedTuple):
     swapped: bool  # the recipe is for the transposed product
 
 
-def _choose(work: Matmul, machine: Machine, forced: str | None) -> tuple[str, _Candidate, dict[str, str]]:
-    """The cheapest recipe of any template, or of the forced one, for the product or its transpose."""
-    best: dict[str, _Candidate] = {}
-    refusals: dict[str, str] = {}
-    for swapped, oriented in ((False, work), (True, transposed(work))):
-        for name, make in TEMPLATES.items():
-            try:
-                recipe = make(oriented, machine)
-            except Ineligible as reason:
-                refusals.setdefault(name, str(reason))
-                continue
-            if name not in best or recipe.cost < best[name].recipe.cost:
-                best[name] = _Candidate(recipe, swapped)
+def _cost(candidate: _Candidate) -> float:
+    return candidate.recipe.cost
 
-    def take(name: str) -> _Candidate:
-        if name not in best:
-            raise Ineligible(refusals[name])
-        return best[name]
 
-    # The ineligible go first, so that each gives its reason.
-    ranked = sorted(TEMPLATES, key=lambda name: best[name].recipe.cost if name in best else -1)
-    template, chosen, declined = choose_template({name: partial(take, name) for name in ranked}, forced)
-    if forced is None:
-        for name in best.keys() - {template}:
-            ratio = best[name].recipe.cost / chosen.recipe.cost
-            declined[name] = f"its estimated cost is {ratio:.2f} times as high"
-    return template, chosen, declined
+def _better_way(
+    make: Callable[[Matmul, Machine], Recipe], ways: tuple[Matmul, Matmul], machine: Machine
+) -> _Candidate:
+    """A template's recipe for the product or for its transpose, whichever is cheaper."""
+    candidates, refusals = [], []
+    for swapped, work in enumerate(ways):
+        try:
+            candidates.append(_Candidate(make(work, machine), bool(swapped)))
+        except Ineligible as reason:
+            refusals.append(reason)
+    if not candidates:
+        raise refusals[0]
+    return min(candidates, key=_cost)

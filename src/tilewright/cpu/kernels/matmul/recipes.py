@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.cpu.kernels.kernel import Helper
 from tilewright.cpu.kernels.matmul import costs
-from tilewright.cpu.kernels.matmul.axes import last_batch, rows_as_batch, sums_dtype
+from tilewright.cpu.kernels.matmul.axes import last_batch, rows_as_batch
 from tilewright.cpu.kernels.matmul.dots import DOT_COLUMNS, Dots, dot_rows
 from tilewright.cpu.kernels.matmul.staging import Staging, stage_operands
 from tilewright.cpu.kernels.matmul.tiles import Tiles, lanes_for, panel_columns, tile_rows
 from tilewright.cpu.kernels.matmul.tiny import MAX_VECTORS, tiny_helper, tiny_step
 from tilewright.cpu.kernels.matmul.views import count_row_tiles
 from tilewright.cpu.machine import Machine
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.matmul import Matmul
 
@@ -56,7 +56,7 @@ class Recipe:
 
 
 def _tiny(work: Matmul, machine: Machine) -> Recipe:
-    isa, sums = machine.isa, sums_dtype(work)
+    isa, sums = machine.isa, work.sums_dtype
     lanes = isa.lanes(sums)
     if not isa.looks_up_lanes:
         raise Ineligible(f"{isa.name} has no shuffle by run-time indices")
@@ -70,7 +70,7 @@ def _tiny(work: Matmul, machine: Machine) -> Recipe:
 
 
 def _dot(work: Matmul, machine: Machine) -> Recipe:
-    isa, sums = machine.isa, sums_dtype(work)
+    isa, sums = machine.isa, work.sums_dtype
     lanes = isa.lanes(sums)
     packs_a, packs_b = work.a.column_stride != sums.itemsize, work.b.row_stride != work.b.dtype.itemsize
     staging = stage_operands(work, machine, a=packs_a, b=packs_b, b_by_columns=True)
@@ -130,7 +130,7 @@ def _tiles(
     max_depth: int = _MAX_CHAIN,
     load_cost: float = 0,
 ) -> Recipe:
-    isa, sums = machine.isa, sums_dtype(work)
+    isa, sums = machine.isa, work.sums_dtype
     lanes, panel = isa.lanes(sums), panel_columns(isa, sums)
     # Along a long row with gaps, a tile would use a small part of each cache line that it loads.
     is_sparse = work.a.column_stride != sums.itemsize and (
@@ -165,7 +165,7 @@ def _require_b_in_place(work: Matmul, machine: Machine) -> None:
     isa = machine.isa
     if work.b.column_stride != work.b.dtype.itemsize:
         raise Ineligible("the rows of b have gaps")
-    if work.k and work.n % isa.lanes(sums_dtype(work)) and not isa.has_masks(work.b.dtype.itemsize):
+    if work.k and work.n % isa.lanes(work.sums_dtype) and not isa.has_masks(work.b.dtype.itemsize):
         raise Ineligible(f"the rows of b end within a vector, and {isa.name} has no masks for them")
 
 
@@ -176,4 +176,4 @@ def _is_scattered(work: Matmul, machine: Machine) -> bool:
 
 
 def _panel_bytes(work: Matmul, machine: Machine) -> int:
-    return panel_columns(machine.isa, sums_dtype(work)) * work.b.dtype.itemsize
+    return panel_columns(machine.isa, work.sums_dtype) * work.b.dtype.itemsize

@@ -9,7 +9,8 @@ from tilewright.ir.axes import shared_axes
 from tilewright.ir.dtypes import FLOAT64, DType
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.layout import Layout
-from tilewright.ir.matmul import Matmul, Matrices
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.view import View
 
 _MAX_RESULT_ELEMS = 128 * 128
 _MAX_SLABS = 64
@@ -56,11 +57,7 @@ def cut_into_slabs(work: Matmul, sums: DType) -> Slabs:
     depth = round_up(ceil_div(work.k, min(_MAX_SLABS, work.k // _MIN_SLAB_DEPTH)), 64)
     count = ceil_div(work.k, depth)
     bias = work.bias or work.out
-    strides = (
-        (*work.out.batch_strides, work.out.row_stride, work.out.column_stride),
-        result.strides,
-        (*bias.batch_strides, bias.row_stride, bias.column_stride),
-    )
+    strides = work.out.strides, result.strides, bias.strides
     params: dict[str, Param] = {
         "elements": nest_table(shared_axes(result.shape, *strides), 3),
         "slab_bytes": result.nbytes,
@@ -68,5 +65,5 @@ def cut_into_slabs(work: Matmul, sums: DType) -> Slabs:
     }
     routine = SumSlabs(sums, work.out.dtype, work.bias and work.bias.dtype)
     finish = Stage(routine, params, result.size, _GRAIN_TERMS // count)
-    out = Matrices(sums, result.strides[:-2], *result.strides[-2:])
-    return Slabs(count, depth, replace(work, out=out, bias=None), result.nbytes, finish)
+    partial = replace(work, views=(View(work.out.buffer, *result), work.a, work.b))
+    return Slabs(count, depth, partial, result.nbytes, finish)

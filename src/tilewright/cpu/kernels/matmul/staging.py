@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from tilewright.cpu.kernels.kernel import Helper
 from tilewright.cpu.kernels.matmul import costs
-from tilewright.cpu.kernels.matmul.axes import sums_dtype, transposed_matrices
 from tilewright.cpu.kernels.matmul.moves import Order, Pack, Unpack
 from tilewright.cpu.kernels.matmul.tiles import lanes_for
 from tilewright.cpu.machine import Machine
 from tilewright.ir.integers import ceil_div, round_up
-from tilewright.ir.matmul import Matmul, Matrices
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.view import View
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ def stage_operands(
     work: Matmul, machine: Machine, *, a: bool, b: bool, b_by_columns: bool = False
 ) -> Staging:
     """Stage the factors that are asked for, and whatever else a micro-kernel cannot use as it lies."""
-    sums, bias = sums_dtype(work), work.bias
-    staged: dict[str, tuple[Matrices, int, int]] = {}
+    sums, bias = work.sums_dtype, work.bias
+    staged: dict[str, tuple[View, int, int]] = {}
     if work.k and (a or work.a.dtype != sums):
         staged["a"] = work.a, work.m, work.k
     if b and b_by_columns:
-        staged["b"] = transposed_matrices(work.b), work.n, work.k
+        staged["b"] = work.b.turned, work.n, work.k
     elif b:
         staged["b"] = work.b, work.k, work.n
     if bias is not None and (bias.dtype != sums or bias.column_stride != sums.itemsize):
@@ -64,7 +64,7 @@ def stage_operands(
     return Staging(movers, b_by_columns, cost)
 
 
-def _order_of(x: Matrices, rows: int, lanes: int) -> Order:
+def _order_of(x: View, rows: int, lanes: int) -> Order:
     if x.column_stride == x.dtype.itemsize:
         return "rows"
     if x.column_stride == 0:

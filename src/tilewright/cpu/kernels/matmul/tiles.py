@@ -7,7 +7,7 @@ from typing import TypeAlias
 from tilewright.cpu.builder import Pointer, Value, Var, convert
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.matmul.views import Product, View, row_tiles
+from tilewright.cpu.kernels.matmul.views import Matrices, Product, row_tiles
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import DType
 
@@ -80,7 +80,7 @@ class Tiles:
                         self._add(tile._replace(addend=addend), sums)
                     self._store(tile, sums)
 
-    def _prefetch_rows(self, a: View, height: int, depth: Value) -> None:
+    def _prefetch_rows(self, a: Matrices, height: int, depth: Value) -> None:
         b = depth.builder
         with b.loop(0, b.minimum(depth * self.sums.itemsize, _ROW_HEAD_BYTES), CACHE_LINE_BYTES) as offset:
             for row in range(height):

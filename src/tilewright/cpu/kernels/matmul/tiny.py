@@ -15,10 +15,11 @@ from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.kernel import Helper, Param
 from tilewright.cpu.kernels.matmul.axes import last_batch, view_strides
 from tilewright.cpu.kernels.matmul.views import Product
-from tilewright.ir.backend import Ineligible
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.integers import ceil_div
-from tilewright.ir.matmul import Matmul, Matrices
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.view import View
 
 MAX_VECTORS = 4
 
@@ -114,7 +115,7 @@ def tiny_step(work: Matmul, lanes: int) -> Step:
     """The largest step whose windows all fit in a vector."""
     if not work.k or max(work.n, work.k) > lanes:
         raise Ineligible("the matrices do not fit in a few vectors")
-    for x in work.operands:
+    for x in work.views:
         if any(s < 0 or s % x.dtype.itemsize for s in view_strides(x)):
             raise Ineligible("a stride is negative, or not a whole number of elements")
     windows = _windows(work)
@@ -165,7 +166,7 @@ class _Window(NamedTuple):
 
 
 def _windows(work: Matmul) -> dict[str, _Window]:
-    def window(x: Matrices, columns: int) -> _Window:
+    def window(x: View, columns: int) -> _Window:
         matrix, row, column = (stride // x.dtype.itemsize for stride in view_strides(x))
         return _Window(matrix, row, column, (columns - 1) * column + 1)
 

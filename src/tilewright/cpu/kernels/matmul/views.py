@@ -8,7 +8,7 @@ from tilewright.cpu.kernels.frame import Frame
 from tilewright.ir.dtypes import INT64, DType
 
 
-class View(NamedTuple):
+class Matrices(NamedTuple):
     """Matrices in an array or in scratch memory. Strides are in bytes.
 
     Packed matrices may be cut into panels of columns. Their `column_stride` then leads only to the first
@@ -21,12 +21,12 @@ class View(NamedTuple):
     column_stride: Value
 
     @classmethod
-    def received(cls, frame: Frame, position: int) -> "View":
+    def received(cls, frame: Frame, position: int) -> "Matrices":
         """The view at this position among a helper's leading arguments."""
         first = position * len(cls._fields)
         return cls(frame.operand(first), *(frame.scalar(first + word, INT64) for word in (1, 2, 3)))
 
-    def at(self, *, matrix: Int = 0, row: Int = 0, column: Int = 0) -> "View":
+    def at(self, *, matrix: Int = 0, row: Int = 0, column: Int = 0) -> "Matrices":
         """The view that starts there."""
         base = self.base
         for index, stride in zip((matrix, row, column), self[1:], strict=True):
@@ -35,20 +35,22 @@ class View(NamedTuple):
         return self._replace(base=base)
 
     @property
-    def transposed(self) -> "View":
+    def transposed(self) -> "Matrices":
         return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
 
-    def where(self, condition: Value, otherwise: "View") -> "View":
+    def where(self, condition: Value, otherwise: "Matrices") -> "Matrices":
         b = self.base.builder
         base = b.pointer_at(b.select(condition, self.base.address, otherwise.base.address))
-        return View(base, *(b.select(condition, x, y) for x, y in zip(self[1:], otherwise[1:], strict=True)))
+        return Matrices(
+            base, *(b.select(condition, x, y) for x, y in zip(self[1:], otherwise[1:], strict=True))
+        )
 
 
 class Region(NamedTuple):
     """Matrices to take from `src` to `dst`."""
 
-    dst: View
-    src: View
+    dst: Matrices
+    src: Matrices
     matrices: Value
     rows: Value
     columns: Value
@@ -58,7 +60,7 @@ class Region(NamedTuple):
 
     @classmethod
     def received(cls, frame: Frame) -> "Region":
-        return cls(View.received(frame, 0), View.received(frame, 1), *_numbers(frame, 2, 3))
+        return cls(Matrices.received(frame, 0), Matrices.received(frame, 1), *_numbers(frame, 2, 3))
 
 
 class Product(NamedTuple):
@@ -68,10 +70,10 @@ class Product(NamedTuple):
     result itself. The rows of `c` and `addend` have no gaps. `addend` may be `c` itself, or null.
     """
 
-    c: View
-    a: View
-    b: View
-    addend: View
+    c: Matrices
+    a: Matrices
+    b: Matrices
+    addend: Matrices
     matrices: Value
     rows: Value
     columns: Value
@@ -83,7 +85,7 @@ class Product(NamedTuple):
 
     @classmethod
     def received(cls, frame: Frame) -> "Product":
-        c, a, b, addend = (View.received(frame, position) for position in range(4))
+        c, a, b, addend = (Matrices.received(frame, position) for position in range(4))
         return cls(c, a, b, addend, *_numbers(frame, 4, 5))
 
     @property
@@ -117,4 +119,4 @@ def count_row_tiles(rows: int, tallest: int) -> int:
 
 
 def _numbers(frame: Frame, views_before: int, count: int) -> list[Value]:
-    return [frame.scalar(views_before * len(View._fields) + index, INT64) for index in range(count)]
+    return [frame.scalar(views_before * len(Matrices._fields) + index, INT64) for index in range(count)]

@@ -1,0 +1,66 @@
+"""The plan cache. Each operator has a table of its own, which dies with it, and all share one bound."""
+
+import random
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
+
+from tilewright.ir.errors import ArgumentTypeError
+from tilewright.runtime.arrays import Array, Handle
+from tilewright.runtime.executable import Alias, Executable
+
+T = TypeVar("T")
+
+MAX_ENTRIES = 4096
+
+# For each entry that was made, its table. An entry is evicted at random: a hit then costs no bookkeeping,
+# and a cycle over a few more keys than fit still hits mostly, where any order of age would always miss.
+_tables: "list[weakref.ref[Table[object]]]" = []
+_random = random.Random(0)
+_lock = threading.RLock()
+
+
+class Table(dict[Hashable, T], Generic[T]):
+    """Read it as a dict, and write it through `remember`."""
+
+    def remember(self, key: Hashable, value: T) -> T:
+        with _lock:
+            if len(_tables) >= MAX_ENTRIES:
+                slot = _random.randrange(len(_tables))
+                _tables[slot], _tables[-1] = _tables[-1], _tables[slot]
+                if table := _tables.pop()():
+                    del table[_random.choice(list(table))]
+            _tables.append(weakref.ref(self))  # type: ignore[arg-type]
+            self[key] = value
+        return value
+
+
+class Executables(Table[Executable]):
+    def safe_for(
+        self,
+        key: Hashable,
+        build: Callable[[tuple[Alias, ...]], Executable],
+        arrays: Sequence[Array],
+        handles: Sequence[Handle],
+        input_count: int,
+    ) -> Executable:
+        """The executable for these layouts, or its variant for the way in which these arrays share memory."""
+        try:
+            executable = self.get(key)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                "an argument that is not an array or a number selects the plan, so it must be hashable "
+                f"({error})"
+            ) from None
+        executable = executable or self.remember(key, build(()))
+        if aliases := executable.claim(arrays, handles, input_count):
+            return self.get((key, aliases)) or self.remember((key, aliases), build(aliases))
+        return executable
+
+
+def forget_all_plans() -> None:
+    with _lock:
+        while _tables:
+            if table := _tables.pop()():
+                table.clear()

@@ -1,0 +1,167 @@
+"""What must hold of every program and body. The tests check it after each pass."""
+
+import os
+
+from tilewright.ir.copy import Copy, MetadataCopy
+from tilewright.ir.dtypes import BOOL, FLOATS
+from tilewright.ir.errors import InternalError
+from tilewright.ir.mapreduce import Instruction, Level, MapReduce
+from tilewright.ir.matmul import Matmul
+from tilewright.ir.ops import Kind, Op
+from tilewright.ir.overlap import may_overlap_itself
+from tilewright.ir.program import Program, Role, Step
+
+IS_ON = bool(os.environ.get("TILEWRIGHT_VERIFY"))
+
+
+class Malformed(InternalError):
+    """A program breaks a rule of the grammar."""
+
+
+def _require(condition: object, rule: str) -> None:
+    if not condition:
+        raise Malformed(rule)
+
+
+def verify_program(program: Program, when: str) -> None:
+    place = "the program"
+    try:
+        _verify_buffers(program)
+        defined = set(program.with_role(Role.INPUT, Role.STATE, Role.WEIGHT))
+        for number, step in enumerate(program.steps):
+            place = f"step {number}"
+            _verify_views(step, program, defined)
+            _verify_work(step)
+            defined.update(view.buffer for view in step.writes)
+        place = "the program"
+        _require(
+            all(x in defined or not program.buffers[x].layout.nbytes for x in program.results),
+            "a result is never written",
+        )
+        if program.arena_bytes:
+            _verify_arena(program)
+    except Malformed as error:
+        raise Malformed(f"{place} is malformed {when}: {error}") from None
+
+
+def _verify_buffers(program: Program) -> None:
+    given = program.with_role(Role.INPUT, Role.STATE)
+    _require(given == list(range(len(given))), "the caller's buffers do not come first")
+    _require(
+        set(program.results) <= {*program.with_role(Role.STATE, Role.RESULT)}, "a result has another role"
+    )
+    _require(sorted(program.weights) == program.with_role(Role.WEIGHT), "weights and their buffers differ")
+    for buffer, array in program.weights.items():
+        layout = program.buffers[buffer].layout
+        _require((array.shape, array.strides, array.dtype) == layout, f"weight #{buffer} is not {layout}")
+
+
+def _verify_views(step: Step, program: Program, defined: set[int]) -> None:
+    for operand, view in enumerate(step.views):
+        _require(0 <= view.buffer < len(program.buffers), f"there is no buffer #{view.buffer}")
+        _require(len(view.shape) == len(view.strides) and min(view.shape, default=0) >= 0, "a bad shape")
+        layout, role, _ = program.buffers[view.buffer]
+        (low, high), (start, stop) = layout.byte_range, view.byte_range
+        _require(start == stop or low <= start <= stop <= high, f"{view} leaves its buffer, {layout}")
+        if operand < step.write_count:
+            _require(role not in (Role.INPUT, Role.WEIGHT), f"{view} is written, and its role is {role}")
+        else:
+            _require(view.buffer in defined or start == stop, f"{view} is read before it is written")
+
+
+def _verify_work(step: Step) -> None:
+    match step:
+        case Copy(views):
+            _require(
+                len(views) == 2 and step.dst[1::2] == step.src[1::2], "dst and src differ in shape or width"
+            )
+            _require(min(step.dst.shape, default=2) > 1 and all(step.dst.strides), "an axis is idle")
+            _require(step.overlapping or min(step.dst.strides, default=1) > 0, "dst runs backwards")
+        case MetadataCopy(views):
+            _require(
+                len(views) == 8 and all(view.layout.is_dense for view in views), "it needs 8 dense views"
+            )
+            _require([x.layout.size for x in views[2:]] == [step.rank, step.rank, 1] * 2, "ranks differ")
+        case Matmul(views):
+            _require(
+                len(views) in (3, 4) and all(len(x.shape) >= 2 for x in views), "it needs 3 or 4 matrices"
+            )
+            batch, m, n, k = step.batch, step.m, step.n, step.k
+            shapes = [(*batch, *matrix) for matrix in ((m, n), (m, k), (k, n), (m, n))]
+            _require([view.shape for view in views] == shapes[: len(views)], "the shapes do not multiply")
+            _require(all(view.dtype in FLOATS for view in views), "an operand is not of floats")
+            _require(
+                step.out.layout.size and not may_overlap_itself(step.out.layout), "out is empty or overlaps"
+            )
+        case MapReduce():
+            verify_body(step)
+
+
+def verify_body(work: MapReduce) -> None:
+    shapes = {view.shape for view in work.views}
+    _require(len(shapes) == 1 and all(*shapes), "the views are empty, or differ in shape")
+    _require(0 <= work.swept_rank <= len(*shapes), "more axes are swept than there are")
+    for value, instruction in enumerate(work.body):
+        try:
+            _require(all(0 <= arg < value for arg in instruction.args), "uses a later value")
+            _verify_instruction(work, instruction, [work.body[arg] for arg in instruction.args])
+        except Malformed as error:
+            raise Malformed(f"%{value} ({instruction.op}) {error}") from None
+    _require(0 < len(work.stores) <= len(work.views), "it stores nothing, or has too few views")
+    for operand, value in enumerate(work.stores):
+        _require(0 <= value < len(work.body), f"there is no %{value} to store")
+        _verify_access(work, operand, work.body[value])
+
+
+def _verify_instruction(work: MapReduce, instruction: Instruction, args: list[Instruction]) -> None:
+    op, dtype, level, _, slot = instruction
+    _require(len(args) == op.arity, f"has {len(args)} arguments")
+    levels, dtypes = {x.level for x in args}, [x.dtype for x in args]
+    if op is Op.LOAD:
+        _require(len(work.stores) <= slot < len(work.views), "names no view that is read")
+        _verify_access(work, slot, instruction)
+    elif op in (Op.CONSTANT, Op.SCALAR):
+        _require(0 <= slot < len(work.constants if op is Op.CONSTANT else work.scalars), "has no value")
+        _require(level is Level.UNIFORM, "is not uniform")
+    elif op is Op.BROADCAST:
+        _require(args[0].level < level is Level.ELEMENT and dtypes == [dtype], "does not repeat along a row")
+    elif op.kind is Kind.REDUCTION:
+        _require((levels, level, dtypes) == ({Level.ELEMENT}, Level.ROW, [dtype]), "does not reduce a row")
+    else:
+        _require(op.kind in (Kind.ELEMENTWISE, Kind.COMPARISON), "is for graphs only")
+        _require(levels - {Level.UNIFORM} == {level} - {Level.UNIFORM}, "mixes levels")
+        if op is Op.WHERE:
+            _require(dtypes == [BOOL, dtype, dtype], "mixes dtypes")
+        elif op.kind is Kind.COMPARISON:
+            _require(dtypes[0] == dtypes[1] and dtype == BOOL, "mixes dtypes")
+        elif op is not Op.CAST:
+            _require(set(dtypes) == {dtype}, "mixes dtypes")
+
+
+def _verify_access(work: MapReduce, operand: int, value: Instruction) -> None:
+    _require(work.views[operand].dtype == value.dtype, f"view {operand} is not of {value.dtype}")
+    moves = any(axis.strides[operand] for axis in work.swept)
+    _require(moves == (value.level is Level.ELEMENT) or not work.swept, f"view {operand} has another level")
+
+
+def _verify_arena(program: Program) -> None:
+    lives: dict[int, list[int]] = {}
+    for number, step in enumerate(program.steps):
+        for buffer in step.buffers:
+            if program.buffers[buffer].role is Role.TEMPORARY:
+                lives.setdefault(buffer, [number, number])[1] = number
+    spans = {
+        x: [program.buffers[x].offset_bytes + end for end in program.buffers[x].layout.byte_range]
+        for x in lives
+    }
+    live: list[int] = []
+    for buffer, (first, _) in lives.items():
+        start, stop = spans[buffer]
+        _require(0 <= start <= stop <= program.arena_bytes, f"#{buffer} leaves the arena")
+        live = [other for other in live if lives[other][1] >= first]
+        for other in live:
+            if max(start, spans[other][0]) < min(stop, spans[other][1]):
+                is_handed_on = lives[other][1] == first and spans[other] == spans[buffer]
+                is_safe = is_handed_on and program.steps[first].may_overwrite(other, buffer)
+                _require(is_safe, f"#{other} and #{buffer} share memory while both are live")
+        live.append(buffer)

@@ -1,0 +1,103 @@
+"""The one kind of operand: a strided view of one of a program's buffers."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tilewright.ir.axes import Axis, merge_axes, shared_axes
+from tilewright.ir.dtypes import DType
+from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.overlap import may_meet
+
+
+class View(NamedTuple):
+    """Strides are in bytes, and the offset leads from the buffer's first element to the view's."""
+
+    buffer: int
+    shape: Shape
+    strides: tuple[int, ...]
+    dtype: DType
+    offset_bytes: int = 0
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.shape, self.strides, self.dtype)
+
+    @property
+    def byte_range(self) -> tuple[int, int]:
+        """The half-open range of bytes that the elements span, counted from the buffer's first element."""
+        start, stop = self.layout.byte_range
+        return self.offset_bytes + start, self.offset_bytes + stop
+
+    def moved(self, distance_bytes: int) -> "View":
+        return self._replace(offset_bytes=self.offset_bytes + distance_bytes)
+
+    def may_meet(self, other: "View", distance_bytes: int = 0) -> bool:
+        """False if they share no byte when the other's buffer starts `distance_bytes` after this one's."""
+        return may_meet(self.layout, other.layout, distance_bytes + other.offset_bytes - self.offset_bytes)
+
+    def broadcast_to(self, shape: Shape, name: str = "the array") -> "View":
+        return self._replace(shape=shape, strides=self.layout.broadcast_to(shape, name).strides)
+
+    def sliced(self, ranges: Sequence[range]) -> "View":
+        axes = list(zip(ranges, self.strides, strict=True))
+        return self._replace(
+            shape=tuple(map(len, ranges)),
+            strides=tuple(stride * chosen.step if len(chosen) > 1 else 0 for chosen, stride in axes),
+            offset_bytes=self.offset_bytes + sum(chosen.start * stride for chosen, stride in axes),
+        )
+
+    def transposed(self, order: Sequence[int]) -> "View":
+        shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """None if no strides describe the same elements in that shape."""
+        if 0 in self.shape:
+            return self._replace(shape=shape, strides=Layout.dense(shape, self.dtype).strides)
+        runs = list(merge_axes(axes_of([self])))
+        strides, left, stride = [], 1, 0
+        for extent in reversed(shape):
+            if extent > 1 and left == 1:
+                left, (stride,) = runs.pop()
+            if left % extent:
+                return None
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
+    # A view of matrices has its batch axes, then its rows, then its columns.
+
+    @property
+    def batch_strides(self) -> tuple[int, ...]:
+        return self.strides[:-2]
+
+    @property
+    def row_stride(self) -> int:
+        return self.strides[-2]
+
+    @property
+    def column_stride(self) -> int:
+        return self.strides[-1]
+
+    @property
+    def turned(self) -> "View":
+        """With each matrix transposed."""
+        rank = len(self.shape)
+        return self.transposed((*range(rank - 2), rank - 1, rank - 2))
+
+    def __str__(self) -> str:
+        return f"#{self.buffer}{f' + {self.offset_bytes} B' if self.offset_bytes else ''} as {self.layout}"
+
+
+def axes_of(views: Sequence[View]) -> tuple[Axis, ...]:
+    """Views of one shape, read loop by loop."""
+    return shared_axes(views[0].shape, *(view.strides for view in views))
+
+
+def along(axes: Iterable[Axis], views: Sequence[View]) -> tuple[View, ...]:
+    """The views that start where these do, and run along other loops."""
+    extents, columns = tuple(zip(*axes, strict=True)) or ((), ())
+    return tuple(
+        view._replace(shape=extents, strides=tuple(strides[operand] for strides in columns))
+        for operand, view in enumerate(views)
+    )

@@ -1,0 +1,82 @@
+"""The memory plan: each temporary gets a part of one arena, from its first step to its last."""
+
+import math
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from tilewright.ir.integers import round_up
+from tilewright.ir.program import Program, Role
+
+
+class _Tenancy(NamedTuple):
+    """Temporaries that take over the same bytes from each other, in kernels that run in place."""
+
+    buffers: list[int]
+    size_bytes: int
+    first_step: int
+    last_step: int
+
+
+def plan_memory(program: Program, alignment_bytes: int) -> Program:
+    tenancies = _tenancies(program, alignment_bytes)
+    buffers, arena_bytes = list(program.buffers), 0
+    for tenancy, offset_bytes in zip(tenancies, _offsets(tenancies, len(program.steps)), strict=True):
+        for buffer in tenancy.buffers:
+            start, stop = buffers[buffer].layout.byte_range
+            buffers[buffer] = buffers[buffer]._replace(offset_bytes=offset_bytes - start)
+            arena_bytes = max(arena_bytes, offset_bytes + stop - start)
+    return replace(program, buffers=tuple(buffers), arena_bytes=arena_bytes)
+
+
+def _tenancies(program: Program, alignment_bytes: int) -> list[_Tenancy]:
+    """In the order of their first steps."""
+    ranges = {x: program.buffers[x].layout.byte_range for x in program.with_role(Role.TEMPORARY)}
+    last_step = {buffer: number for number, step in enumerate(program.steps) for buffer in step.buffers}
+    tenancies: list[_Tenancy] = []
+    tenancy_of: dict[int, int] = {}
+    for number, step in enumerate(program.steps):
+        dying = [x.buffer for x in step.reads if x.buffer in tenancy_of and last_step[x.buffer] == number]
+        for buffer in step.buffers:
+            if buffer not in ranges or buffer in tenancy_of:
+                continue
+            alike = (x for x in dying if ranges[x] == ranges[buffer] and step.may_overwrite(x, buffer))
+            if (overwritten := next(alike, None)) is None:
+                start, stop = ranges[buffer]
+                tenancy_of[buffer] = len(tenancies)
+                tenancies.append(_Tenancy([], round_up(stop - start, alignment_bytes), number, number))
+            else:
+                dying = [x for x in dying if x != overwritten]
+                tenancy_of[buffer] = tenancy_of[overwritten]
+            tenancy = tenancies[tenancy_of[buffer]]
+            tenancy.buffers.append(buffer)
+            tenancies[tenancy_of[buffer]] = tenancy._replace(last_step=last_step[buffer])
+    return tenancies
+
+
+def _offsets(tenancies: list[_Tenancy], step_count: int) -> list[int]:
+    """Aim at the most bytes that are ever live together, and go above that only where no gap is wide enough.
+
+    A newcomer leans on the neighbour that stays longest, so that what is freed first joins the gap. The
+    arena's two ends stay for ever, so the results of a chain take turns at them and waste nothing.
+    """
+    changes = [0] * (step_count + 1)
+    for tenancy in tenancies:
+        changes[tenancy.first_step] += tenancy.size_bytes
+        changes[tenancy.last_step + 1] -= tenancy.size_bytes
+    top_bytes = max(accumulate(changes))
+    live: list[tuple[int, int, float]] = []  # start, stop and last step, by address
+    offsets = []
+    for _, size_bytes, first_step, last_step in tenancies:
+        live = [block for block in live if block[2] >= first_step]
+        walls = [(0, 0, math.inf), *live, (top_bytes, top_bytes, math.inf)]
+        places = [
+            (-stay, start - stop, offset)
+            for (_, stop, stay_below), (start, _, stay_above) in pairwise(walls)
+            if start - stop >= size_bytes
+            for stay, offset in ((stay_below, stop), (stay_above, start - size_bytes))
+        ]
+        offsets.append(min(places)[2] if places else walls[-2][1])
+        top_bytes = max(top_bytes, offsets[-1] + size_bytes)
+        live = sorted([*live, (offsets[-1], offsets[-1] + size_bytes, last_step)])
+    return offsets

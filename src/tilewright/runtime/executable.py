@@ -1,0 +1,106 @@
+"""Running a planned program: check the destinations, allocate the results, launch."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import call
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.ir.backend import Backend, Launcher, Schedule
+from tilewright.ir.errors import AllocationError
+from tilewright.ir.program import Role, Scalar
+from tilewright.runtime.arrays import Array, Handle, address_of, allocator, claim_for_writing
+
+
+class Alias(NamedTuple):
+    """Two buffers whose address ranges intersect. The first is the caller's, and is written."""
+
+    written: int
+    other: int
+    distance_bytes: int  # from the written buffer's first element to the other's
+
+
+class Convention(NamedTuple):
+    """What a front end does on either side of its program. None stands for nothing."""
+
+    # From the call's scalar arguments to the numbers that steps refer to.
+    compute_scalars: Callable[[Sequence[Any]], Sequence[Scalar]] | None = None
+    # From the result arrays to what the caller gets, if that is not the only one.
+    pack_results: Callable[[Sequence[Any]], Any] | None = None
+
+
+class Executable:
+    """A schedule made ready to run. It holds no state between calls, so any thread may run it."""
+
+    def __init__(
+        self, schedule: Schedule, backend: Backend, convention: Convention, *, as_tensor: bool
+    ) -> None:
+        self.schedule = schedule
+        self._backend = backend
+        self._program = program = schedule.program
+        self._compute_scalars, self._pack_results = convention
+        positions = {buffer: position for position, buffer in enumerate(program.parameters)}
+        self._results = [positions[buffer] for buffer in program.results]
+        self._tensors = [positions[buffer] for buffer in program.with_role(Role.RESULT) if as_tensor]
+        self._makers: list[Callable[[], Array]] = [
+            program.weights[x].view
+            if x in program.weights
+            else allocator(program.buffers[x].layout, as_tensor)
+            for x in program.with_role(Role.RESULT, Role.WEIGHT)
+        ]
+        self._destinations = program.with_role(Role.STATE)
+        self._byte_ranges = [x.layout.byte_range for x in program.buffers] if self._destinations else []
+        self._launch: Launcher | None = None
+
+    def claim(
+        self, arrays: Sequence[Array], handles: Sequence[Handle], input_count: int
+    ) -> tuple[Alias, ...]:
+        """Check the destinations. If one shares memory with another buffer, this program must not run."""
+        for buffer in self._destinations:
+            claim_for_writing("dst" if buffer < input_count else "out", arrays[buffer], handles[buffer])
+        return tuple(alias for buffer in self._destinations for alias in self._aliases_of(buffer, handles))
+
+    @property
+    def may_write_its_weights(self) -> bool:
+        return bool(self._destinations and self._program.weights)
+
+    def run(self, arrays: Sequence[Array], handles: list[Any], scalars: Sequence[Any]) -> Any:
+        """Run with no checks. `handles` is extended."""
+        launch = self._launch or self._link()
+        if self._compute_scalars is not None:
+            scalars = self._compute_scalars(scalars)
+        try:
+            if self._makers:
+                made = [*map(call, self._makers)]
+                handles += made
+                for position in self._tensors:
+                    handles[position] = handles[position].data_ptr()
+                arrays = [*arrays, *made]
+            launch(*handles, *scalars)
+        except MemoryError as error:
+            raise AllocationError(
+                f"out of memory for a result or for the workspace. {error}".strip()
+            ) from None
+        if self._pack_results is None:
+            return arrays[self._results[0]]
+        return self._pack_results([arrays[position] for position in self._results])
+
+    def _link(self) -> Launcher:
+        self._launch = self._backend.link(self.schedule)
+        return self._launch
+
+    def _aliases_of(self, written: int, handles: Sequence[Handle]) -> list[Alias]:
+        mine, aliases = handles[written], []
+        for other, theirs in chain(enumerate(handles), self._program.weights.items()):
+            # Asking NumPy is several times quicker than getting two addresses from it.
+            if other == written or (
+                type(mine) is type(theirs) is np.ndarray and not np.may_share_memory(mine, theirs)
+            ):
+                continue
+            distance = address_of(theirs) - address_of(mine)
+            start, stop = self._byte_ranges[written]
+            other_start, other_stop = self._byte_ranges[other]
+            if max(start, other_start + distance) < min(stop, other_stop + distance):
+                aliases.append(Alias(written, other, distance))
+        return aliases
