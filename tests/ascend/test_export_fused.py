@@ -89,6 +89,29 @@ def test_a_reduction_across_rows(chip, tmp_path):
 
 
 @both_chips
+@pytest.mark.parametrize("dtype", ["float32", BFLOAT16], ids=str)
+def test_pairs_are_taken_apart_and_put_together(chip, dtype, tmp_path):
+    def rotary(x, cos, sin):
+        a, b = x[..., ::2], x[..., 1::2]
+        return np.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
+
+    plan = check(rotary, [(30, 3, 44), (30, 1, 22), (30, 1, 22)], dtype, chip, tmp_path)
+    assert len(plan.kernels) == 1 and "Gather(" in plan.source()
+
+
+@both_chips
+def test_a_tile_within_one_row(chip, tmp_path):
+    def gelu_of_group_norm(x, weight):
+        centred = x - x.mean((1, 2), keepdims=True)
+        y = centred / np.sqrt((centred * centred).mean((1, 2), keepdims=True)) * weight
+        return 0.5 * y * (1 + np.tanh(0.8 * y))
+
+    assert (
+        "tile_lines" in check(gelu_of_group_norm, [(2, 37, 150), (37, 1)], "float16", chip, tmp_path).tiling
+    )
+
+
+@both_chips
 def test_one_compiled_kernel_serves_several_tilings(chip, tmp_path):
     shapes = [[(rows, columns), (columns,)] for rows, columns in [(60, 300), (41, 290), (101, 270)]]
     plans = [check(rms_norm, each, "float16", chip, tmp_path / str(each[0][0])) for each in shapes]

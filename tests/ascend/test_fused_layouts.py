@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from support import BFLOAT16, assert_close, random_floats
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import BFLOAT16, EXHAUSTIVE, assert_close, random_floats
 
 import tilewright as tw
 from tilewright import ascend as asc
@@ -93,3 +95,64 @@ def rotate_halves(x, cos, sin):
 def test_a_long_outer_axis_gives_the_lines(chip):
     plan = check(rotate_halves, [(2, 90, 3, 32), (90, 1, 16), (90, 1, 16)], "float16", chip)
     assert len(plan.kernels) == 1 and plan.tiling["tile_kept"] > 3
+
+
+def rotate_pairs(x, cos, sin):
+    a, b = x[..., ::2], x[..., 1::2]
+    return np.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
+
+
+@on_small
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(
+    "shapes",
+    [[(2, 50, 3, 64), (50, 1, 32)], [(5, 301, 22), (301, 11)], [(40, 3, 14), (40, 1, 7)]],
+    ids=["tokens first", "heads first", "odd"],
+)
+def test_interleaved_rotary_is_one_kernel(chip, dtype, shapes):
+    assert len(check(rotate_pairs, [*shapes, shapes[1]], dtype, chip).kernels) == 1
+
+
+@on_both
+@pytest.mark.parametrize("rotate", [rotate_halves, rotate_pairs])
+@pytest.mark.parametrize("table", [(251, 1, 64), (7, 64)])
+def test_queries_and_keys_are_rotated_by_one_kernel(target, rotate, table):
+    shapes = [(31, 251, 7, 128), (31, 251, 7, 128), table, table]
+    assert kernels(lambda q, k, c, s: (rotate(q, c, s), rotate(k, c, s)), shapes, target) == 1
+
+
+@on_small
+def test_pairs_are_read_once(chip):
+    plan = check(lambda x: x[:, 0] * x[:, 1], [(6144, 2)], "float32", chip)
+    assert plan.profile().traffic["gm_to_ub"] < 1.1 * 6144 * 2 * 4
+
+
+@on_small
+def test_many_small_groups_gather_their_weights(chip):
+    plan = check(group_norm(24), [(6, 48, 16), 48, 48], "float16", chip)
+    assert len(plan.kernels) == 1 and plan.tiling["tile_kept"] > 1
+
+
+WOVEN = [
+    lambda parts, y: sum(parts) * y,
+    lambda parts, y: np.stack([part * y + n for n, part in enumerate(parts)], -1),
+    lambda parts, y: np.stack([parts[0] - parts[-1].mean(-1, keepdims=True), y + parts[0]], -1),
+    lambda parts, y: (parts[0] * parts[-1] + y).max(0),
+    lambda parts, y: y * np.exp(parts[0][0]) - parts[-1] * parts[-1][0],
+]
+
+
+@settings(max_examples=400 if EXHAUSTIVE else 20)
+@given(st.data())
+def test_random_weaves(data):
+    rows, columns = (data.draw(st.sampled_from(each)) for each in ([1, 3, 40], [2, 7, 64, 130, 2100]))
+    period, formula = data.draw(st.integers(2, 9)), data.draw(st.sampled_from(WOVEN))
+    starts = data.draw(st.lists(st.integers(0, period), min_size=1, max_size=4))
+    shapes = [(rows, columns * period + data.draw(st.integers(1, 3))), (rows, columns)]
+    check(
+        lambda x, y: formula([x[:, start::period][:, :columns] for start in starts], y),
+        shapes,
+        data.draw(st.sampled_from(DTYPES)),
+        data.draw(st.sampled_from(SMALL)),
+        disable=data.draw(st.sampled_from([(), "vf_fusion"])),
+    )

@@ -10,13 +10,21 @@ from __future__ import annotations
 import enum
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from tilewright.ascend.ir.expr import Expr
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
 from tilewright.ir.mapreduce import Level, MapReduce
 from tilewright.ir.ops import REDUCTIONS, Op
+
+T = TypeVar("T", int, Expr)
+
+_MAX_PERIOD = 8
+_MAX_PERIOD_OF_LINES = 64
+"""A weave's gaps are read too, which matters little for an operand of one element a line."""
 
 
 class Form(enum.IntFlag):
@@ -31,6 +39,7 @@ class Form(enum.IntFlag):
 
 
 class Operand(NamedTuple):
+    slot: int
     name: str
     dtype: DType
     form: Form
@@ -39,6 +48,22 @@ class Operand(NamedTuple):
     is_stored: bool
     is_streamed: bool
     """Whether it changes along a row."""
+
+
+class Weave(NamedTuple):
+    """Operands whose elements alternate in GM, as x[::2] and x[1::2] do, and that one copy moves together.
+
+    An operand without gaps is a weave of its own, of period 1.
+    """
+
+    period: int
+    """From one element of an operand to its next, in elements."""
+    phases: dict[int, int]
+    """For each operand's slot, how many elements after the first operand it starts."""
+
+    def reach(self, count: T) -> T:
+        """The length of the run that holds so many elements of each."""
+        return count * self.period - (self.period - 1 - max(self.phases.values()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,23 +144,56 @@ class Geometry:
                 form |= self.kept_form
             name = f"out{slot}" if is_stored else f"in{slot - stored}"
             strides = tuple(axis.strides[slot] for axis in self.axes)
-            operands.append(Operand(name, dtype, form, strides, is_stored, is_streamed))
+            operands.append(Operand(slot, name, dtype, form, strides, is_stored, is_streamed))
         return tuple(operands)
 
     def is_one_element(self, operand: Operand) -> bool:
         """Whether it is a result of the row that all of a tile's lines belong to."""
         return self.within_row and operand.is_stored and not operand.is_streamed
 
+    @functools.cached_property
+    def weaves(self) -> dict[int, Weave]:
+        """By slot."""
+        weaves: dict[int, Weave] = {}
+        latest: dict[Hashable, tuple[Weave, int]] = {}
+        views = VIEWS(self.work)
+        for operand in sorted(self.operands, key=lambda operand: views[operand.slot].offset_bytes):
+            view, period = views[operand.slot], self._period(operand)
+            kind = view.buffer, operand._replace(slot=0, name="")
+            weave, start_bytes = latest.get(kind, (None, 0))
+            phase, spare = divmod(view.offset_bytes - start_bytes, operand.dtype.itemsize)
+            if weave is None or spare or not 0 < phase < period:
+                weave, phase = Weave(period, {}), 0
+                latest[kind] = weave, view.offset_bytes
+            weave.phases[operand.slot], weaves[operand.slot] = phase, weave
+        return weaves
+
+    def _period(self, operand: Operand) -> int:
+        """1 unless its elements lie a few apart, and Gather takes their width."""
+        is_of_lines, item_bytes = operand.form is Form.LINES, operand.dtype.itemsize
+        period = operand.strides[self.line_position if is_of_lines else self.lane_position] // item_bytes
+        most = _MAX_PERIOD_OF_LINES if is_of_lines else _MAX_PERIOD
+        return period if 1 < period <= most and item_bytes in (2, 4) else 1
+
     def can_move(self, operand: Operand) -> bool:
-        """Whether DataCopyPad moves a tile of the operand."""
-        item_bytes = operand.dtype.itemsize
+        """Whether DataCopyPad moves a tile of the operand's weave. A store may not write to gaps."""
+        item_bytes, weave = operand.dtype.itemsize, self.weaves[operand.slot]
         line_stride, lane_stride = operand.strides[self.line_position], operand.strides[self.lane_position]
         if any(stride % item_bytes for stride in operand.strides):
             return False
-        if Form.LANES in operand.form and self.lanes > 1 and lane_stride != item_bytes:
+        is_filled = operand.is_streamed and sorted(weave.phases.values()) == [*range(weave.period)]
+        if operand.is_stored and weave.period > 1 and not is_filled:
+            return False
+        if Form.LANES in operand.form and self.lanes > 1 and lane_stride != weave.period * item_bytes:
             return False
         if Form.LINES not in operand.form or self.lines == 1 or self.is_one_element(operand):
             return True
         if operand.form is Form.LINES:
-            return line_stride == item_bytes
-        return self.lanes * item_bytes <= line_stride
+            return line_stride == weave.period * item_bytes
+        return weave.reach(self.lanes) * item_bytes <= line_stride
+
+
+def VIEWS(work):
+    from types import SimpleNamespace
+
+    return [SimpleNamespace(buffer=0, offset_bytes=o) for o in work.offsets_bytes]

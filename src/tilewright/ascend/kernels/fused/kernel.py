@@ -23,7 +23,8 @@ from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.lowering import Lowering
 from tilewright.ascend.kernels.fused.operands import Port
-from tilewright.ascend.kernels.fused.tiles import Style, Tile, tensor
+from tilewright.ascend.kernels.fused.tiles import Places, Style, Tile, tensor
+from tilewright.ascend.kernels.fused.traffic import Traffic
 from tilewright.ascend.kernels.fused.values import Values
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.rearrange import duplicate
@@ -51,6 +52,9 @@ class Built:
         self.guards = list(dict.fromkeys(kernel.guards))
         """The kinds of refresh in use."""
         self.functions = kernel.values.functions
+        self.slots = [port.operand.slot for port in dict.fromkeys(kernel.ports.values())]
+        self.tables = kernel.traffic.tables
+        """What its GM tensors are: these operands, and then these tables."""
         self.repeats_broadcast = kernel.values.repeats_broadcast
 
     @functools.cached_property
@@ -84,17 +88,21 @@ class _Kernel:
         self.flush_period = k.param("flush_period") if recipe.is_cascaded else Const(0)
         self.unit = lane_unit(self.flow)
         whole_lines = not recipe.splits_lanes and not recipe.style.is_padded
-        self.ports = [
-            Port(k, geometry, operand, is_read_once=recipe.template != "split", takes_whole_lines=whole_lines)
-            for operand in geometry.operands
-        ]
+        self.ports: dict[int, Port] = {}
+        is_read_once = recipe.template != "split"
+        for operand in geometry.operands:
+            if not (weave := geometry.weaves[operand.slot]).phases[operand.slot]:
+                port = Port(k, geometry, operand, is_read_once=is_read_once, takes_whole_lines=whole_lines)
+                self.ports |= dict.fromkeys(weave.phases, port)
         largest = self._tile(self.tile_kept, self.tile_swept, self.tile_lines)
         largest = largest._replace(width=labelled("tile_width", largest.width))
         self.values = Values(k, self.flow, recipe.style, largest, self._load)
+        zeroes_padding = recipe.style.is_padded and not self.flow.in_registers
+        self.traffic = Traffic(k, self.ports, self.values, zeroes_padding=zeroes_padding)
         for node in self.flow.nodes:
             if node.op is Prim.PARAMETER:
                 self.values.places[node] = k.param(node.detail, float)
-        self.stores = {node: self.ports[slot] for slot, node in enumerate(lowering.stores)}
+        self.stores = {node: slot for slot, node in enumerate(lowering.stores)}
         self.needed = self.flow.ancestry(self.stores)
         self.cached = [node for node in lowering.cached if node in self.needed]
         self.refreshed: set[Node] = set()
@@ -129,23 +137,24 @@ class _Kernel:
         for node in self.needed:
             is_load = node.op is Prim.LOAD and bool(node.form)
             parts: Scalar = 1
+            slot = node.detail if is_load else self.stores.get(node)
             if node in self.cached:
                 name, slots = "cache", 2 if is_load and not self._never_changes(node) else 1
                 if is_split and node.is_streamed:
                     slots, parts = 1, self.chunks
-            elif is_load:
-                name = f"{self.ports[node.detail].operand.name}_tile"
+            elif slot is not None:
+                name = f"{self.geometry.operands[slot].name}_tile"
                 slots = 1 if node not in uncached and self._never_changes(node) else 2
-            elif node in self.stores:
-                name, slots = f"{self.stores[node].operand.name}_tile", 2
             else:
                 continue
-            buffers[node] = buffer = self.values.buffer(name, node, slots=slots, parts=parts)
+            if slot is None:
+                buffers[node] = self.values.buffer(name, node, slots=slots, parts=parts)
+                continue
             # DMA pads a line to a block, but plain calls read all of its width, which suits narrower dtypes.
             falls_short = Form.LANES in node.form and node.dtype.itemsize * self.unit > BLOCK_BYTES
-            if is_load and falls_short and self.recipe.style.is_padded and not self.flow.in_registers:
-                for slot in range(slots):
-                    duplicate(buffer.slot(slot), 0, self.values.elems(node) * parts)
+            buffers[node] = self.traffic.buffer(
+                name, node, slot, slots=slots, parts=parts, falls_short=falls_short
+            )
         return buffers
 
     def _never_changes(self, node: Node) -> bool:
@@ -195,21 +204,22 @@ class _Kernel:
     def _enter_swept(self, chunk: Expr) -> Expr:
         return self._enter_axis("swept", len(self.geometry.axes) - 1, chunk, self.tile_swept, self.swept[-1])
 
-    def _load(self, node: Node) -> Tensor | Expr:
-        port: Port = self.ports[node.detail]
-        if not node.form:
-            return port.read_scalar(self.corner)
-        buffer = self.values.homes[node] if node in self.cached else self.buffers[node].slot(self.turn)
-        port.move(buffer, self.corner, self.values.tile)
-        return buffer
+    def _load(self, nodes: Collection[Node]) -> Places:
+        buffers = {
+            node: self.values.homes[node] if node in self.cached else self.buffers[node].slot(self.turn)
+            for node in nodes
+            if node.form
+        }
+        self.traffic.move({node.detail: buffer for node, buffer in buffers.items()}, self.corner, self.turn)
+        scalars = {node: self.ports[node.detail].read_scalar(self.corner) for node in nodes if not node.form}
+        return {**buffers, **scalars}
 
     def _house(self, stores: Iterable[Node]) -> None:
         for node in stores:
             self.values.house(node, self.buffers[node].slot(self.turn))
 
     def _store(self, stores: Iterable[Node]) -> None:
-        for node in stores:
-            self.stores[node].move(self.values.homes[node], self.corner, self.values.tile)
+        self.traffic.move({self.stores[n]: self.values.homes[n] for n in stores}, self.corner, self.turn)
 
     def _stages(self, *, stores_last: bool) -> list[tuple[list[Node], list[Node]]]:
         """For each sweep, the values of whole rows that are computed before it, and what it computes."""

@@ -35,8 +35,9 @@ def place(geometry: Geometry, slot: int) -> Placement:
     ]
     start_bytes = min(offset_bytes % item_bytes, offset_bytes + sum(reach for reach in reaches if reach < 0))
     offset = (offset_bytes - start_bytes) // item_bytes
+    last = offset + sum(reach for reach in reaches if reach > 0) // item_bytes
     tiling = {
-        f"{operand.name}_elems": offset + sum(reach for reach in reaches if reach > 0) // item_bytes + 1,
+        f"{operand.name}_elems": last + geometry.weaves[slot].reach(1),
         f"{operand.name}_offset": offset,
         f"{operand.name}_strides": [stride // item_bytes for stride in operand.strides],
     }
@@ -57,7 +58,10 @@ def bypasses_l2(geometry: Geometry, operand: Operand, chip: Chip) -> bool:
 
 
 class Port:
-    """One operand. `takes_whole_lines` says that a tile's lines are all of the lane axis, with no padding."""
+    """The GM tensor of a weave, named after its first operand.
+
+    `takes_whole_lines` says that a tile's lines are all of the lane axis, with no padding.
+    """
 
     def __init__(
         self, k: Builder, geometry: Geometry, operand: Operand, *, is_read_once: bool, takes_whole_lines: bool
@@ -69,7 +73,9 @@ class Port:
         self._first = whole[k.param(f"{name}_offset")]
         self._strides = k.param(f"{name}_strides", length=len(geometry.axes))
         self._line_stride = self._strides[geometry.line_position]
-        lines_touch = operand.strides[geometry.line_position] == geometry.lanes * operand.dtype.itemsize
+        self.weave = weave = geometry.weaves[operand.slot]
+        line_elems = operand.strides[geometry.line_position] // operand.dtype.itemsize
+        lines_touch = line_elems == geometry.lanes * weave.period == weave.reach(geometry.lanes)
         self._is_one_run = geometry.lines == 1 or (takes_whole_lines and lines_touch)
         self._is_one_element = geometry.is_one_element(operand)
         self._is_far_apart = operand.strides[geometry.line_position] > max_gm_gap_bytes(k.chip)
@@ -80,6 +86,10 @@ class Port:
     def move(self, buffer: Tensor, corner: Mapping[int, Expr], tile: Tile) -> None:
         """Load or store the tile whose first element has these coordinates, by position of the axis."""
         operand, item_bytes = self.operand, self.operand.dtype.itemsize
+        if operand.form is Form.LINES:
+            tile = tile._replace(lines=self.weave.reach(tile.lines))
+        else:
+            tile = Tile(tile.lines, self.weave.reach(tile.lanes), tile.width * self.weave.period)
         ends = (self._at(corner), buffer) if operand.is_stored else (buffer, self._at(corner))
         if operand.form is not Form.FULL or self._is_one_run:
             count = 1 if self._is_one_element else tile._replace(width=tile.lanes).elems(operand.form)

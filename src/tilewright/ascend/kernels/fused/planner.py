@@ -15,7 +15,7 @@ from tilewright.ascend.kernels.fused.operands import place
 from tilewright.ascend.kernels.fused.registers import MAX_OPERATIONS
 from tilewright.ascend.kernels.fused.shortlist import shortlist
 from tilewright.ascend.kernels.fused.tiling import Search, Tiled
-from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.kernels.kernel import AscendKernel, Table
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vf.builder import RegisterError
 from tilewright.ir.backend import Options
@@ -212,7 +212,10 @@ def _kernel(variant: _Variant) -> AscendKernel:
             "vector_functions": len(tiled.built.functions),
         },
         launch=tiled.launch,
-        arguments=tuple(place(geometry, slot).window for slot in range(len(geometry.operands))),
+        arguments=(
+            *(place(geometry, slot).window for slot in tiled.built.slots),
+            *(Table(offsets.values(tiled.launch.tiling)) for offsets in tiled.built.tables),
+        ),
         scalars=tuple(map(scalar_name, range(scalars))),
         notes=[
             f"{TEMPLATES[tiled.template]}; lanes run {lanes}",

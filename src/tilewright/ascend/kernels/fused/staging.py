@@ -22,6 +22,8 @@ _REPACKING = "the fused kernel moves its tiles better, or only, from a dense lay
 # On the scale of `rough_cycles`.
 _COPY_CYCLES = 8000
 _COPIED_BYTES_PER_CYCLE = 100
+_CLEAR_GAIN = 2
+"""Costs so rough justify more launches and a workspace only by such a factor."""
 
 
 class _Temporary(NamedTuple):
@@ -116,4 +118,5 @@ def _cycles(arrangement: _Arrangement, chip: Chip) -> float:
     copies = (
         _COPY_CYCLES + t.layout.nbytes / _COPIED_BYTES_PER_CYCLE for t in arrangement.temporaries.values()
     )
-    return rough_cycles(shortlist(arrangement.geometry.work, chip)[0], chip) + sum(copies)
+    cycles = rough_cycles(shortlist(arrangement.geometry.work, chip)[0], chip) + sum(copies)
+    return cycles * (_CLEAR_GAIN if arrangement.temporaries else 1)

@@ -12,7 +12,7 @@ from tilewright.ascend.kernels.fused import registers
 from tilewright.ascend.kernels.fused.calls import BLOCK_LANES, Calls, filled_arguments
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
-from tilewright.ascend.kernels.fused.tiles import UNROLL, Style, Tile
+from tilewright.ascend.kernels.fused.tiles import UNROLL, Places, Style, Tile
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ir.dtypes import FLOAT32, DType
@@ -35,10 +35,10 @@ class _Spare:
 
 
 class Values:
-    """`largest` is the tile that buffers are sized for, and `load` brings an operand's tile from GM."""
+    """`largest` is the tile that buffers are sized for, and `load` brings operands' tiles from GM."""
 
     def __init__(
-        self, k: Builder, flow: Flow, style: Style, largest: Tile, load: Callable[[Node], Tensor | Expr]
+        self, k: Builder, flow: Flow, style: Style, largest: Tile, load: Callable[[Collection[Node]], Places]
     ) -> None:
         self._k, self._flow, self._style, self._largest, self._load = k, flow, style, largest, load
         self.tile = largest
@@ -85,9 +85,11 @@ class Values:
 
     def load_all(self, roots: Collection[Node], besides: Collection[Node] = ()) -> None:
         """Start the loads that the roots need, apart from those behind `besides`."""
-        for node in self._flow.ancestry(roots, lambda node: node in self.places or node in besides):
-            if node.op is Prim.LOAD and node not in self.places and node not in besides:
-                self.places[node] = self._load(node)
+        given = {*self.places, *besides}
+        reached = self._flow.ancestry(roots, given.__contains__)
+        self.places.update(
+            self._load([node for node in reached if node.op is Prim.LOAD and node not in given])
+        )
 
     def compute(self, roots: Collection[Node], later: Collection[Node] = ()) -> None:
         """Place the roots, and keep what the nodes that are computed `later` should not make again."""
