@@ -1,6 +1,9 @@
 """Where a fused kernel takes a cheaper instruction or formula, and where it must not."""
 
 import math
+import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -146,6 +149,61 @@ def test_cancellation_takes_the_slack_of_a_16_bit_result(chip):
     x = np.linspace(2, 4, 200).astype(np.float16)
     assert "coarse" in shortcuts(planned(np.tanh, x, chip=chip))
     assert "coarse" not in shortcuts(planned(lambda x: 1 - np.tanh(x), x, chip=chip))
+
+
+@on_both
+def test_precision_decides_for_every_dtype(chip):
+    def share(x):
+        return x / np.abs(x).max(-1, keepdims=True)
+
+    for dtype, by_default in [(np.float16, True), (np.float32, False)]:
+        x = random_floats((4, 200), dtype)
+        for precision, is_cheap in [(None, by_default), ("exact", False), ("fast", True)]:
+            assert (
+                "divided once" in shortcuts(planned(share, x, chip=chip, precision=precision))
+            ) == is_cheap
+
+
+def sixth(x):
+    return x / 6
+
+
+def test_precision_travels_with_a_function_and_a_plan():
+    x, fast = random_floats(500, np.float32), tw.fuse(precision="fast", target=WITH_VFS)(sixth)
+    reciprocal = x * np.float32(1 / 6)
+    assert fast.precision == "fast" and (reciprocal != x / 6).any()
+    plan = tw.plan(tw.fuse(sixth), x, target=WITH_VFS, precision="fast")
+    for each in (fast, plan, tw.plan(fast, x), *pickle.loads(pickle.dumps((fast, plan)))):
+        np.testing.assert_array_equal(each(x), reciprocal)
+    np.testing.assert_array_equal(tw.plan(fast, x, precision="exact")(x), x / 6)
+    assert_close(tw.fuse(sixth, precision="fast")(x), x / 6)
+
+
+@pytest.mark.parametrize("precision", ["high", 3, ["fast"]])
+def test_another_precision_is_refused(precision):
+    with pytest.raises(tw.ArgumentError, match='"exact", "fast"'):
+        tw.fuse(np.exp, precision=precision)
+    with pytest.raises(tw.ArgumentError, match='"exact", "fast"'):
+        tw.plan(tw.softmax, tw.spec(4, "f4"), precision=precision)
+
+
+@pytest.mark.parametrize(("precision", "factor"), [("high", 2), (None, 3)])
+def test_a_function_keeps_its_own_precision_argument(precision, factor):
+    x, function = (
+        np.ones(4, np.float32),
+        tw.fuse(lambda x, precision="low": x * {"high": 2, None: 3}[precision]),
+    )
+    np.testing.assert_array_equal(tw.plan(function, x, precision=precision)(x), factor)
+
+
+def test_the_command_line_takes_a_precision(tmp_path):
+    (tmp_path / "f.py").write_text("def third(x):\n    return x / 3\n")
+    command = [sys.executable, "-m", "tilewright", "plan", f"{tmp_path}/f.py:third", "64", "-t", "ascend950"]
+    assert "is a factor" in subprocess.check_output([*command, "--precision", "fast"], text=True)
+    assert (
+        "write --precision fast"
+        in subprocess.run([*command, "precision=fast"], capture_output=True, text=True).stderr
+    )
 
 
 STEPS = [

@@ -1,7 +1,6 @@
 """`tw.fuse`: a NumPy function as an operator."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, MethodType
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from tilewright.api.dispatch import CAPTURE, Operator
-from tilewright.api.plan import as_optimisations
+from tilewright.api.plan import as_optimisations, as_precision, has_parameter
 from tilewright.compiler.targets import Target
 from tilewright.frontends.numpy import PinnedScalarChanged, Symbol
 from tilewright.frontends.numpy.trees import flatten, unflatten
-from tilewright.ir.backend import Options
+from tilewright.ir.backend import Options, Precision
 from tilewright.ir.errors import ArgumentTypeError
 from tilewright.ir.layout import Layout
 from tilewright.runtime.linking import picker
@@ -24,40 +23,58 @@ _SCALAR_TYPES = (int, float, np.integer, np.floating)
 
 @overload
 def fuse(
-    fn: Callable[..., Any], /, *, target: Target = "cpu", disable: str | Iterable[str] = ()
+    fn: Callable[..., Any],
+    /,
+    *,
+    target: Target = "cpu",
+    disable: str | Iterable[str] = (),
+    precision: Precision | None = None,
 ) -> "Fused": ...
 
 
 @overload
 def fuse(
-    *, target: Target = "cpu", disable: str | Iterable[str] = ()
+    *, target: Target = "cpu", disable: str | Iterable[str] = (), precision: Precision | None = None
 ) -> Callable[[Callable[..., Any]], "Fused"]: ...
 
 
 def fuse(
-    fn: Callable[..., Any] | None = None, /, *, target: Target = "cpu", disable: str | Iterable[str] = ()
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    target: Target = "cpu",
+    disable: str | Iterable[str] = (),
+    precision: Precision | None = None,
 ) -> Any:
     """Compile a function of NumPy arrays into as few kernels as its graph allows.
 
-    It is traced once for each set of layouts. `disable` turns off optimisations by name.
+    It is traced once for each set of layouts. `disable` turns off optimisations by name. `precision` is
+    "exact", "fast", or None to take only the shortcuts that a result has slack for.
     """
     if fn is None:
-        return functools.partial(fuse, target=target, disable=disable)
+        return functools.partial(fuse, target=target, disable=disable, precision=precision)
     if not callable(fn):
         raise ArgumentTypeError(f"fuse takes a function, not {fn!r}; give target= and disable= by keyword")
-    return Fused(fn, target, as_optimisations(disable))
+    return Fused(fn, target, as_optimisations(disable), as_precision(precision))
 
 
 class Fused:
     """What `fuse` returns. It takes the function's arguments, and `out=` unless that is one of them."""
 
-    def __init__(self, fn: Callable[..., Any], target: Target, disable: frozenset[str]) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        target: Target,
+        disable: frozenset[str],
+        precision: Precision | None = None,
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._function = fn
         self.target = target
         self.disable = disable
-        self._options = Options(None, disable)
-        self._owns_out = _has_parameter(fn, "out")
+        self.precision = precision
+        self._options = Options(None, disable, precision)
+        self._owns_out = has_parameter(fn, "out")
         self._operator = Operator(
             getattr(fn, "__name__", type(fn).__name__), formula=functools.partial(_call, fn)
         )
@@ -103,7 +120,12 @@ class Fused:
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
         if is_named and self.__module__ != "__main__":
             return name
-        return Fused, (self._findable if is_named else self._function, self.target, self.disable)
+        return Fused, (
+            self._findable if is_named else self._function,
+            self.target,
+            self.disable,
+            self.precision,
+        )
 
     @functools.cached_property
     def _findable(self) -> Callable[..., Any]:
@@ -170,10 +192,3 @@ def _is_leaf(kind: type) -> bool:
     return kind is Layout or (
         kind is not Symbol and (hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"))
     )
-
-
-def _has_parameter(function: Callable[..., Any], name: str) -> bool:
-    try:
-        return not isinstance(function, np.ufunc) and name in inspect.signature(function).parameters
-    except (TypeError, ValueError):  # a built-in without a signature
-        return False

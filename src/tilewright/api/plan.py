@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from types import EllipsisType
+from typing import Any, get_args
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from tilewright.compiler.pipeline import compile_request
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
 from tilewright.frontends.numpy.trees import flatten, unflatten
-from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options
+from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
 from tilewright.runtime.arrays import layout_of, take_in
@@ -32,17 +33,35 @@ def plan(
     target: Target = None,
     template: str | None = None,
     disable: str | Iterable[str] = (),
+    precision: Precision | EllipsisType | None = ...,
     **op_kwargs: Any,
 ) -> "Plan":
     """Plan `op(*args, **op_kwargs)` without running it. Any array may be a `tw.spec`.
 
     `op` is an operator or a fused function. `target` defaults to the fused function's own, or "cpu".
     `template` forces one that is eligible. `disable` turns off optimisations by name.
+    `precision` defaults to the fused function's own. If `op` has a parameter of that name, it goes to `op`.
     """
+    if precision is not ... and has_parameter(op, "precision"):
+        op_kwargs["precision"], precision = precision, ...
+    precision = getattr(op, "precision", None) if precision is ... else as_precision(precision)
     call = capture(op, args, op_kwargs)
     disabled = as_optimisations(disable) | getattr(op, "disable", frozenset())
     target = getattr(op, "target", "cpu") if target is None else target
-    return Plan(op, args, op_kwargs, call, target, Options(template, disabled))
+    return Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision))
+
+
+def as_precision(name: Precision | None) -> Precision | None:
+    if name is not None and not (isinstance(name, str) and name in get_args(Precision)):
+        raise ArgumentError(f'precision must be "exact", "fast" or None, not {name!r}')
+    return name
+
+
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    try:
+        return not isinstance(function, np.ufunc) and name in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # a built-in without a signature
+        return False
 
 
 def as_optimisations(names: str | Iterable[str]) -> frozenset[str]:
@@ -127,6 +146,8 @@ class Plan:
             "template": self._options.template,
             "disable": self._options.disable,
         }
+        if not has_parameter(self._op, "precision"):
+            options["precision"] = self._options.precision
         return partial(plan, self._op, *args, **options, **self._op_kwargs, **out), ()
 
     def _as_planned(self, request: Request) -> Request:

@@ -34,6 +34,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     file: Path | None = None  # that the function came from
+    precision: str | None = None
 
     @property
     def own_target(self) -> Any:
@@ -41,9 +42,10 @@ class Call:
 
     def plan(self, target: Any, template: str | None, disable: Iterable[str]) -> tw.Plan:
         names = [name.strip() for names in disable for name in names.split(",")]
+        kwargs = self.kwargs if self.precision is None else {**self.kwargs, "precision": self.precision}
         with _blaming(self.file):
             return tw.plan(
-                self.operator, *self.args, target=target, template=template, disable=names, **self.kwargs
+                self.operator, *self.args, target=target, template=template, disable=names, **kwargs
             )
 
     def run(self, plan: tw.Plan) -> Any:
@@ -51,10 +53,15 @@ class Call:
             return plan(*self.args, **self.kwargs)
 
 
-def parse(name: str, words: Sequence[str], dtype: str) -> Call:
+def parse(name: str, words: Sequence[str], dtype: str, precision: str | None = None) -> Call:
     """`dtype` is that of the shapes that name none."""
     operator, file = _load(name) if ".py" in name.lower() else (_operator(name), None)
     signature = inspect.signature(operator)
+    plans_own = _PLANS_OWN if "precision" in signature.parameters else (*_PLANS_OWN, "precision")
+    if precision is not None and "precision" not in plans_own:
+        raise tw.ArgumentError(
+            f"{name} has a precision of its own: give the plan's as @tw.fuse(precision=...)"
+        )
     positions = iter(signature.parameters)
     default_dtype = spelling.dtype(dtype)
     args, kwargs = [], {}
@@ -62,7 +69,7 @@ def parse(name: str, words: Sequence[str], dtype: str) -> Call:
         if re.match(r"--|-[A-Za-z]$", word):
             raise tw.ArgumentError(f"there is no option {word}; an operator's arguments are NAME=VALUE")
         keyword, text = _keyword_and_text(word, signature)
-        if keyword in _PLANS_OWN or keyword in kwargs:
+        if keyword in plans_own or keyword in kwargs:
             fix = "is given twice" if keyword in kwargs else f"is an option: write --{keyword} {text}"
             raise tw.ArgumentError(f"{keyword} {fix}")
         if file is None:
@@ -81,7 +88,7 @@ def parse(name: str, words: Sequence[str], dtype: str) -> Call:
     except TypeError as error:
         takes = ", ".join(parameter for parameter in signature.parameters if parameter not in _PLANS_OWN)
         raise tw.ArgumentError(f"{name}: {error}; it takes {takes or 'nothing'}") from None
-    return Call(operator, tuple(args), kwargs, file)
+    return Call(operator, tuple(args), kwargs, file, precision)
 
 
 def _keyword_and_text(word: str, signature: inspect.Signature) -> tuple[str | None, str]:

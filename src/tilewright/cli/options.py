@@ -33,6 +33,12 @@ Template = Annotated[str | None, typer.Option(help="Force this template. `plan` 
 Disable = Annotated[
     list[str] | None, typer.Option(help=f"Turn off an optimisation: {', '.join(OPTIMISATIONS)}.")
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        help="exact: round every division correctly. fast: take every shortcut within the tolerance."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -23,6 +23,7 @@ def plan(
     target: options.Target = None,
     template: options.Template = None,
     disable: options.Disable = None,
+    precision: options.Precision = None,
     source: Annotated[bool, typer.Option("--source", help="Print the LLVM IR or the Ascend C.")] = False,
     dump: Annotated[bool, typer.Option("--dump", help="Print the graph after each pass.")] = False,
     as_json: options.Json = False,
@@ -33,7 +34,7 @@ def plan(
     """
     if source + dump + as_json > 1:
         raise tw.ArgumentError("give only one of --source, --dump and --json")
-    call = calls.parse(operator, arguments or (), dtype)
+    call = calls.parse(operator, arguments or (), dtype, precision)
     with working("Planning"):
         planned = call.plan(target, template, disable or ())
         text = planned.source() if source else planned.dump() if dump else str(planned)
@@ -50,6 +51,7 @@ def run(
     target: options.Target = None,
     template: options.Template = None,
     disable: options.Disable = None,
+    precision: options.Precision = None,
     as_json: options.Json = False,
 ) -> None:
     """Run an operator on arrays in files, and write its results to a file.
@@ -58,7 +60,7 @@ def run(
     """
     files.check_writable(output, files.SUFFIXES)
     with working("Reading"):
-        call = calls.parse(operator, arguments or (), "float32")
+        call = calls.parse(operator, arguments or (), "float32", precision)
     if shapes := _shapes(call):
         raise tw.ArgumentError(f"{list(shapes[0].shape)} is a shape, and run needs data: name a file")
     with working("Running"):
@@ -86,6 +88,7 @@ def export(
     target: options.Chip = None,
     template: options.Template = None,
     disable: options.Disable = None,
+    precision: options.Precision = None,
     name: Annotated[str | None, typer.Option(help="The prefix of its files and symbols.")] = None,
     sample: Annotated[
         bool, typer.Option("--sample", help="Make up data for arrays given as shapes.")
@@ -96,7 +99,7 @@ def export(
 
     Example: tilewright export softmax 64x1000:fp16 --sample -o softmax
     """
-    call = calls.parse(operator, arguments or (), dtype)
+    call = calls.parse(operator, arguments or (), dtype, precision)
     with working("Exporting"):
         planned = call.plan(options.chip_for(call, target), template, disable or ())
         if sample:

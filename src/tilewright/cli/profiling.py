@@ -20,6 +20,7 @@ def profile(
     target: options.Chip = None,
     template: options.Template = None,
     disable: options.Disable = None,
+    precision: options.Precision = None,
     compare: Annotated[
         str | None,
         typer.Option(
@@ -39,7 +40,7 @@ def profile(
     """
     for path in filter(None, (html, trace)):
         files.check_writable(path)
-    call = calls.parse(operator, arguments or (), dtype)
+    call = calls.parse(operator, arguments or (), dtype, precision)
     chip, disabled = options.chip_for(call, target), disable or []
     variants = [(chip, template, disabled)]
     if compare in OPTIMISATIONS:

@@ -21,6 +21,7 @@ class Options:
 
     template: str | None = None
     disable: frozenset[str] = frozenset()
+    precision: Precision | None = None  # None: a kernel may spend the slack that its results have
 
     @property
     def unforced(self) -> "Options":

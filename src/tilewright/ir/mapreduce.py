@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
@@ -80,6 +80,11 @@ class MapReduce(Work):
     @property
     def swept(self) -> tuple[Axis, ...]:
         return self.axes[len(self.axes) - self.swept_rank :]
+
+    def as_kernel_sees_it(self) -> Self:
+        """Views of one buffer keep one number, the first's, so that a kernel can move them together."""
+        seen = super().as_kernel_sees_it()
+        return seen.renamed(lambda operand: self.buffers.index(self.buffers[operand]))
 
     def with_axes(self, kept: Sequence[Axis], swept: Sequence[Axis]) -> "MapReduce":
         """The same body under other loops."""

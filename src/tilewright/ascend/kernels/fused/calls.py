@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 
 from tilewright.ascend.ir.expr import Scalar, ceil_div, labelled, minimum
 from tilewright.ascend.ir.tensors import Tensor
-from tilewright.ascend.kernels.fused.flow import Node, Prim
+from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.tiles import Places, Style, Tile, immediate, is_bit_pattern, tensor
 from tilewright.ascend.language.builder import Builder
@@ -21,6 +20,8 @@ from tilewright.ascend.language.isa.convert import cast, floor, rint
 from tilewright.ascend.language.isa.rearrange import brcb, duplicate
 from tilewright.ascend.language.isa.reduce import LANES, reduce_repeat
 from tilewright.ascend.language.isa.vector import Repeats
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.ops import Op
 
 BLOCK_LANES = 8
 """The float32 elements of a 32 B block."""
@@ -57,17 +58,8 @@ _WITH_INTEGER: dict[Prim, _Call] = {
 }
 
 
-class Combiner(NamedTuple):
-    call: _Call
-    identity: float
-
-
-COMBINERS = {
-    "sum": Combiner(vector.add, 0.0),
-    "prod": Combiner(vector.mul, 1.0),
-    "max": Combiner(vector.max_, -math.inf),
-    "min": Combiner(vector.min_, math.inf),
-}
+def combiner(reduction: Op) -> _Call:
+    return _ON_TENSORS[PRIMITIVES[reduction.combiner]]
 
 
 class _View(NamedTuple):
@@ -189,10 +181,9 @@ class Calls:
         if partial is None:
             reduce_repeat(dst, source.tensor, node.detail, tile.lanes, tile.lines, source.line_step)
             return
-        call, identity = COMBINERS[node.detail]
         totals = _View(partial, line_step=LANES // BLOCK_LANES, group_step=0)
-        duplicate(partial, identity, tile.lines * LANES)
-        self._strided(call, [totals, source, totals], tile.lanes, accumulates=True)
+        duplicate(partial, node.detail.identity(FLOAT32), tile.lines * LANES)
+        self._strided(combiner(node.detail), [totals, source, totals], tile.lanes, accumulates=True)
         reduce_repeat(dst, partial, node.detail, LANES, tile.lines)
 
     def fold(self, dst: Tensor, node: Node, blocks: Tensor) -> None:
@@ -207,7 +198,7 @@ class Calls:
         left = k.var("left", self.tile.lines)
         with k.while_(left > 1):
             half = k.let("half", left // 2)
-            COMBINERS[node.detail].call(source, source, source[(left - half) * width], half * width)
+            combiner(node.detail)(source, source, source[(left - half) * width], half * width)
             k.assign(left, left - half)
         vector.muls(dst, source, 1.0, width)
 

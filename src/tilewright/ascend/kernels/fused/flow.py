@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.ascend.kernels.fused.geometry import Form, Geometry
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.mapreduce import reachable, sweep_depth
+from tilewright.ir.ops import Op
 
 
 class Prim(enum.StrEnum):
@@ -23,7 +24,7 @@ class Prim(enum.StrEnum):
     CONVERT = enum.auto()
     COPY = enum.auto()
     SPREAD = enum.auto()  # makes an element per line usable along the lanes
-    REDUCE = enum.auto()  # "sum", "max", "min" or "prod", along the swept axis
+    REDUCE = enum.auto()  # Op.SUM, MAX, MIN or PROD, along the swept axis
     FOLD = enum.auto()  # the same, of a REDUCE's lines where they are of one row; each line gets the result
     ADD = enum.auto()
     SUB = enum.auto()
@@ -53,6 +54,23 @@ class Prim(enum.StrEnum):
     INT_MIN = enum.auto()
     INT_MAX = enum.auto()
 
+
+PRIMITIVES = {
+    Op.ADD: Prim.ADD,
+    Op.SUBTRACT: Prim.SUB,
+    Op.MULTIPLY: Prim.MUL,
+    Op.MINIMUM: Prim.MIN,
+    Op.MAXIMUM: Prim.MAX,
+    Op.ABS: Prim.ABS,
+    Op.SQRT: Prim.SQRT,
+    Op.EXP: Prim.EXP,
+    Op.LOG: Prim.LN,
+    Op.FLOOR: Prim.FLOOR,
+    Op.RINT: Prim.RINT,
+    Op.AND: Prim.MIN,
+    Op.OR: Prim.MAX,
+}
+"""The operations that are one instruction. A boolean is the float 0 or 1."""
 
 Value: TypeAlias = "Node | float"
 _COMMUTATIVE = (Prim.ADD, Prim.MUL, Prim.MIN, Prim.MAX)

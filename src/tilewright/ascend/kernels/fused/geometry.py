@@ -156,7 +156,7 @@ class Geometry:
         """By slot."""
         weaves: dict[int, Weave] = {}
         latest: dict[Hashable, tuple[Weave, int]] = {}
-        views = VIEWS(self.work)
+        views = self.work.views
         for operand in sorted(self.operands, key=lambda operand: views[operand.slot].offset_bytes):
             view, period = views[operand.slot], self._period(operand)
             kind = view.buffer, operand._replace(slot=0, name="")
@@ -191,9 +191,3 @@ class Geometry:
         if operand.form is Form.LINES:
             return line_stride == weave.period * item_bytes
         return weave.reach(self.lanes) * item_bytes <= line_stride
-
-
-def VIEWS(work):
-    from types import SimpleNamespace
-
-    return [SimpleNamespace(buffer=0, offset_bytes=o) for o in work.offsets_bytes]

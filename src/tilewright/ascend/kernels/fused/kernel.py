@@ -18,7 +18,7 @@ from tilewright.ascend.ir.expr import Const, Expr, Scalar, align_up, ceil_div, l
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.copy.words import deal, unravel
-from tilewright.ascend.kernels.fused.calls import COMBINERS
+from tilewright.ascend.kernels.fused.calls import combiner
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.lowering import Lowering
@@ -28,6 +28,8 @@ from tilewright.ascend.kernels.fused.traffic import Traffic
 from tilewright.ascend.kernels.fused.values import Values
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.rearrange import duplicate
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.ops import Op
 
 
 class Recipe(NamedTuple):
@@ -319,9 +321,9 @@ class _Total:
 
     def __init__(self, kernel: _Kernel, node: Node) -> None:
         self._k, self._period = kernel.k, kernel.flush_period
-        self._combine, self._identity = COMBINERS[node.detail]
+        self._combine, self._identity = combiner(node.detail), node.detail.identity(FLOAT32)
         self._count = kernel.values.tile.elems(node.form)
-        levels = 2 if kernel.recipe.is_cascaded and node.detail == "sum" else 1
+        levels = 2 if kernel.recipe.is_cascaded and node.detail is Op.SUM else 1
         self._levels = [kernel.values.buffer(f"{node.detail}_total", node) for _ in range(levels)]
         for level in self._levels:
             duplicate(level, self._identity, self._count)

@@ -9,7 +9,7 @@ from functools import partial
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused import formulas
-from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
+from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form, Geometry
 from tilewright.ascend.kernels.fused.slack import bounds_of, slack_of
 from tilewright.ir.backend import Precision
@@ -26,22 +26,7 @@ _UNASKED_FOR = {
     INT64: "NumPy also gives int64 for a sum of bools: write mask.sum(dtype=np.float32).",
 }
 _COMPARISONS = {Op.LESS: "<", Op.LESS_EQUAL: "<=", Op.EQUAL: "==", Op.NOT_EQUAL: "!="}
-_REDUCTIONS = {Op.SUM: "sum", Op.MEAN: "sum", Op.PROD: "prod", Op.MAX: "max", Op.MIN: "min"}
-_PRIMITIVES = {
-    Op.ADD: Prim.ADD,
-    Op.SUBTRACT: Prim.SUB,
-    Op.MULTIPLY: Prim.MUL,
-    Op.MINIMUM: Prim.MIN,
-    Op.MAXIMUM: Prim.MAX,
-    Op.ABS: Prim.ABS,
-    Op.SQRT: Prim.SQRT,
-    Op.EXP: Prim.EXP,
-    Op.LOG: Prim.LN,
-    Op.FLOOR: Prim.FLOOR,
-    Op.RINT: Prim.RINT,
-    Op.AND: Prim.MIN,
-    Op.OR: Prim.MAX,
-}
+_REDUCTIONS = (Op.SUM, Op.MEAN, Op.PROD, Op.MAX, Op.MIN)
 _FORMULAS: dict[Op, Callable[..., Node]] = {
     Op.NEGATIVE: lambda x: -x,
     Op.XOR: lambda a, b: abs(a - b),
@@ -70,7 +55,7 @@ _COARSE_FORMULAS: dict[Op, Callable[..., Node]] = {
 _OPERATIONS = {
     *(Op.CONSTANT, Op.SCALAR, Op.LOAD, Op.CAST, Op.BROADCAST, Op.WHERE, Op.DIVIDE, Op.RSQRT),
     *_COMPARISONS,
-    *_PRIMITIVES,
+    *PRIMITIVES,
     *_FORMULAS,
     *_REDUCTIONS,
 }
@@ -173,7 +158,7 @@ class Lowering:
         if op in _COARSE_FORMULAS and self._slack[value] >= formulas.COARSE_ERROR:
             self.shortcuts[f"{op} is coarse"] = None
             return _COARSE_FORMULAS[op](*args)
-        return flow.apply(_PRIMITIVES[op], *args) if op in _PRIMITIVES else _FORMULAS[op](*args)
+        return flow.apply(PRIMITIVES[op], *args) if op in PRIMITIVES else _FORMULAS[op](*args)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:
         if dtype not in (FLOAT16, BFLOAT16):
@@ -282,7 +267,7 @@ class Lowering:
         flow = self.flow
         # Lines are folded in place, so that takes a tile of its own.
         tile = flow.expand(node, Form.FULL) if flow.geometry.along_rows else flow.copy(node, Form.FULL)
-        total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, _REDUCTIONS[op])
+        total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, Op.SUM if op is Op.MEAN else op)
         if flow.geometry.within_row:
             total = flow.make(Prim.FOLD, (total,), total.form, total.detail)
         if op is not Op.MEAN:

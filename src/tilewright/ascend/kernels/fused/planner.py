@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused.flow import Prim
 from tilewright.ascend.kernels.fused.geometry import Geometry
-from tilewright.ascend.kernels.fused.lowering import Lowering, require_supported, scalar_name
+from tilewright.ascend.kernels.fused.lowering import Lowering, scalar_name
 from tilewright.ascend.kernels.fused.operands import place
 from tilewright.ascend.kernels.fused.registers import MAX_OPERATIONS
 from tilewright.ascend.kernels.fused.shortlist import shortlist
@@ -97,7 +97,6 @@ class _Variant(NamedTuple):
 
 def plan_map_reduce(work: MapReduce, chip: Chip, options: Options) -> AscendKernel:
     """A pass that the timing model finds to cost time is declined, so that none makes a kernel slower."""
-    require_supported(work, chip)
     to_registers = "" if chip.has_vector_registers else f"{chip} has no VFs"
     limits = _Limits(chip, "", "disabled" if "vf_fusion" in options.disable else to_registers)
     variants, refusals = [], []
@@ -178,7 +177,7 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
             replace(geometry, work=optimised.work),
             limits.chip,
             cached,
-            None,
+            options.precision,
             in_registers=not limits.to_registers,
         )
         tilings = [Search(lowering, template, limits.chip).best()]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from tilewright.ascend.ir.expr import Scalar, ceil_div, constant, labelled, maximum
 from tilewright.ascend.ir.tensors import Tensor
-from tilewright.ascend.kernels.fused.flow import Node, Prim
+from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.tiles import (
     UNROLL,
@@ -54,7 +54,6 @@ _METHODS: dict[Prim, Callable[..., Register]] = {
     Prim.MAX: VectorFunction.max,
 }
 _TAKE_A_SCALAR = (Prim.ADD, Prim.MUL, Prim.MIN, Prim.MAX, Prim.SUB)
-_COMBINE = {"sum": Prim.ADD, "max": Prim.MAX, "min": Prim.MIN}
 
 
 def span(node: Node) -> Form:
@@ -186,7 +185,7 @@ class _Body:
                 return self.evaluate(start, lane + first * LANES, None, reductions)
             halves = combined(first, count // 2), combined(first + count // 2, count - count // 2)
             return [
-                _METHODS[_COMBINE[n.detail]](self._v, a, b)
+                _METHODS[PRIMITIVES[n.detail.combiner]](self._v, a, b)
                 for n, a, b in zip(reductions, *halves, strict=True)
             ]
 

@@ -42,11 +42,12 @@ class Offsets(NamedTuple):
         return self.piece if self.plane is None else self.piece * self.period
 
     def values(self, tiling: Mapping[str, Any]) -> NDArray[np.uint32]:
-        positions = np.arange(self.length, dtype=UINT32)
+        positions = np.arange(self.length)
         if self.plane is None:
-            return positions * (self.period * self.item_bytes)
-        plane = int(evaluate(self.plane, dict(tiling)))
-        return (positions % self.period * plane + positions // self.period) * self.item_bytes
+            elements = positions * self.period
+        else:
+            elements = positions % self.period * evaluate(self.plane, dict(tiling)) + positions // self.period
+        return np.array(elements * self.item_bytes, UINT32)
 
 
 class Traffic:
