@@ -212,7 +212,7 @@ class _Kernel:
             for node in nodes
             if node.form
         }
-        self.traffic.move({node.detail: buffer for node, buffer in buffers.items()}, self.corner, self.turn)
+        self.traffic.load({node.detail: buffer for node, buffer in buffers.items()}, self.corner, self.turn)
         scalars = {node: self.ports[node.detail].read_scalar(self.corner) for node in nodes if not node.form}
         return {**buffers, **scalars}
 
@@ -221,7 +221,7 @@ class _Kernel:
             self.values.house(node, self.buffers[node].slot(self.turn))
 
     def _store(self, stores: Iterable[Node]) -> None:
-        self.traffic.move({self.stores[n]: self.values.homes[n] for n in stores}, self.corner, self.turn)
+        self.traffic.store({self.stores[n]: self.values.homes[n] for n in stores}, self.corner, self.turn)
 
     def _stages(self, *, stores_last: bool) -> list[tuple[list[Node], list[Node]]]:
         """For each sweep, the values of whole rows that are computed before it, and what it computes."""

@@ -5,8 +5,7 @@ DMA moves a weave as the one run that it is in GM. In UB, Gather then takes it a
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +49,14 @@ class Offsets(NamedTuple):
         return np.array(elements * self.item_bytes, UINT32)
 
 
+class _Run(NamedTuple):
+    """A weave in UB, as DMA has it."""
+
+    buffer: Tensor
+    offsets: Offsets
+    table: Tensor
+
+
 class Traffic:
     """`ports` has each operand's, by slot. `zeroes_padding` is for plain calls, which read it."""
 
@@ -59,8 +66,8 @@ class Traffic:
         self._k, self._ports, self._values, self._zeroes_padding = k, ports, values, zeroes_padding
         self.tables: list[Offsets] = []
         """In the order of their GM tensors."""
-        self._table = functools.cache(self._load_table)
-        self._runs: dict[Port, tuple[Tensor, Offsets, Tensor]] = {}
+        self._tables: dict[Hashable, tuple[Offsets, Tensor]] = {}
+        self._runs: dict[Port, _Run] = {}
         self._planes: dict[Port, Tensor] = {}
 
     def buffer(
@@ -87,7 +94,10 @@ class Traffic:
         run = self._values.buffer(f"{port.operand.name}_run", node, slots=2, parts=period)
         if not is_stored:
             self._clear(run, 2, room * period)
-        self._runs[port] = run, *self._table(period, node.dtype.itemsize, room if is_stored else None)
+        key = period, node.dtype.itemsize, node.form if is_stored else None
+        if key not in self._tables:
+            self._tables[key] = self._load_table(period, node.dtype.itemsize, room if is_stored else None)
+        self._runs[port] = _Run(run, *self._tables[key])
 
     def _clear(self, buffer: Tensor, slots: int, count: Expr) -> None:
         for slot in range(slots if self._zeroes_padding else 0):
@@ -103,20 +113,27 @@ class Traffic:
         self.tables.append(offsets)
         return offsets, table
 
-    def move(self, buffers: Mapping[int, Tensor], corner: Mapping[int, Expr], turn: Expr) -> None:
-        """Load or store the current tile of the operands in these slots."""
-        tile = self._values.tile
+    def load(self, buffers: Mapping[int, Tensor], corner: Mapping[int, Expr], turn: Expr) -> None:
+        """Bring the current tile of the operands in these slots.
+
+        The copies stay together, so that they still overlap the arithmetic if they have to share their flags.
+        """
+        self._copy(buffers, corner, turn)
+        for slot, buffer in buffers.items():
+            if (port := self._ports[slot]) in self._runs:
+                run, (period, phases) = self._runs[port].buffer.slot(turn), port.weave
+                self._gather(port, buffer, 1, run, period, phases[slot])
+
+    def store(self, buffers: Mapping[int, Tensor], corner: Mapping[int, Expr], turn: Expr) -> None:
+        for port, planes in self._planes.items():
+            if port.operand.slot in buffers:
+                self._gather(port, self._runs[port].buffer.slot(turn), port.weave.period, planes, 1)
+        self._copy(buffers, corner, turn)
+
+    def _copy(self, buffers: Mapping[int, Tensor], corner: Mapping[int, Expr], turn: Expr) -> None:
         for port in dict.fromkeys(self._ports[slot] for slot in buffers):
-            if port not in self._runs:
-                port.move(buffers[port.operand.slot], corner, tile)
-                continue
-            run, period = self._runs[port][0].slot(turn), port.weave.period
-            if port.operand.is_stored:
-                self._gather(port, run, period, self._planes[port], 1)
-            port.move(run, corner, tile)
-            for slot, phase in port.weave.phases.items():
-                if slot in buffers and not port.operand.is_stored:
-                    self._gather(port, buffers[slot], 1, run, period, phase)
+            buffer = self._runs[port].buffer.slot(turn) if port in self._runs else buffers[port.operand.slot]
+            port.move(buffer, corner, self._values.tile)
 
     def _gather(
         self, port: Port, dst: Tensor, dst_step: int, src: Tensor, src_step: int, phase: int = 0
