@@ -236,6 +236,15 @@ def test_a_repeated_call_still_sees_new_flags_and_new_aliases():
         tw.copy(frozen, storage[9::-1])
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_repeated_call_sees_an_overlap_at_the_far_end_of_a_view(step):
+    storage = np.arange(3000.0)[::step]
+    expected, double = 2 * storage[1499:499:-1], tw.fuse(lambda x: x * 2)
+    for _ in range(3):
+        double(storage[1499:499:-1], out=storage[2000:])
+    np.testing.assert_array_equal(double(storage[1499:499:-1], out=storage[:1000]), expected)
+
+
 def test_short_lived_dtypes_are_not_confused():
     for width in [*range(1, 40)] * 3:
         x = np.array([b"z" * width] * 3)

@@ -184,6 +184,15 @@ def test_accuracy_does_not_decay_with_length(dtype, template):
     assert_close(run(tw.fuse(lambda x: x.sum(0)), x, template=template), x[0].astype(np.float64) * len(x))
 
 
+@pytest.mark.parametrize("template", ["rows", "columns"])
+def test_small_terms_are_not_lost_beside_a_large_one(template):
+    """Even a whole segment of them is under half of the total's last place."""
+    terms = np.full(2**20, 2.0**-66)
+    terms[0] = 1
+    total = run(tw.fuse(lambda x: x.sum(0)), np.broadcast_to(terms[:, None], (2**20, 2)), template=template)
+    np.testing.assert_allclose(total, 1 + 2.0**-46, rtol=2.0**-51)
+
+
 @settings(max_examples=25)
 @given(st.data())
 def test_any_axes_in_either_template_stay_inside_their_arrays(data):
