@@ -9,16 +9,17 @@ from tilewright.cpu.isa import host_isa
 from tilewright.cpu.kernels.copy.deferred import DeferredKernel, plan_metadata_copy
 from tilewright.cpu.kernels.copy.planner import plan_copy
 from tilewright.cpu.kernels.fused.planner import plan_map_reduce
-from tilewright.cpu.kernels.kernel import CpuKernel
+from tilewright.cpu.kernels.kernel import CpuKernel, link
 from tilewright.cpu.kernels.matmul.planner import plan_matmul
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.runtime.native import thread_count
+from tilewright.cpu.runtime.records import Base, Source
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.program import Program, Step
+from tilewright.ir.program import Program, Role, Step
 from tilewright.runtime.arrays import ALIGNMENT_BYTES
 from tilewright.runtime.linking import link_in_python, undone_on_error
 
@@ -49,6 +50,10 @@ class CpuBackend:
                 return plan_map_reduce(work, self.machine, options)
 
     def link(self, schedule: Schedule) -> Launcher:
+        """One native call, unless a kernel is planned when it is launched."""
+        native = [kernel for kernel in schedule.kernels if isinstance(kernel, CpuKernel)]
+        if len(native) == len(schedule.kernels):
+            return _link_natively(schedule.program, native)
         launch = link_in_python(schedule)
         may_refuse_late = any(isinstance(kernel, DeferredKernel) for kernel in schedule.kernels[1:])
         return undone_on_error(launch, schedule.program) if may_refuse_late else launch
@@ -63,6 +68,25 @@ class CpuBackend:
 
     def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
         raise UnsupportedError('export() writes Ascend C: plan with target="ascend950" or "ascend910b"')
+
+
+def _link_natively(program: Program, kernels: list[CpuKernel]) -> Launcher:
+    parameters = program.parameters
+    sources = {
+        x: Source(Base.ARENA, program.buffers[x].offset_bytes) for x in program.with_role(Role.TEMPORARY)
+    }
+    sources |= {buffer: Source.argument(position) for position, buffer in enumerate(parameters)}
+    steps = [
+        (
+            kernel,
+            [
+                *(sources[x] for x in step.buffers),
+                *(Source.argument(len(parameters) + x) for x in step.scalars),
+            ],
+        )
+        for kernel, step in zip(kernels, program.steps, strict=True)
+    ]
+    return link(steps, len(parameters), program.arena_bytes)
 
 
 def backend() -> CpuBackend:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.cpu.builder import Int, Module, Pointer, Value, Var
+from tilewright.cpu.machine import PAGE_BYTES
+from tilewright.cpu.runtime.records import Header
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.layout import MAX_RANK
@@ -62,6 +64,13 @@ class Frame:
         for index, word in enumerate(words):
             operands.word(index).store(word.address if isinstance(word, Pointer) else word)
         b.call(helper.load_pointer(), helper.word(1), operands, 0, 0, self.scratch, self.shared, 0)
+
+    def report_bad_index(self, index: Value, extent: Value) -> None:
+        """Have the launch raise once this stage has ended. Until then the kernel must stay in its arrays."""
+        header = self.shared - PAGE_BYTES
+        with self.builder.when(header.word(Header.HAS_BAD_INDEX).compare_and_swap(0, 1)):
+            header.word(Header.BAD_INDEX).store(index)
+            header.word(Header.EXTENT).store(extent)
 
     def _slot(self, name: str) -> Pointer:
         if name not in self.param_names:

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-import numpy as np
-
 from tilewright.cpu.builder import Module
 from tilewright.cpu.jit import code_cache, llvm
 from tilewright.cpu.kernels.frame import ENTRY_POINT, Frame
 from tilewright.cpu.machine import PAGE_BYTES, Machine
 from tilewright.cpu.runtime.native import runtime
-from tilewright.ir.dtypes import INT64
+from tilewright.cpu.runtime.records import Record, Source
+from tilewright.ir.backend import Launcher
 from tilewright.ir.errors import InternalError
 from tilewright.ir.integers import round_up
 
@@ -50,12 +49,6 @@ class Stage:
     grain: int = 1
 
 
-class _Record(np.ndarray[Any, Any]):
-    """A `Launch` record, which keeps alive the code and the tables whose addresses it holds."""
-
-    pinned: list[object]
-
-
 @dataclass(frozen=True)
 class CpuKernel:
     """Stages that run one after another in one launch.
@@ -72,6 +65,7 @@ class CpuKernel:
     declined: Mapping[str, str] = field(default_factory=dict)
     scratch_bytes: int = 0
     shared_bytes: int = 0
+    scalar_count: int = 0
     dumps: Sequence[tuple[str, Callable[[], str]]] = ()  # for `Plan.dump`
 
     @property
@@ -95,41 +89,55 @@ class CpuKernel:
         frame.builder.finish()
         return module, frame.param_names
 
-    def load(self) -> Callable[..., object]:
-        pinned: list[object] = []
+    def load(self) -> Launcher:
+        count = len(self.offsets_bytes)
+        return link([(self, [Source.argument(i) for i in range(count + self.scalar_count)])], count)
 
-        def table(words: Sequence[int]) -> int:
-            pinned.append(array := np.array(words, INT64))
-            return array.ctypes.data
+    def stage_records(self, record: Record) -> int:
+        """Compile if need be, and return the address of a `StageRecord` for each stage."""
 
         def word(param: Param) -> int:
             if isinstance(param, Helper):
-                return table(bind(param))
+                return record.table(bind(param))
             if isinstance(param, float):
                 return int(struct.unpack("q", struct.pack("d", param))[0])
-            return param if isinstance(param, int) else table(param)
+            return param if isinstance(param, int) else record.table(param)
 
         def bind(call: Stage | Helper) -> list[int]:
             """The address of the routine's code, then its parameter block."""
-            pinned.append(code := self._compile(call.routine))
+            record.pin(code := self._compile(call.routine))
             if missing := set(code.param_names).difference(call.params):
                 raise InternalError(f"{call.routine} was not given its parameters {sorted(missing)}")
             return [code.library.address(ENTRY_POINT), *(word(call.params[x]) for x in code.param_names)]
 
-        workspaces = (
-            round_up(size_bytes, PAGE_BYTES) for size_bytes in (self.scratch_bytes, self.shared_bytes)
-        )
-        words = [len(self.offsets_bytes), table(self.offsets_bytes), *workspaces, len(self.stages)]
+        words: list[int] = []
         for stage in self.stages:
             function, *params = bind(stage)
-            words += function, table(params), stage.items, stage.items // stage.grain
-        record = np.array(words, INT64).view(_Record)
-        record.pinned = pinned
-        return runtime().bind(record)
+            words += function, record.table(params), stage.items, stage.items // stage.grain
+        return record.table(words)
 
     def _compile(self, routine: Routine) -> code_cache.Code:
         name = f"{type(routine).__module__}.{routine!r}"
         return code_cache.get(name, self.machine.isa, [ENTRY_POINT], lambda: self._build(routine))
+
+
+def link(
+    steps: Sequence[tuple[CpuKernel, Sequence[Source]]], buffer_count: int, arena_bytes: int = 0
+) -> Launcher:
+    """One native function that runs these kernels in turn, each on the operands listed with it."""
+    record, kernels = Record(), {id(kernel): kernel for kernel, _ in steps}
+    stages = {key: kernel.stage_records(record) for key, kernel in kernels.items()}
+    scratch_bytes = max((kernel.scratch_bytes for kernel in kernels.values()), default=0)
+    shared_bytes = max((kernel.shared_bytes for kernel in kernels.values()), default=0)
+    sizes_bytes = (round_up(size, PAGE_BYTES) for size in (arena_bytes, scratch_bytes, shared_bytes))
+    words = [buffer_count, *sizes_bytes, len(steps)]
+    for kernel, sources in steps:
+        moved = zip(sources, [*kernel.offsets_bytes, *[0] * kernel.scalar_count], strict=True)
+        operands = record.table(
+            [x for source, own in moved for x in (source.word, source.offset_bytes + own)]
+        )
+        words += len(sources), operands, len(kernel.stages), stages[id(kernel)]
+    return runtime().bind(record.holding(words))
 
 
 def _routines_of(call: Stage | Helper) -> Iterator[Routine]:

@@ -1,95 +1,85 @@
-"""The built-in function through which Python starts a kernel, in native code.
+"""The built-in function through which Python runs a whole program, in native code.
 
 ctypes alone would cost more than a small kernel does. This is a METH_FASTCALL function whose `self` is a
-NumPy array holding a `Launch` record. It turns its arguments into words, releases the GIL, and runs the
-stages.
+NumPy array holding a `Launch` record. It turns its arguments into words, releases the GIL, and runs each
+step's stages. All that it needs besides lies in the calling thread's workspace, which outlives the call.
 """
+
+import mmap
+from typing import NamedTuple
 
 from tilewright.cpu.builder import Builder, Module, Pointer, Value, convert
 from tilewright.cpu.machine import PAGE_BYTES
 from tilewright.cpu.runtime.objects import DATA_OFFSET, TYPE_OFFSET
-from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field
-from tilewright.cpu.runtime.records import Launch, Pool, StageRecord
+from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field, nanoseconds
+from tilewright.cpu.runtime.records import Base, Header, Launch, Pool, StageRecord, StepRecord
 from tilewright.ir.dtypes import FLOAT64, INT32, INT64
 
 LAUNCH_SYMBOL = "launch"
-MAX_OPERANDS = 2048
+MAX_OPERANDS = 2048  # of one step
 
 # A thread keeps its workspace between launches, so that its pages stay mapped, unless it is this large.
-_MAX_KEPT_ARENA_BYTES = 64 << 20
+_MAX_KEPT_BYTES = 64 << 20
+_MIN_HUGE_PAGED_BYTES = 4 << 20
+# Looking for Ctrl-C needs the GIL, which a busy thread may keep for 5 ms.
+_SIGNAL_PERIOD_NANOSECONDS = 100_000_000
+
+
+class _Team(NamedTuple):
+    """Who runs the stages of a launch, and the memory that they have for it."""
+
+    threads: Value
+    through_openmp: Value
+    shared: Pointer
+    scratch: Pointer
+    scratch_bytes: Value
 
 
 def emit_launcher(module: Module) -> None:
-    """The function returns None, or raises MemoryError if there is no room for the workspace."""
+    """The function returns None. It raises MemoryError, the error for a bad index, or a signal handler's."""
     b = module.function(LAUNCH_SYMBOL, "ppi", returns=True)
     holder, arguments, argument_count = b.arguments
     record = (holder + DATA_OFFSET).load_pointer()
-    operands, has_tensor = _read_operands(b, record, arguments, argument_count)
-    threads = _thread_count(b, has_tensor)
-    scratch_bytes, shared_bytes = (
-        record.word(word).load() for word in (Launch.SCRATCH_BYTES, Launch.SHARED_BYTES)
+    buffer_count, arena_bytes, scratch_bytes, shared_bytes, step_count = (
+        record.word(x).load() for x in Launch
     )
-    arena_bytes = shared_bytes + threads * scratch_bytes
-    arena = _reserve_arena(b, arena_bytes)
-    shared = arena + PAGE_BYTES
+    max_threads = field(b, Pool.THREADS).atomic_load()
+    arena_offset = shared_bytes + max_threads * scratch_bytes
+    size_bytes = arena_offset + arena_bytes + 8 * (argument_count + Base.FIRST_ARGUMENT)
+    header = _reserve_workspace(b, size_bytes)
+    header.word(Header.HAS_BAD_INDEX).store(b.const(0))
+    shared = header + PAGE_BYTES
+    sources = shared + arena_offset + arena_bytes
+    sources.word(Base.NULL).store(b.const(0))
+    sources.word(Base.ARENA).store((shared + arena_offset).address)
+    has_tensor = _read_arguments(sources.word(Base.FIRST_ARGUMENT), arguments, argument_count, buffer_count)
     # Between torch's operators its OpenMP threads are spinning, and ours would fight them for the cores.
     through_openmp = b.select(has_tensor, field(b, Pool.OPENMP_PARALLEL).load(), 0)
+    team = _Team(
+        _thread_count(max_threads, has_tensor), through_openmp, shared, shared + shared_bytes, scratch_bytes
+    )
 
-    thread_state = b.call("PyEval_SaveThread")
-    with b.loop(0, record.word(Launch.STAGE_COUNT).load()) as index:
-        stage = record.word(index * len(StageRecord) + len(Launch))
-        function, params, items, max_chunks = (stage.word(word).load() for word in StageRecord)
-        team_size = b.minimum(threads, max_chunks)
-        in_pool = b.var(team_size > 1)
-        with b.when(in_pool.value):  # if another caller has the pool, its threads have the cores too
-            in_pool.value = field(b, Pool.BUSY).compare_and_swap(0, 1)
-        for pooled in b.either(in_pool.value):
-            scratch = shared + shared_bytes
-            if not pooled:
-                b.call(b.pointer_at(function), params, operands, 0, items, scratch, shared, 0)
-                continue
-            job = {
-                Pool.FUNCTION: function,
-                Pool.PARAMS: params,
-                Pool.ITEMS: items,
-                Pool.CHUNKS: b.minimum(max_chunks, team_size * CHUNKS_PER_THREAD),
-                Pool.OPERANDS: operands.address,
-                Pool.SHARED: shared.address,
-                Pool.SCRATCH: scratch.address,
-                Pool.SCRATCH_BYTES: scratch_bytes,
-                Pool.FLOAT_MODE: b.float_mode(),
-            }
-            for word, value in job.items():
-                field(b, word).store(value)
-            field(b, Pool.TEAM_SIZE).atomic_store(team_size)
-            b.call("run_job", through_openmp)
-            field(b, Pool.BUSY).atomic_store(0)
-    with b.when(arena_bytes > _MAX_KEPT_ARENA_BYTES):
-        _release_arena(b, arena)
-    b.call("PyEval_RestoreThread", thread_state)
+    was_interrupted = _run_steps(record.word(len(Launch)), step_count, sources, header, team)
+
+    has_bad_index, index, extent = (
+        header.word(x).load() for x in (Header.HAS_BAD_INDEX, Header.BAD_INDEX, Header.EXTENT)
+    )
+    with b.when(size_bytes > _MAX_KEPT_BYTES):
+        _release_workspace(header)
+    with b.when(was_interrupted, likely=False):
+        b.ret(0)
+    with b.when(has_bad_index.ne(0), likely=False):
+        b.ret(_call_python(field(b, Pool.REFUSE_INDEX).load(), index, extent))
     b.call("Py_IncRef", none := field(b, Pool.NONE).load())
     b.finish(none)
 
 
-def _thread_count(b: Builder, has_tensor: Value) -> Value:
-    """Asking torch also makes it pass its setting on to OpenMP, which keeps one for each calling thread."""
-    threads, ask_torch = b.var(field(b, Pool.THREADS).atomic_load()), field(b, Pool.TORCH_THREADS).load()
-    with b.when(has_tensor & ask_torch.ne(0)):
-        allowed = convert(b.call(b.pointer_at(ask_torch), returns=INT32), INT64)
-        threads.value = b.clamp(allowed, 1, threads.value)
-    return threads.value
-
-
-def _read_operands(b: Builder, record: Pointer, arguments: Pointer, count: Value) -> tuple[Pointer, Value]:
+def _read_arguments(words: Pointer, arguments: Pointer, count: Value, buffer_count: Value) -> Value:
     """A word per argument: the buffers' addresses, then the scalars' bits. Also whether any is a tensor."""
-    operands = b.stack(8 * MAX_OPERANDS)
-    buffer_count, offsets = (
-        record.word(Launch.BUFFER_COUNT).load(),
-        record.word(Launch.OFFSETS).load_pointer(),
-    )
+    b = words.builder
     tensor_count = b.var(0)
     with b.loop(0, count) as index:
-        argument, place = arguments.word(index).load_pointer(), operands.word(index)
+        argument, place = arguments.word(index).load_pointer(), words.word(index)
         is_buffer = index < buffer_count
         for is_int in b.either((argument + TYPE_OFFSET).load().eq(field(b, Pool.INT_TYPE).load())):
             if is_int:
@@ -101,30 +91,126 @@ def _read_operands(b: Builder, record: Pointer, arguments: Pointer, count: Value
                     place.store((argument + DATA_OFFSET).load())
                 else:
                     place.store(b.call("PyFloat_AsDouble", argument, returns=FLOAT64))
-        with b.when(is_buffer):
-            place.store(place.load() + offsets.word(index).load())
-    return operands, tensor_count.value > 0
+    return tensor_count.value > 0
 
 
-def _reserve_arena(b: Builder, size_bytes: Value) -> Pointer:
-    """The calling thread's workspace: a page that starts with the capacity, then at least `size_bytes`."""
-    key = field(b, Pool.ARENA_KEY).load()
+def _thread_count(max_threads: Value, has_tensor: Value) -> Value:
+    """Asking torch also makes it pass its setting on to OpenMP, which keeps one for each calling thread."""
+    b = max_threads.builder
+    threads, ask_torch = b.var(max_threads), field(b, Pool.TORCH_THREADS).load()
+    with b.when(has_tensor & ask_torch.ne(0)):
+        threads.value = b.clamp(
+            convert(b.call(b.pointer_at(ask_torch), returns=INT32), INT64), 1, max_threads
+        )
+    return threads.value
+
+
+def _run_steps(steps: Pointer, count: Value, sources: Pointer, header: Pointer, team: _Team) -> Value:
+    """Without the GIL, until a stage meets a bad index. Returns whether a signal's handler has raised."""
+    b = steps.builder
+    operands = b.stack(8 * MAX_OPERANDS)
+    number, deadline, status = b.var(0), b.var(0), b.var(b.const(0, INT32))
+    thread_state = b.call("PyEval_SaveThread")
+
+    def is_going() -> Value:
+        return status.value.eq(0) & header.word(Header.HAS_BAD_INDEX).load().eq(0)
+
+    with b.loop_while(lambda: (number.value < count) & is_going()):
+        step = steps.word(number.value * len(StepRecord))
+        places, stages = (step.word(x).load_pointer() for x in (StepRecord.OPERANDS, StepRecord.STAGES))
+        with b.loop(0, step.word(StepRecord.OPERAND_COUNT).load()) as operand:
+            source, offset_bytes = (places.word(2 * operand + x).load() for x in (0, 1))
+            operands.word(operand).store(sources.word(source).load() + offset_bytes)
+        with b.loop(0, step.word(StepRecord.STAGE_COUNT).load()) as stage, b.when(is_going()):
+            _run_stage(stages.word(stage * len(StageRecord)), operands, team)
+        number.value += 1
+        with b.when(number.value < count), b.when((now := nanoseconds(b)) > deadline.value):
+            with b.when(deadline.value.ne(0)):
+                status.value = _handle_signals(thread_state, header)
+            deadline.value = now + _SIGNAL_PERIOD_NANOSECONDS
+    b.call("PyEval_RestoreThread", thread_state)
+    return status.value.ne(0)
+
+
+def _run_stage(stage: Pointer, operands: Pointer, team: _Team) -> None:
+    b = stage.builder
+    function, params, items, max_chunks = (stage.word(word).load() for word in StageRecord)
+    team_size = b.minimum(team.threads, max_chunks)
+    in_pool = b.var(team_size > 1)
+    with b.when(in_pool.value):  # if another caller has the pool, its threads have the cores too
+        in_pool.value = field(b, Pool.BUSY).compare_and_swap(0, 1)
+    for pooled in b.either(in_pool.value):
+        if not pooled:
+            b.call(b.pointer_at(function), params, operands, 0, items, team.scratch, team.shared, 0)
+            continue
+        job = {
+            Pool.FUNCTION: function,
+            Pool.PARAMS: params,
+            Pool.ITEMS: items,
+            Pool.CHUNKS: b.minimum(max_chunks, team_size * CHUNKS_PER_THREAD),
+            Pool.OPERANDS: operands.address,
+            Pool.SHARED: team.shared.address,
+            Pool.SCRATCH: team.scratch.address,
+            Pool.SCRATCH_BYTES: team.scratch_bytes,
+            Pool.FLOAT_MODE: b.float_mode(),
+        }
+        for word, value in job.items():
+            field(b, word).store(value)
+        field(b, Pool.TEAM_SIZE).atomic_store(team_size)
+        b.call("run_job", team.through_openmp)
+        field(b, Pool.BUSY).atomic_store(0)
+
+
+def _handle_signals(thread_state: Value, header: Pointer) -> Value:
+    """Nonzero if a handler raises. A handler may launch a program too, so it must not find this workspace."""
+    b = header.builder
+    key = field(b, Pool.WORKSPACE_KEY).load()
+    b.call("pthread_setspecific", key, 0)
+    b.call("PyEval_RestoreThread", thread_state)
+    status = b.call("PyErr_CheckSignals", returns=INT32)
+    b.call("PyEval_SaveThread")
+    b.call("free", b.pointer_at(b.call("pthread_getspecific", key)))
+    b.call("pthread_setspecific", key, header.address)
+    return status
+
+
+def _call_python(function: Value, *numbers: Value) -> Value:
+    """It is given the numbers' bytes."""
+    b = function.builder
+    words = b.stack(8 * len(numbers))
+    for position, number in enumerate(numbers):
+        words.word(position).store(number)
+    argument = b.call("PyBytes_FromStringAndSize", words, 8 * len(numbers))
+    with b.when(argument.eq(0)):
+        b.ret(0)
+    result = b.call("PyObject_CallOneArg", function, argument)
+    b.call("Py_DecRef", argument)
+    return result
+
+
+def _reserve_workspace(b: Builder, size_bytes: Value) -> Pointer:
+    """The calling thread's: a page for the `Header`, then at least `size_bytes`."""
+    key = field(b, Pool.WORKSPACE_KEY).load()
     place = b.stack(8)
     place.store(b.call("pthread_getspecific", key))
     capacity_bytes = b.var(0)
     with b.when(place.load().ne(0)):
-        capacity_bytes.value = place.load_pointer().load()
+        capacity_bytes.value = place.load_pointer().word(Header.CAPACITY_BYTES).load()
     with b.when(capacity_bytes.value < size_bytes, likely=False):
-        _release_arena(b, place.load_pointer())
+        _release_workspace(place.load_pointer())
         with b.when(
             b.call("posix_memalign", place, PAGE_BYTES, size_bytes + PAGE_BYTES, returns=INT32).ne(0)
         ):
             b.ret(b.call("PyErr_NoMemory"))
-        place.load_pointer().store(size_bytes)
+        if hasattr(mmap, "MADV_HUGEPAGE"):  # as NumPy asks for its own arrays
+            with b.when(size_bytes >= _MIN_HUGE_PAGED_BYTES):
+                b.call("madvise", place.load(), size_bytes, b.const(mmap.MADV_HUGEPAGE, INT32))
+        place.load_pointer().word(Header.CAPACITY_BYTES).store(size_bytes)
         b.call("pthread_setspecific", key, place.load())
     return place.load_pointer()
 
 
-def _release_arena(b: Builder, arena: Pointer) -> None:
-    b.call("free", arena)
-    b.call("pthread_setspecific", field(b, Pool.ARENA_KEY).load(), 0)
+def _release_workspace(header: Pointer) -> None:
+    b = header.builder
+    b.call("free", header)
+    b.call("pthread_setspecific", field(b, Pool.WORKSPACE_KEY).load(), 0)

@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import NoReturn
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from tilewright.cpu.runtime.fingerprint import FINGERPRINT_SYMBOL, emit_fingerpr
 from tilewright.cpu.runtime.launcher import LAUNCH_SYMBOL, emit_launcher
 from tilewright.cpu.runtime.pool import emit_pool
 from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, Pool
+from tilewright.ir.errors import AxisError
 from tilewright.runtime.arrays import NDArray
 
 _METH_FASTCALL = 0x80
@@ -50,6 +53,11 @@ def _address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
+def _refuse_index(words: bytes) -> NoReturn:
+    index, extent = struct.unpack("qq", words)
+    raise AxisError(f"index {index} is out of bounds for an axis of size {extent}")
+
+
 class Runtime:
     """The loaded launcher and pool."""
 
@@ -67,13 +75,15 @@ class Runtime:
         self._pool = (ctypes.c_uint64 * (POOL_BYTES // 8)).from_address(self._library.address(POOL_SYMBOL))
         self._has_met_torch = False
 
-        libc, arena_key = ctypes.CDLL(None), ctypes.c_uint64()
-        if libc.pthread_key_create(ctypes.byref(arena_key), libc.free):
+        libc, workspace_key = ctypes.CDLL(None), ctypes.c_uint64()
+        if libc.pthread_key_create(ctypes.byref(workspace_key), libc.free):
             raise MemoryError("the process has no thread-local storage key left")
-        self._pool[Pool.ARENA_KEY] = arena_key.value
+        self._pool[Pool.WORKSPACE_KEY] = workspace_key.value
         self._pool[Pool.INT_TYPE] = id(int)
         self._pool[Pool.ARRAY_TYPE] = id(np.ndarray)
         self._pool[Pool.NONE] = id(None)
+        self._refuse_index = _refuse_index  # held for as long as its address is
+        self._pool[Pool.REFUSE_INDEX] = id(_refuse_index)
         self._pool[Pool.THREADS] = thread_count()
         if host.openmp_binds_threads():
             self._free_workers(libc)
@@ -81,7 +91,7 @@ class Runtime:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def bind(self, record: NDArray) -> Callable[..., object]:
-        """The launcher for one kernel. It keeps `record` alive."""
+        """The launcher for one program. It keeps `record` alive."""
         self._adopt_openmp()
         launch: Callable[..., object] = _new_builtin(ctypes.addressof(self._launch), record, None)
         return launch

@@ -93,7 +93,7 @@ def _emit_wake(b: Builder) -> None:
     b.finish()
 
 
-def _nanoseconds(b: Builder) -> Value:
+def nanoseconds(b: Builder) -> Value:
     timespec = b.stack(16)
     b.call("clock_gettime", b.const(time.CLOCK_MONOTONIC, INT32), timespec)
     return timespec.load() * 1_000_000_000 + timespec.word(1).load()
@@ -107,8 +107,8 @@ def _emit_worker(b: Builder) -> None:
         return seat.word(Seat.TICKET).atomic_load() >> _GENERATION_SHIFT
 
     with b.forever():
-        deadline = _nanoseconds(b) + SPIN_NANOSECONDS
-        with b.loop_while(lambda: generation().eq(served.value) & (_nanoseconds(b) < deadline)):
+        deadline = nanoseconds(b) + SPIN_NANOSECONDS
+        with b.loop_while(lambda: generation().eq(served.value) & (nanoseconds(b) < deadline)):
             b.pause()
         with b.when(generation().eq(served.value)):
             b.call("pthread_mutex_lock", seat.word(Seat.MUTEX))
@@ -146,10 +146,10 @@ def _emit_run_job(b: Builder) -> None:
     _deal(b, _seat(b, 0), generation)
     b.call("wake_children", 0)
     b.call("work", _seat(b, 0), 0, generation)
-    deadline = _nanoseconds(b) + SPIN_NANOSECONDS
+    deadline = nanoseconds(b) + SPIN_NANOSECONDS
     with b.loop_while(lambda: field(b, Pool.PENDING_CHUNKS).atomic_load().ne(0)):
         b.pause()
-        with b.when(_nanoseconds(b) > deadline):  # a worker with a chunk may be waiting for this core
+        with b.when(nanoseconds(b) > deadline):  # a worker with a chunk may be waiting for this core
             b.call("sched_yield")
     b.finish()
 

@@ -87,6 +87,7 @@ def launch(tiling: Tiling) -> CpuKernel:
         },
         scratch_bytes=buffers_offset + len(recipe.cached + recipe.stashed) * buffer_bytes,
         shared_bytes=tiling.blocks * arrays_bytes * tiling.is_split,
+        scalar_count=len(work.scalars),
     )
 
 
