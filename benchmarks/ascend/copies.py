@@ -1,6 +1,6 @@
 """BroadcastTo and ViewCopy on the Ascend targets: python -m benchmarks.ascend.copies
 
-The first three tables are modelled. The last is how long the simulator itself takes on this machine.
+The first four tables are modelled. The last is how long the simulator itself takes on this machine.
 """
 
 import time
@@ -12,6 +12,7 @@ import numpy as np
 
 import tilewright as tw
 import tilewright.ascend as asc
+from tilewright.ir.copy import METADATA_NAMES
 
 CHIPS = (asc.ASCEND950, asc.ASCEND910B)
 FILL_SHAPE = (535, 535, 536)
@@ -53,6 +54,7 @@ def view(shape: tuple[int, ...], dtype: str, select: Callable[[np.ndarray], np.n
 
 
 VIEWS = {
+    "float32 `[64,64].T`": view((64, 64), "float32", np.transpose),
     "float32 `[4096,4096].T`": view((4096, 4096), "float32", np.transpose),
     "float16 `[4096,4096].T`": view((4096, 4096), "float16", np.transpose),
     "uint8 `[4096,4096].T`": view((4096, 4096), "uint8", np.transpose),
@@ -82,6 +84,22 @@ def against_a_dense_copy(name: str) -> list[Any]:
             f"{time_us:.0f}",
             f"{time_us / tw.plan(tw.contiguous, dense, target=chip).profile().time_us:.2f}",
         ]
+    return row
+
+
+def with_device_metadata(name: str) -> list[Any]:
+    """The view's ViewCopy into a dense storage, if only the kernel knows the strides."""
+    shape, strides, dtype = VIEWS[name]
+    (start, stop), dense = VIEWS[name].byte_range, tw.spec(shape, dtype)
+    metadata = [shape, dense.strides, [0], shape, strides, [-start]]
+    metadata = [np.array(x) // (dtype.itemsize if n % 3 else 1) for n, x in enumerate(metadata)]
+    dst, src = (tw.spec([size_bytes // dtype.itemsize], dtype) for size_bytes in (dense.nbytes, stop - start))
+    row = [name]
+    for chip in CHIPS:
+        plan = partial(tw.plan, tw.view_copy, dst, *metadata[:3], src, *metadata[3:], target=chip)
+        data = dict(zip(METADATA_NAMES, metadata, strict=True))
+        time_us = plan(device_metadata=True).profile(data=data).time_us
+        row += [f"{time_us:.0f}", f"{time_us / plan().profile().time_us:.2f}"]
     return row
 
 
@@ -115,6 +133,11 @@ def main() -> None:
         "Views made contiguous",
         "View | Template | 950, modelled µs | over a dense copy | 910B, modelled µs | over a dense copy",
         map(against_a_dense_copy, VIEWS),
+    )
+    show(
+        "The same views, with their metadata on the device",
+        "View | 950, modelled µs | over the host's plan | 910B, modelled µs | over the host's plan",
+        map(with_device_metadata, VIEWS),
     )
     workloads = [
         ("that broadcast", tw.broadcast_to, np.ones((1, 1, 1), np.float32), FILL_SHAPE),

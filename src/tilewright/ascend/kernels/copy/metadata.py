@@ -12,8 +12,8 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.ir.expr import Expr, Var, maximum, minimum, select
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import DType, Tensor
+from tilewright.ascend.kernels.copy.device_boxes import copy_boxes
 from tilewright.ascend.kernels.copy.overlap import View, copy_overlapping
-from tilewright.ascend.kernels.copy.rows import copy_rows
 from tilewright.ascend.kernels.copy.words import WIDEST_WORD_BYTES, word_dtype
 from tilewright.ascend.kernels.kernel import AscendKernel, Status, Window
 from tilewright.ascend.language.builder import Builder
@@ -48,7 +48,7 @@ def plan_metadata_copy(work: MetadataCopy, chip: Chip) -> AscendKernel:
         launch=Launch(program, chip.vector_cores, dst_elems=work.dst_elems, src_elems=work.src_elems),
         arguments=(*map(Window, range(8)), Status(faults)),
         notes=[
-            "the kernel reads the metadata and takes its overlap, slice or linear path",
+            "the kernel reads the metadata and takes its overlap, direct or gathering path",
             "profile() assumes a dense copy, unless data= holds the six metadata arrays by name",
         ],
         sample_data={
@@ -87,7 +87,7 @@ def _build(chip: Chip, word_bytes: int, element_words: int, rank: int, index_dty
             with k.when(_may_overlap(k, view)):
                 copy_overlapping(k, dst, src, view)
             with k.otherwise():
-                copy_rows(k, dst, src, view)
+                copy_boxes(k, dst, src, view)
     return k.build()
 
 
@@ -124,7 +124,7 @@ def _validate(k: Builder, written: _Metadata, read: _Metadata, rank: int) -> tup
 
 
 def _write_order(k: Builder, written: _Metadata, read: _Metadata, rank: int) -> Var:
-    """The axes, fastest first. This is `core.overlap.write_order`, step for step."""
+    """The axes, fastest first. This is `ir.overlap.write_order`, step for step."""
     k.comment("Sort the axes into the order of writing. The comparison may decide nothing: a verdict of 0.")
     order = k.var("order", length=rank)
     with k.loop("position", rank) as position:
