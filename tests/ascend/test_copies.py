@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support import EXHAUSTIVE, outside_cases, sample
 import tilewright as tw
 import tilewright.ascend as asc
 from tilewright.ir.axes import shared_axes
+from tilewright.ir.copy import METADATA_NAMES
 from tilewright.ir.overlap import write_order
 
 CHIPS = ["ascend950", "ascend910b"]
@@ -21,6 +23,7 @@ DTYPES = ["uint8", "float16", "float32", "int64", "complex128", "S3"]
 EXAMPLES = 1500 if EXHAUSTIVE else 60
 # Few cores and little UB give even small arrays several tiles a core, and tails on several axes.
 SMALL_CHIPS = [asc.chip(name).derive(vector_cores=3, ub_bytes=2048) for name in CHIPS]
+ROOMY_CHIPS = [asc.chip(name).derive(vector_cores=2) for name in CHIPS]
 
 
 def noise(shape, dtype, seed=0):
@@ -123,8 +126,8 @@ def test_overlapping_destinations(case, target):
     assert_same_bits(tw.view_copy(*case.arguments(), target="cpu"), case.expected())
 
 
-@settings(max_examples=EXAMPLES // 2)
-@given(views() | views(overlapping=True), st.sampled_from(SMALL_CHIPS))
+@settings(max_examples=EXAMPLES)
+@given(views() | views(overlapping=True), st.sampled_from(SMALL_CHIPS + ROOMY_CHIPS))
 def test_random_views_from_device_metadata(case, target):
     assert case.check(target, device_metadata=True).tiling["metadata_ready"] == 0
 
@@ -260,6 +263,25 @@ def test_bad_device_metadata_write_nothing(changes, message, target):
     assert not arguments[0].any()
 
 
+@pytest.mark.parametrize("target", CHIPS)
+@pytest.mark.parametrize(
+    ("size", "src_stride", "dtype"),
+    [
+        ([1024, 1024], [1, 1024], "float32"),
+        ([8, 3, 50176], [150528, 1, 3], "uint8"),
+        ([128, 512, 8], [8, 1024, 1], "uint8"),
+        ([2**20], [1], "float16"),
+    ],
+)
+def test_device_metadata_cost_under_twice_the_hosts_plan(size, src_stride, dtype, target):
+    dst_stride = [math.prod(size[axis + 1 :]) for axis in range(len(size))]
+    storage = tw.spec([math.prod(size)], dtype)
+    dst, src = ([np.array(part) for part in (size, stride, [0])] for stride in (dst_stride, src_stride))
+    plan = partial(tw.plan, tw.view_copy, storage, *dst, storage, *src, target=target)
+    data = dict(zip(METADATA_NAMES, dst + src, strict=True))
+    assert plan(device_metadata=True).profile(data=data).time_us < 2 * plan().profile().time_us
+
+
 def test_one_plan_takes_any_device_metadata():
     def metadata(size, stride):
         return [np.array(part, np.int32) for part in (size, stride, [0])]
@@ -278,11 +300,27 @@ def test_one_plan_takes_any_device_metadata():
 
 
 @both_chips
-def test_eight_axes_are_the_limit(target):
-    x = noise([2] * 9, "uint8")
-    assert_same_bits(tw.contiguous(x[0].T, target=target), x[0].T.copy())
-    with pytest.raises(tw.UnsupportedError, match="9 axes after merging"):
-        tw.contiguous(x.T, target=target)
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [([2] * 9, "uint8"), ([3, 2] * 6, "complex64"), ([2] * 17, "float16")], ids=str
+)
+def test_a_copy_may_have_any_number_of_axes(shape, dtype, target):
+    x = noise(shape, dtype)
+    for view in (x.T, np.flip(x, range(0, len(shape), 2))):
+        assert_same_bits(tw.contiguous(view, target=target), view.copy())
+
+
+def test_thirty_axes_are_one_kernel():
+    turned = tw.spec([2] * 30, "uint8", [2**axis for axis in range(30)])
+    assert len(tw.plan(tw.contiguous, turned, target="ascend910b").kernels) == 1
+
+
+@pytest.mark.parametrize(("rank", "launches"), [(10, 1), (17, 2)])
+def test_an_overlapping_copy_of_many_axes_is_split_in_order(rank, launches):
+    size, dst_stride, src_stride = [2] * rank, [1] * rank, [2 * axis + 1 for axis in range(rank)]
+    case = Views(size, placed(size, dst_stride), placed(size, src_stride), "float32")
+    assert len(case.check("ascend950").kernels) == launches
+    with pytest.raises(tw.UnsupportedError, match="over 4096 launches"):
+        tw.plan(tw.copy, tw.spec([2] * 30, "u1", [1] * 30), tw.spec([2] * 30, "u1"), target="ascend950")
 
 
 def test_a_forced_template_must_be_eligible():

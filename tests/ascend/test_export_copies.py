@@ -80,6 +80,7 @@ def test_every_template(case, chip, tmp_path):
 @both_chips
 def test_one_kernel_takes_every_path_from_device_metadata(chip, tmp_path):
     paths = [([40, 50], [53, 1], [50, 1]), ([40, 50], [1, 40], [-50, 1]), ([300, 4], [2, 1], [4, 1])]
+    paths += [([3, 50], [70_000, 1], [80_000, 1])]  # gaps too wide for 16 bits
     objects = set()
     for number, path in enumerate(paths):
         args, expected = view_copy(*path, "float32")

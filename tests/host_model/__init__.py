@@ -77,13 +77,16 @@ def build(project):
 def run(project, *, loads_first=False):
     # The leak checker needs ptrace, which containers often forbid.
     environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
-    environment |= {"MODEL_LOADS_FIRST": "1"} if loads_first else {}
+    environment |= {"MODEL_LOADS_FIRST": "1", "MODEL_SLICES": "1"} if loads_first else {}
     command = [project / "check", project / "data"]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
 def passes(project):
-    """Builds a project, whose own check must then pass with the pipes drained in either order."""
+    """Builds a project, whose own check must then pass with the pipes drained in either order.
+
+    The second run also has arrays that start off every boundary but that of an element.
+    """
     build(project)
     for loads_first in (False, True):
         result = run(project, loads_first=loads_first)

@@ -144,14 +144,20 @@ bfloat16_t AscendC::ToBfloat16(float value)
 
 float AscendC::ToFloat(bfloat16_t value) { return model::Decode(value.bits, 7); }
 
+// With MODEL_SLICES, every array starts inside a cache line, as a slice of a larger one may.
 aclError aclrtMalloc(void** address, size_t size, aclrtMemMallocPolicy)
 {
-    return size == 0 || posix_memalign(address, 512, size) != 0;
+    const size_t skew = std::getenv("MODEL_SLICES") ? 40 : 0;
+    if (size == 0 || posix_memalign(address, 512, skew + size) != 0) {
+        return 1;
+    }
+    *address = static_cast<uint8_t*>(*address) + skew;
+    return ACL_SUCCESS;
 }
 
 aclError aclrtFree(void* address)
 {
-    std::free(address);
+    std::free(static_cast<uint8_t*>(address) - uintptr_t(address) % 512);
     return ACL_SUCCESS;
 }
 

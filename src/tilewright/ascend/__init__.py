@@ -26,7 +26,7 @@ from tilewright.ascend.language.isa.dma import data_copy, data_copy_pad
 from tilewright.ascend.language.isa.mmad import mmad
 from tilewright.ascend.language.isa.rearrange import brcb, duplicate, gather
 from tilewright.ascend.language.isa.reduce import reduce_repeat
-from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, set_value
+from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, line_offset, set_value
 from tilewright.ascend.language.isa.sync import lock, pipe_barrier, set_flag, unlock, wait_flag
 from tilewright.ascend.language.isa.vector import (
     Repeats,
@@ -100,6 +100,7 @@ __all__ = [
     "flush_scalar_cache",
     "gather",
     "get_value",
+    "line_offset",
     "ln",
     "load_bias",
     "load_data_2d",

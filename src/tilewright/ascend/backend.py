@@ -8,6 +8,7 @@ from typing import Any, assert_never, cast
 from tilewright.ascend.chips import Chip, chip, find_chip, names_like
 from tilewright.ascend.export import project
 from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES
+from tilewright.ascend.kernels.copy.overlap import split_overlapping
 from tilewright.ascend.kernels.copy.planner import plan_copy
 from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
@@ -45,7 +46,7 @@ class AscendBackend:
             if isinstance(step, Matmul):
                 stage_product(step, draft, self.chip)
             else:
-                draft.steps.append(step)
+                draft.steps += split_overlapping(step) if isinstance(step, Copy) else [step]
         # What a product's staging adds may need staging itself.
         steps, draft.steps = draft.steps, []
         for step in steps:

@@ -16,7 +16,7 @@ from tilewright.ir.integers import round_up
 from tilewright.ir.layout import Layout
 
 GM_ALIGNMENT_BYTES = 512
-"""That of a device allocation, which kernels assume of their GM tensors."""
+"""That of a device allocation, which the planners and the timing model assume of GM tensors."""
 
 
 class Array(NamedTuple):

@@ -35,8 +35,8 @@ class LauncherFiles:
             "",
             *comment(
                 "Queue the kernels on an aclrtStream. Each array is given as the device address of its first "
-                f"element. Its lowest byte must be on a {GM_ALIGNMENT_BYTES} B boundary, as must the "
-                "workspace. An array that is written must share no memory with another. Strides are in bytes."
+                f"element, and is fastest with its lowest byte on a {GM_ALIGNMENT_BYTES} B boundary. An "
+                "array that is written must share no memory with another. Strides are in bytes."
             ),
             *(line for array in job.arrays for line in _describe(array)),
             f"{self._launch};",
@@ -98,6 +98,7 @@ class LauncherFiles:
             yield from block(f"if ({read} != ACL_SUCCESS)", ['return "the status cannot be read";'])
             for code, text in status.faults.items():
                 yield from block(f"if ({value} == {code})", [f"return {json.dumps(text)};"])
+            yield from block(f"if ({value} != 0)", ['return "the status was overwritten";'])
         yield "return nullptr;"
 
 

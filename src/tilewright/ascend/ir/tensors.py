@@ -47,7 +47,7 @@ class Storage:
 
 @dataclass(frozen=True, eq=False)
 class Global(Storage):
-    """A kernel argument in GM. It is taken to start on a 512 B boundary, as device allocations do."""
+    """A kernel argument in GM. In the simulator it starts on a 512 B boundary, as device allocations do."""
 
     role: Literal["input", "output"]
     """An output may be read too."""

@@ -87,6 +87,7 @@ struct Tensor : Base {
         return value;
     }
     void SetValue(int64_t index, T value) const { StoreScalar((*this)[index], &value); }
+    T* GetPhyAddr() const { return reinterpret_cast<T*>(this->memory + this->address); }
 };
 
 }  // namespace model
@@ -109,7 +110,6 @@ struct LocalTensor : model::Tensor<LocalTensor<T>, T, model::Local> {
     {
         return LocalTensor<U>(*this);
     }
-    T* GetPhyAddr() const { return reinterpret_cast<T*>(this->memory + this->address); }
 };
 
 template <typename T>

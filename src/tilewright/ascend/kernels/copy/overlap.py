@@ -7,6 +7,7 @@ it, the block solves for the coordinate that writes there last.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -18,9 +19,14 @@ from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.copy.words import WIDEST_WORD_BYTES, WordCopy, deal, declare_views
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.builder import Builder
-from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, set_value
+from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, line_offset, set_value
 from tilewright.ascend.launch import Launch
 from tilewright.ir.copy import Copy
+from tilewright.ir.errors import UnsupportedError
+
+_MAX_AXES = 16
+"""The search nests a loop for each axis, and a kernel's loops nest 20 deep."""
+_MAX_PARTS = 4096
 
 
 class View(NamedTuple):
@@ -33,6 +39,19 @@ class View(NamedTuple):
     @property
     def rank(self) -> int:
         return self.extent.length or 1
+
+
+def split_overlapping(copy: Copy) -> list[Copy]:
+    """A copy for each trip of the slowest axes, in order, if the kernel cannot take them all."""
+    outer = copy.dst.shape[:-_MAX_AXES] if copy.overlapping else ()
+    if math.prod(outer) > _MAX_PARTS:
+        raise UnsupportedError(
+            f"{copy} overlaps itself on {len(copy.axes)} axes, and would take over {_MAX_PARTS} launches"
+        )
+    trips = itertools.product(*map(range, outer))
+    return (
+        [copy.sliced({n: range(i, i + 1) for n, i in enumerate(trip)}) for trip in trips] if outer else [copy]
+    )
 
 
 def plan_overlap(copy: Copy, chip: Chip) -> AscendKernel:
@@ -68,13 +87,13 @@ def copy_overlapping(k: Builder, dst: Tensor, src: Tensor, view: View) -> None:
     reaches = [minimum(view.dst_stride[n], 0) * (view.extent[n] - 1) for n in range(view.rank)]
     lowest = k.let("lowest", sum(reaches, dst.offset))
     line_words = CACHE_LINE_BYTES // dst.dtype.itemsize
-    first_line = k.let("first_line", lowest // line_words)
-    first, stop = deal(k, k.let("lines", (lowest + solver.reach[0]) // line_words + 1 - first_line))
-    k.comment("This block's addresses, counted from the lowest that the view writes.")
-    begin = k.let("begin", maximum((first_line + first) * line_words - lowest, 0))
-    end = k.let("end", minimum((first_line + stop) * line_words - lowest, solver.reach[0] + 1))
-    pitch = k.let("pitch", maximum(solver.gcd[0], 1))
     base = Tensor(dst.storage, dst.dtype)[lowest]
+    lead = k.let("lead", line_offset(base) // dst.dtype.itemsize)
+    first, stop = deal(k, k.let("lines", (lead + solver.reach[0]) // line_words + 1))
+    k.comment("This block's addresses, counted from the lowest that the view writes.")
+    begin = k.let("begin", maximum(first * line_words - lead, 0))
+    end = k.let("end", minimum(stop * line_words - lead, solver.reach[0] + 1))
+    pitch = k.let("pitch", maximum(solver.gcd[0], 1))
 
     k.comment("Are there fewer coordinates in all than addresses in a block? Dividing cannot overflow.")
     share = k.var("share", solver.reach[0] // pitch // k.block_count)

@@ -21,7 +21,7 @@ from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.integers import ceil_div
 
-MAX_AXES = 8
+_MAX_METADATA_AXES = 8
 _LONG_RUN_BYTES = 4 * KIB
 """A run of this length fills a DMA on its own, so gathering several into one cannot pay."""
 
@@ -35,13 +35,11 @@ _METHOD_NOTES = {
 
 def plan_copy(work: Copy | MetadataCopy, chip: Chip, options: Options) -> AscendKernel:
     if isinstance(work, MetadataCopy):
-        if not 1 <= work.rank <= MAX_AXES:
-            raise UnsupportedError(f"device metadata must have 1 to {MAX_AXES} axes, not {work.rank}")
+        if not 1 <= work.rank <= _MAX_METADATA_AXES:
+            raise UnsupportedError(
+                f"device metadata must have 1 to {_MAX_METADATA_AXES} axes, not {work.rank}"
+            )
         templates = {"device_metadata": partial(plan_metadata_copy, work, chip)}
-    elif len(work.axes) > MAX_AXES:
-        raise UnsupportedError(
-            f"{work} has {len(work.axes)} axes after merging, and {chip} takes {MAX_AXES}: copy it in slices"
-        )
     else:
         templates = {
             "single_axis_copy": partial(plan_single_axis, work, chip, is_broadcast=False),

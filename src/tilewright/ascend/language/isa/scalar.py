@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ascend.chips import Chip, Memory, Pipe
+from tilewright.ascend.chips import CACHE_LINE_BYTES, Chip, Memory, Pipe
 from tilewright.ascend.ir.expr import Expr, Scalar, Var
 from tilewright.ascend.ir.instruction import Access, Cost, Instruction, Machine, Operands, reading, writing
 from tilewright.ascend.ir.spelling import Speller
@@ -108,6 +108,36 @@ class DataCacheCleanAndInvalid(Instruction):
     def spell(self, c: Speller) -> str:
         options = f"{c.type(self.tensor.dtype)}, CacheLine::ENTIRE_DATA_CACHE, DcciDst::CACHELINE_OUT"
         return f"DataCacheCleanAndInvalid<{options}>({c(self.tensor)})"
+
+
+@dataclass(frozen=True, eq=False)
+class GetPhyAddr(Instruction):
+    tensor: Tensor
+
+    @property
+    def pipe(self) -> Pipe:
+        return Pipe.S
+
+    def validate(self, chip: Chip) -> None:
+        self.require_memory(Memory.GM, "tensor")
+
+    def execute(self, a: Operands, accesses: Sequence[Access], machine: Machine) -> int:
+        return int(a.tensor.address % CACHE_LINE_BYTES)
+
+    def cost(self, a: Operands, chip: Chip) -> Cost:
+        return Cost(chip.timing.scalar_cycles)
+
+    def spell(self, c: Speller) -> str:
+        return f"reinterpret_cast<uint64_t>({c(self.tensor)}.GetPhyAddr()) % {CACHE_LINE_BYTES}"
+
+
+def line_offset(tensor: Tensor) -> Expr:
+    """How many bytes into a line of the scalar cache a place in GM lies."""
+    trace = current()
+    instruction, result = GetPhyAddr(tensor), Var(trace.claim("line_offset"))
+    instruction.validate(trace.chip)
+    trace.call(instruction, result)
+    return result
 
 
 def get_value(tensor: Tensor, name: str = "value") -> Expr:
