@@ -13,6 +13,7 @@ from tilewright.ascend.kernels.copy.planner import plan_copy
 from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
 from tilewright.ascend.kernels.fused.staging import stage_operands
+from tilewright.ascend.kernels.iota import tabulate_iotas
 from tilewright.ascend.kernels.job import job_of_schedule
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.kernels.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
@@ -21,7 +22,8 @@ from tilewright.ascend.kernels.matmul.staging import stage_product
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.copy import Copy, MetadataCopy
-from tilewright.ir.errors import ArgumentError
+from tilewright.ir.errors import ArgumentError, InternalError, UnsupportedError
+from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Draft, Program, Step
@@ -43,8 +45,15 @@ class AscendBackend:
     def stage(self, program: Program) -> Program:
         draft = Draft.without_steps(program)
         for step in program.steps:
+            if isinstance(step, Scatter | Scan) or step.may_fail_half_done:
+                what = "indexing by an array" if step.may_fail_half_done else step
+                raise UnsupportedError(
+                    f'Tilewright has no kernel for {what} on {self.chip}: use target="cpu"'
+                )
             if isinstance(step, Matmul):
                 stage_product(step, draft, self.chip)
+            elif isinstance(step, MapReduce):
+                draft.steps.append(tabulate_iotas(step, draft, self.chip))
             else:
                 draft.steps += split_overlapping(step) if isinstance(step, Copy) else [step]
         # What a product's staging adds may need staging itself.
@@ -67,6 +76,8 @@ class AscendBackend:
                 kernel = plan_matmul(step, self.chip, options.template)
             case MapReduce():
                 kernel = plan_map_reduce(step, self.chip, options)
+            case Scatter() | Scan():
+                raise InternalError(f"staging has let {step} through")
             case _:
                 assert_never(step)
         return (

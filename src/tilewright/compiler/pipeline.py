@@ -13,6 +13,7 @@ from tilewright.ir import verify
 from tilewright.ir.backend import Backend, Options, Schedule
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program
+from tilewright.passes.in_place import update_in_place
 from tilewright.passes.memory import plan_memory
 from tilewright.runtime.executable import Convention, Executable
 
@@ -71,9 +72,10 @@ def compile_request(
 
 
 def _partition(traced: Traced, request: Request) -> Program:
-    draft = request.start_program(*(Layout.dense(node.shape, node.dtype) for node in traced.graph.outputs))
-    partition(traced.graph, draft, traced.arrays)
+    outputs = traced.graph.outputs[: len(traced.graph.outputs) - len(traced.written)]
+    draft = request.start_program(*(Layout.dense(node.shape, node.dtype) for node in outputs))
+    partition(traced.graph, draft, traced.arrays, traced.written)
     for buffer, order in zip(draft.results, traced.memory_orders, strict=False):
         layout = draft.whole(buffer).transposed([*map(order.index, range(len(order)))]).layout
         draft.buffers[buffer] = draft.buffers[buffer]._replace(layout=layout)
-    return draft.finish()
+    return update_in_place(draft.finish())

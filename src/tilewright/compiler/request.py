@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
@@ -36,10 +37,14 @@ class Request:
 
 
 def lower_safely(lower: Callable[[Request], Program], request: Request) -> Program:
-    """Lower arithmetic, through temporaries if an out overlaps itself or what is still to be read."""
+    """Lower arithmetic, through temporaries if writing an out directly could spoil a read or a refusal."""
     program = lower(request)
-    if not any(map(may_overlap_itself, request.outs)) and all(
-        _is_harmless(alias, program) for alias in request.aliases
+    outs = range(len(request.inputs), len(request.inputs) + len(request.outs))
+    from_first_write = dropwhile(lambda step: all(x.buffer not in outs for x in step.writes), program.steps)
+    if (
+        not any(map(may_overlap_itself, request.outs))
+        and not any(view.indirect for step in from_first_write for view in step.views)
+        and all(_is_harmless(alias, program) for alias in request.aliases if alias.written in outs)
     ):
         return program
     staged = lower(replace(request, outs=(), aliases=()))

@@ -48,6 +48,7 @@ class CpuBackend:
                 return plan_matmul(work, self.machine, options)
             case MapReduce():
                 return plan_map_reduce(work, self.machine, options)
+        raise UnsupportedError(f"the CPU has no kernel for a {work}")
 
     def link(self, schedule: Schedule) -> Launcher:
         """One native call, unless a kernel is planned when it is launched."""

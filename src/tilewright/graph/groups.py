@@ -29,6 +29,7 @@ class Use:
     index: Index
     same_as: "Use | None" = None
     loaded_from: View | None = None
+    accesses: View | None = None  # of a gather or an iota: the place whose axes are the node's
     operands: list["Use"] = field(default_factory=list)
 
     @property
@@ -100,12 +101,12 @@ class _Lowering:
         self.group = group
         self.operands = [group.view(use, place) for use, place in group.stores]
         self.loads: dict[Use, int] = {}
-        slots: dict[View, int] = {}
+        slots: dict[tuple[View, Use | None], int] = {}  # each gather has a view of its own
         for use in reversed(group.members):
-            if use.loaded_from is not None:
-                operand = group.view(use, use.loaded_from)
+            if place := use.loaded_from or use.accesses:
+                operand = group.view(use, place), use if place.indirect else None
                 self.loads[use] = slots.setdefault(operand, len(group.stores) + len(slots))
-        self.operands += slots
+        self.operands += (view for view, _ in slots)
         self.kept = self._axes([v for v in group.space.variables if v not in group.space.reduced])
         self.swept = self._axes(group.space.reduced)
         if not self.swept:
@@ -138,9 +139,7 @@ class _Lowering:
         return Level.ELEMENT if any(axis.strides[operand] for axis in self.swept) else Level.ROW
 
     def _lower(self, use: Use) -> int:
-        op, dtype = use.node.op, use.node.dtype
-        if use in self.loads:
-            return self._add(Op.LOAD, dtype, self._level_of(self.loads[use]), slot=self.loads[use])
+        op, dtype = Op.LOAD if use.loaded_from else use.node.op, use.node.dtype
         if op in (Op.CONSTANT, Op.SCALAR):
             table: list[Any] = self.constants if op is Op.CONSTANT else self.scalars
             table.append(use.node.attribute)
@@ -148,10 +147,13 @@ class _Lowering:
         args = [self._values[operand.origin] for operand in use.operands]
         if op in REDUCTIONS:
             return self._add(op, dtype, Level.ROW, self._along_row(args[0]))
-        level = max(self.body[arg].level for arg in args)
+        level, slot = max((self.body[arg].level for arg in args), default=Level.UNIFORM), 0
+        if use in self.loads:
+            slot = self.loads[use]
+            level = max(level, self._level_of(slot))
         if level is Level.ELEMENT:
             args = [self._along_row(arg) if self.body[arg].level is Level.ROW else arg for arg in args]
-        return self._add(op, dtype, level, *args)
+        return self._add(op, dtype, level, *args, slot=slot)
 
     def _along_row(self, value: int) -> int:
         source = self.body[value]

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL, FLOATS, DType, working_dtype
-from tilewright.ir.errors import ArgumentError, UnsupportedError
+from tilewright.ir.dtypes import BOOL, FLOATS, INT64, DType, working_dtype
+from tilewright.ir.errors import ArgumentError, BadIndexError, UnsupportedError
 from tilewright.ir.layout import Shape, broadcast_shapes
 from tilewright.ir.matmul import product_shape
 from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
@@ -17,10 +17,19 @@ from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
 MAX_NODES = 1_000_000
 
 
+class Indexing(NamedTuple):
+    """What is picked has the indices' shape, and then the axes that are not indexed."""
+
+    axes: tuple[int, ...]
+    wraps: bool
+    combiner: Op | None = None
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """`attribute` is an index (INPUT, ARRAY, SCALAR), a number (CONSTANT), an axis (CONCATENATE), the axes
-    (reductions, which keep them with extent 1), the permutation, or a `range` per axis (SLICE).
+    (reductions, which keep them with extent 1), the permutation, a `range` per axis (SLICE, UPDATE), an
+    `Indexing` (GATHER, SCATTER), or a reduction and an axis (SCAN).
     """
 
     op: Op
@@ -77,7 +86,15 @@ class Nodes:
             return node
         if node.op is Op.CONSTANT:
             return self.constant(node.attribute, dtype)
+        if node.op is Op.IOTA and _holds(node.dtype, node.size) and _holds(dtype, node.size):
+            return self.iota(node.size, dtype)
         return self.make(Op.CAST, (node,), node.shape, dtype)
+
+    def bitcast(self, node: Node, dtype: DType) -> Node:
+        return node if node.dtype == dtype else self.make(Op.BITCAST, (node,), node.shape, dtype)
+
+    def iota(self, extent: int, dtype: DType) -> Node:
+        return self.make(Op.IOTA, (), (extent,), dtype)
 
     def elementwise(self, op: Op, *inputs: Node) -> Node:
         """The operands are broadcast against each other. Their dtypes must agree already."""
@@ -136,6 +153,57 @@ class Nodes:
         if a.size == 0 or b.size == 0:
             return self.constant(0, working_dtype(dtype), shape)
         return self.make(Op.MATMUL, (a, b), shape, working_dtype(dtype))
+
+    def update(self, base: Node, ranges: Sequence[range], value: Node) -> Node:
+        """`base` with a slice replaced by `value`, which is of its dtype and broadcasts to it."""
+        value = self.broadcast(value, tuple(map(len, ranges)))
+        if value.size == 0:
+            return base
+        if value.size == base.size:  # whole, though perhaps backwards
+            return self.slice(value, [range(len(x))[:: 1 if x.step > 0 else -1] for x in ranges])
+        return self.make(Op.UPDATE, (base, value), base.shape, base.dtype, tuple(ranges))
+
+    def gather(self, table: Node, axes: Sequence[int], indices: Sequence[Node], wraps: bool = True) -> Node:
+        """The elements of `table` at an index on each of `axes`. The indices broadcast against each other."""
+        if table.op is Op.CAST:  # so that only what is picked is converted
+            return self.cast(self.gather(table.inputs[0], axes, indices, wraps), table.dtype)
+        indices, shape = self._picked(table, axes, [self.cast(index, INT64) for index in indices])
+        return self.make(Op.GATHER, (table, *indices), shape, table.dtype, Indexing(tuple(axes), wraps))
+
+    def scatter(
+        self,
+        base: Node,
+        axes: Sequence[int],
+        indices: Sequence[Node],
+        values: Node,
+        combiner: Op | None = None,
+        wraps: bool = True,
+    ) -> Node:
+        """`base` with `values`, of its dtype, put in or combined where that gather would read."""
+        indices, shape = self._picked(base, axes, indices)
+        if 0 in shape:
+            return base
+        inputs = base, self.broadcast(values, shape), *indices
+        return self.make(Op.SCATTER, inputs, base.shape, base.dtype, Indexing(tuple(axes), wraps, combiner))
+
+    def _picked(self, table: Node, axes: Sequence[int], indices: Sequence[Node]) -> tuple[list[Node], Shape]:
+        shape = broadcast_shapes(*(index.shape for index in indices))
+        if 0 not in shape and any(table.shape[axis] == 0 for axis in axes):
+            raise BadIndexError(f"no index is within an empty axis of shape {list(table.shape)}")
+        others = tuple(extent for axis, extent in enumerate(table.shape) if axis not in axes)
+        return [self.broadcast(index, shape) for index in indices], shape + others
+
+    def scan(self, reduction: Op, node: Node, axis: int) -> Node:
+        if node.shape[axis] <= 1:
+            return node
+        return self.make(Op.SCAN, (node,), node.shape, node.dtype, (reduction, axis))
+
+
+def _holds(dtype: DType, count: int) -> bool:
+    """Whether every integer below `count` is a value of a type that kernels compute in."""
+    if dtype.kind in "iu":
+        return count - 1 <= np.iinfo(dtype).max
+    return dtype in FLOATS and dtype == working_dtype(dtype) and count <= 2 << np.finfo(dtype).nmant
 
 
 def spans(concatenation: Node) -> list[range]:

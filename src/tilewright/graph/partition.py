@@ -11,27 +11,37 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.graph.groups import Group, Use
 from tilewright.graph.indexing import Index
-from tilewright.graph.nodes import Graph, Node, spans
+from tilewright.graph.nodes import Graph, Indexing, Node, spans
 from tilewright.graph.rewrites import MAX_SUNK_PIECES
 from tilewright.ir.copy import Copy
-from tilewright.ir.layout import Layout
+from tilewright.ir.errors import InternalError
+from tilewright.ir.indexed import Scan, Scatter
+from tilewright.ir.layout import Layout, Shape
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.ops import REDUCTIONS, VIEWS, Op
-from tilewright.ir.program import Draft, Step, Weight
-from tilewright.ir.view import View
+from tilewright.ir.ops import REDUCTIONS, STORED, VIEWS, Op
+from tilewright.ir.overlap import may_overlap_itself
+from tilewright.ir.program import Draft, Role, Step, Weight
+from tilewright.ir.view import Indirect, View
 
-_ALWAYS_IN_MEMORY = (Op.INPUT, Op.ARRAY, Op.MATMUL, Op.CONCATENATE)
+_ALWAYS_IN_MEMORY = STORED | {Op.INPUT, Op.ARRAY}
+_UPDATES = (Op.UPDATE, Op.SCATTER)
 _NO_BUFFER = -1
 
 
-def partition(graph: Graph, draft: Draft, arrays: Sequence[Weight]) -> None:
-    """Add the steps that compute `graph`'s outputs into the draft's results, from its inputs and `arrays`."""
+def partition(graph: Graph, draft: Draft, arrays: Sequence[Weight], written: Sequence[int] = ()) -> None:
+    """Add the steps that compute `graph`'s outputs from the draft's inputs and `arrays`.
+
+    They go to the draft's results, and the last ones to the `written` inputs, once all else is done.
+    """
     homes = {node: draft.whole(node.attribute) for node in graph.nodes if node.op is Op.INPUT}
     homes |= {node: draft.add_weight(arrays[node.attribute]) for node in graph.nodes if node.op is Op.ARRAY}
+    for buffer in written:
+        draft.buffers[buffer] = draft.buffers[buffer]._replace(role=Role.STATE)
     partitioner = _Partitioner(graph, draft, homes)
-    for node, buffer in zip(graph.outputs, draft.results, strict=True):
+    for position, (node, buffer) in enumerate(zip(graph.outputs, [*draft.results, *written], strict=True)):
         if node.size:
-            partitioner.place(node, draft.whole(buffer))
+            deliver = partitioner.place if position < len(draft.results) else partitioner.write_back
+            deliver(node, draft.whole(buffer))
     for node in reversed(graph.nodes):
         partitioner.visit(node)
     for kernel in reversed(partitioner.kernels):
@@ -45,31 +55,57 @@ class _Partitioner:
         self._uses: defaultdict[Node, list[Use]] = defaultdict(list)
         self._places: defaultdict[Node, list[View]] = defaultdict(list)
         self._homes = dict(homes)
+        self._iotas: dict[Node, View] = {}
         self._earliest_reader: dict[int, int] = {}  # of each buffer, as a position in `kernels`
         # Each node as a strided view of a base node, supposing that the base is at home.
         self._views: dict[Node, tuple[Node, View]] = {}
         for node in graph.nodes:
             base, view = self._views[node.inputs[0]] if node.op in VIEWS else (node, None)
             if view is None or (view := _through(node, view)) is None:
-                base, view = node, homes.get(node) or View(_NO_BUFFER, *Layout.dense(node.shape, node.dtype))
+                base, view = node, homes.get(node) or View(_NO_BUFFER, *self._layout_for(node))
             self._views[node] = base, view
 
+    def _layout_for(self, node: Node) -> Layout:
+        """An update is laid out as what it updates, so that the two may become one."""
+        if node.op in _UPDATES:
+            base, view = self._views[node.inputs[0]]
+            if (base.op in _UPDATES or self._is_state(base)) and not may_overlap_itself(view.layout):
+                return view.layout
+        return Layout.dense(node.shape, node.dtype)
+
+    def _is_state(self, node: Node) -> bool:
+        return node.op is Op.INPUT and self._draft.buffers[node.attribute].role is Role.STATE
+
+    def write_back(self, node: Node, state: View) -> None:
+        base, view = self._views[node]
+        if view == state:
+            return
+        if self._is_state(base):  # which another of these copies may overwrite first
+            self.place(node, source := self._draft.add_buffer(Layout.dense(node.shape, node.dtype)))
+            self._earliest_reader[source.buffer] = len(self.kernels)
+        else:
+            source = self._read(node)
+        self.kernels.append(Copy.between(state, source))
+
     def place(self, node: Node, place: View) -> None:
-        """Ask for `node` to be stored there. A node's first dense place is its home, which readers use."""
+        """Ask for `node` to be stored there. The first place with its own layout is its home, for readers."""
         while True:
-            if place.layout.is_dense:
+            if place.layout.same_places(self._views[node][1].layout):
                 self._homes.setdefault(node, place)
             if (behind := _behind(node, place)) is None:
                 break
             node, place = node.inputs[0], behind
         self._places[node].append(place)
 
-    def _read(self, node: Node, reader: int) -> View:
-        """Where the kernel at position `reader` will find `node`."""
-        base, view = self._views[node]
+    def _home_of(self, base: Node) -> View:
         if base not in self._homes:
-            self.place(base, self._draft.add_buffer(Layout.dense(base.shape, base.dtype)))
-        home = self._homes[base]
+            self.place(base, self._draft.add_buffer(self._views[base][1].layout))
+        return self._homes[base]
+
+    def _read(self, node: Node, reader: int | None = None) -> View:
+        """Where the kernel at position `reader`, or else the next to be added, will find `node`."""
+        base, view = self._views[node]
+        home, reader = self._home_of(base), len(self.kernels) if reader is None else reader
         self._earliest_reader[home.buffer] = max(reader, self._earliest_reader.get(home.buffer, reader))
         return view._replace(buffer=home.buffer).moved(home.offset_bytes)
 
@@ -95,15 +131,15 @@ class _Partitioner:
             self._load(use)
         if not self._places[node]:
             return
-        if node.op is Op.MATMUL:
-            self._multiply(node)
-        elif node.op is Op.CONCATENATE:
+        if node.op is Op.CONCATENATE:
             for piece, span in zip(node.inputs, spans(node), strict=True):
                 ranges = tuple(
                     span if axis == node.attribute else range(n) for axis, n in enumerate(node.shape)
                 )
                 for place in self._places[node]:
                     self.place(piece, place.sliced(ranges))
+        elif node.op in STORED:
+            self._add_own_steps(node)
         else:
             self._store(node, self._load)
 
@@ -166,12 +202,15 @@ class _Partitioner:
         self.place(use.node, dense)
         use.group.load(use, dense)
 
-    def _multiply(self, node: Node) -> None:
+    def _add_own_steps(self, node: Node) -> None:
+        """For the work that is no part of a fused kernel."""
         places = self._places[node]
-        out = self._homes.get(node, places[0])
+        out = self._home_of(node) if node.op in _UPDATES else self._homes.get(node, places[0])
         self.kernels += (Copy.between(place, out) for place in places if place is not out)
-        operands = [self._read(source, len(self.kernels)) for source in node.inputs]
-        self.kernels.append(Matmul.between(out, *operands))
+        operands = [self._read(source) for source in node.inputs[node.op in _UPDATES :]]
+        self.kernels.append(_step(node, out, operands))
+        if node.op in _UPDATES:
+            self.kernels.append(Copy.between(out, self._read(node.inputs[0])))
 
     # The three ways to meet a use. Each says whether it could.
 
@@ -188,14 +227,54 @@ class _Partitioner:
     def _compute(self, use: Use) -> bool:
         node, group = use.node, use.group
         index = group.space.behind_reduction(node, use.index) if node.op in REDUCTIONS else use.index
-        if index is not None:
-            use.operands = [self._ask(group, source, index) for source in node.inputs]
-            group.members.append(use)
-        return index is not None
+        if index is None:
+            return False
+        sources = node.inputs
+        if node.op is Op.GATHER:
+            sources, index = sources[1:], index[: len(sources[1].shape)]
+            use.accesses = _indexed(
+                self._read(node.inputs[0], group.number), node.attribute, sources[0].shape
+            )
+        elif node.op is Op.IOTA:
+            if node not in self._iotas:
+                self._iotas[node] = self._draft.add_buffer(Layout.dense(node.shape, node.dtype), Role.IOTA)
+            use.accesses = self._iotas[node]
+        use.operands = [self._ask(group, source, index) for source in sources]
+        group.members.append(use)
+        return True
 
     def _ask(self, group: Group, node: Node, index: Index) -> Use:
         self._uses[node].append(use := group.new_use(node, index))
         return use
+
+
+def _step(node: Node, out: View, operands: list[View]) -> Step:
+    """The operands of an update are those after its base, which `out` holds already."""
+    match node.op:
+        case Op.MATMUL:
+            return Matmul.between(out, *operands)
+        case Op.SCAN:
+            reduction, axis = node.attribute
+            return Scan.between(out, operands[0], axis, reduction)
+        case Op.UPDATE:
+            return Copy.between(out.sliced(node.attribute), operands[0])
+        case Op.SCATTER:
+            values, *indices = operands
+            still = (0,) * (len(values.shape) - len(indices[0].shape))
+            dst = _indexed(out, node.attribute, indices[0].shape)
+            spread = (x._replace(shape=values.shape, strides=x.strides + still) for x in indices)
+            return Scatter.between([dst, values, *spread], node.attribute.combiner)
+    raise InternalError(f"the partition has no step for {node.op}")
+
+
+def _indexed(table: View, indexing: Indexing, index_shape: Shape) -> View:
+    """What indices of that shape pick from the table."""
+    others = table.transposed([axis for axis in range(len(table.shape)) if axis not in indexing.axes])
+    return table._replace(
+        shape=index_shape + others.shape,
+        strides=(0,) * len(index_shape) + others.strides,
+        indirect=tuple(Indirect(table.strides[x], table.shape[x], indexing.wraps) for x in indexing.axes),
+    )
 
 
 def _through(node: Node, place: View) -> View | None:

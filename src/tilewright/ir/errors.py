@@ -17,6 +17,10 @@ class AxisError(ArgumentError, np.exceptions.AxisError):
     __str__ = Exception.__str__
 
 
+class BadIndexError(ArgumentError, IndexError):
+    """An index that is an array's element, or changes from call to call, is out of bounds."""
+
+
 class ArgumentTypeError(Error, TypeError):
     """An argument has the wrong type or dtype."""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
-from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 from tilewright.ir.view import along, axes_of
 from tilewright.ir.work import Work
 
@@ -28,14 +28,15 @@ class Instruction(NamedTuple):
     """A value, known by its position in the body.
 
     A ROW value reaches an ELEMENT instruction only through a BROADCAST, and a reduction's argument is
-    always an ELEMENT value. UNIFORM values may be used anywhere.
+    always an ELEMENT value. UNIFORM values may be used anywhere. A GATHER changes as often as its
+    indices or its view do.
     """
 
     op: Op
     dtype: DType
     level: Level
     args: tuple[int, ...] = ()
-    slot: int = 0  # which operand a LOAD reads, or which constant or scalar this is
+    slot: int = 0  # which view an access is of, or which constant or scalar this is
 
 
 Body = tuple[Instruction, ...]
@@ -101,7 +102,7 @@ class MapReduce(Work):
     def runs_in_place(self, written: int, read: int) -> bool:
         mine, theirs = self.views[written], self.views[read]
         in_step = (mine.strides, mine.offset_bytes) == (theirs.strides, theirs.offset_bytes)
-        is_alike = mine.dtype.itemsize == theirs.dtype.itemsize
+        is_alike = mine.dtype.itemsize == theirs.dtype.itemsize and not theirs.indirect
         return in_step and is_alike and self.body[self.stores[written]].level is Level.ELEMENT
 
     def __str__(self) -> str:
@@ -117,10 +118,10 @@ class MapReduce(Work):
         lines = [str(self)]
         for value, (op, dtype, level, args, slot) in enumerate(self.body):
             detail = ", ".join(f"%{arg}" for arg in args)
-            if not args:
-                detail = (
-                    view(slot) if op is Op.LOAD else str(self.constants[slot] if op is Op.CONSTANT else slot)
-                )
+            if op in ACCESSES:
+                detail = view(slot) + f" at {detail}" * bool(args)
+            elif not args:
+                detail = str(self.constants[slot] if op is Op.CONSTANT else slot)
             lines.append(f"  %{value}: {level.name.lower()} {dtype} = {op} {detail}")
         lines += [f"  store %{value} to {view(operand)}" for operand, value in enumerate(self.stores)]
         return "\n".join(lines)

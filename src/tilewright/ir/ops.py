@@ -10,6 +10,7 @@ from tilewright.ir.dtypes import BOOL, FLOATS, DType
 
 class Kind(Enum):
     LEAF = auto()
+    ACCESS = auto()  # in a kernel, of one of its views
     ELEMENTWISE = auto()
     COMPARISON = auto()  # elementwise too, with a boolean result
     REDUCTION = auto()
@@ -39,13 +40,18 @@ class Op(StrEnum):
     # Leaves. A graph has INPUT and ARRAY where a kernel has LOAD.
     INPUT = "input", Kind.LEAF, 0
     ARRAY = "array", Kind.LEAF, 0  # captured by the traced function
-    LOAD = "load", Kind.LEAF, 0
     CONSTANT = "constant", Kind.LEAF, 0
     SCALAR = "scalar", Kind.LEAF, 0  # a number that comes with each call
 
-    # Elementwise. Operands share one dtype, and only CAST and WHERE take the 16-bit floats.
+    # Accesses. In a graph, a GATHER's table comes before its indices, which are int64.
+    LOAD = "load", Kind.ACCESS, 0
+    GATHER = "gather", Kind.ACCESS, None
+    IOTA = "iota", Kind.ACCESS, 0  # 0, 1, 2, ...
+
+    # Elementwise. Operands share one dtype, and only the casts and WHERE take the 16-bit floats.
     # Powers, roots and logarithms are exact wherever they can be.
     CAST = "cast", Kind.ELEMENTWISE, 1
+    BITCAST = "bitcast", Kind.ELEMENTWISE, 1  # to a type of the same width
     WHERE = "where", Kind.ELEMENTWISE, 3  # (mask, if true, if false)
     ADD = "add", Kind.ELEMENTWISE, 2
     SUBTRACT = "subtract", Kind.ELEMENTWISE, 2
@@ -80,6 +86,8 @@ class Op(StrEnum):
     AND = "and", Kind.ELEMENTWISE, 2  # bitwise, on integers and booleans
     OR = "or", Kind.ELEMENTWISE, 2
     XOR = "xor", Kind.ELEMENTWISE, 2
+    LEFT_SHIFT = "left_shift", Kind.ELEMENTWISE, 2
+    RIGHT_SHIFT = "right_shift", Kind.ELEMENTWISE, 2
     NOT = "not", Kind.ELEMENTWISE, 1
     LESS = "less", Kind.COMPARISON, 2
     LESS_EQUAL = "less_equal", Kind.COMPARISON, 2
@@ -108,6 +116,9 @@ class Op(StrEnum):
     # Graphs only.
     CONCATENATE = "concatenate", Kind.STORED, None
     MATMUL = "matmul", Kind.STORED, None  # (a, b) or (a, b, bias)
+    UPDATE = "update", Kind.STORED, 2  # (base, what replaces a slice of it)
+    SCATTER = "scatter", Kind.STORED, None  # (base, values, *indices)
+    SCAN = "scan", Kind.STORED, 1
 
     @property
     def combiner(self) -> "Op":
@@ -126,6 +137,8 @@ def _of_kind(*kinds: Kind) -> frozenset[Op]:
 
 
 ELEMENTWISE = _of_kind(Kind.ELEMENTWISE, Kind.COMPARISON)
+ACCESSES = _of_kind(Kind.ACCESS)
+STORED = _of_kind(Kind.STORED)
 COMPARISONS = _of_kind(Kind.COMPARISON)
 REDUCTIONS = _of_kind(Kind.REDUCTION)
 VIEWS = _of_kind(Kind.VIEW)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright.ir.copy import Copy, MetadataCopy
+from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.layout import Layout
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.view import View
 
-Step: TypeAlias = Copy | MetadataCopy | Matmul | MapReduce
+Step: TypeAlias = Copy | MetadataCopy | Matmul | MapReduce | Scatter | Scan
 Scalar: TypeAlias = int | float
 Weight: TypeAlias = np.ndarray[Any, Any]
 
@@ -24,6 +25,7 @@ class Role(StrEnum):
     RESULT = auto()  # allocated for each call, and handed to the caller
     WEIGHT = auto()  # the program's own, and only read
     TEMPORARY = auto()  # a part of the arena
+    IOTA = auto()  # element i holds i. It takes no memory: its address is 0
 
 
 class Buffer(NamedTuple):

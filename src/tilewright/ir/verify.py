@@ -3,11 +3,12 @@
 import os
 
 from tilewright.ir.copy import Copy, MetadataCopy
-from tilewright.ir.dtypes import BOOL, FLOATS
+from tilewright.ir.dtypes import BOOL, FLOATS, INT64
 from tilewright.ir.errors import InternalError
+from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.ops import Kind, Op
+from tilewright.ir.ops import ACCESSES, Kind, Op
 from tilewright.ir.overlap import may_overlap_itself
 from tilewright.ir.program import Program, Role, Step
 
@@ -27,7 +28,7 @@ def verify_program(program: Program, when: str) -> None:
     place = "the program"
     try:
         _verify_buffers(program)
-        defined = set(program.with_role(Role.INPUT, Role.STATE, Role.WEIGHT))
+        defined = set(program.with_role(Role.INPUT, Role.STATE, Role.WEIGHT, Role.IOTA))
         for number, step in enumerate(program.steps):
             place = f"step {number}"
             _verify_views(step, program, defined)
@@ -57,14 +58,21 @@ def _verify_buffers(program: Program) -> None:
 
 
 def _verify_views(step: Step, program: Program, defined: set[int]) -> None:
+    accesses = {x.slot: x.op for x in step.body if x.op in ACCESSES} if isinstance(step, MapReduce) else {}
     for operand, view in enumerate(step.views):
         _require(0 <= view.buffer < len(program.buffers), f"there is no buffer #{view.buffer}")
         _require(len(view.shape) == len(view.strides) and min(view.shape, default=0) >= 0, "a bad shape")
         layout, role, _ = program.buffers[view.buffer]
         (low, high), (start, stop) = layout.byte_range, view.byte_range
         _require(start == stop or low <= start <= stop <= high, f"{view} leaves its buffer, {layout}")
+        _require((role is Role.IOTA) == (accesses.get(operand) is Op.IOTA), f"{view} is misread as an iota")
+        is_indexed = accesses.get(operand) is Op.GATHER or (isinstance(step, Scatter) and not operand)
+        _require(bool(view.indirect) == is_indexed, f"{view} has no indices, or has no use for them")
+        _require(all(index.extent > 0 for index in view.indirect), f"no index into {view} is good")
         if operand < step.write_count:
-            _require(role not in (Role.INPUT, Role.WEIGHT), f"{view} is written, and its role is {role}")
+            _require(
+                role not in (Role.INPUT, Role.WEIGHT, Role.IOTA), f"{view} is written, and its role is {role}"
+            )
         else:
             _require(view.buffer in defined or start == stop, f"{view} is read before it is written")
 
@@ -95,12 +103,27 @@ def _verify_work(step: Step) -> None:
             )
         case MapReduce():
             verify_body(step)
+        case Scatter((dst, values, *indices)):
+            _verify_one_shape(step)
+            _require(len(indices) == len(dst.indirect) and dst.dtype == values.dtype, "its views disagree")
+            _require(all(view.dtype.kind in "iu" for view in indices), "an index is no integer")
+        case Scan((dst, src)):
+            _verify_one_shape(step)
+            _require(
+                dst.shape and dst.dtype == src.dtype and step.reduction.kind is Kind.REDUCTION, "no scan"
+            )
+        case _:
+            raise Malformed("it has the wrong number of views")
+
+
+def _verify_one_shape(step: Step) -> None:
+    shapes = {view.shape for view in step.views}
+    _require(len(shapes) == 1 and all(*shapes), "the views are empty, or differ in shape")
 
 
 def verify_body(work: MapReduce) -> None:
-    shapes = {view.shape for view in work.views}
-    _require(len(shapes) == 1 and all(*shapes), "the views are empty, or differ in shape")
-    _require(0 <= work.swept_rank <= len(*shapes), "more axes are swept than there are")
+    _verify_one_shape(work)
+    _require(0 <= work.swept_rank <= len(work.axes), "more axes are swept than there are")
     for value, instruction in enumerate(work.body):
         try:
             _require(all(0 <= arg < value for arg in instruction.args), "uses a later value")
@@ -115,11 +138,13 @@ def verify_body(work: MapReduce) -> None:
 
 def _verify_instruction(work: MapReduce, instruction: Instruction, args: list[Instruction]) -> None:
     op, dtype, level, _, slot = instruction
-    _require(len(args) == op.arity, f"has {len(args)} arguments")
+    _require(op.arity in (len(args), None), f"has {len(args)} arguments")
     levels, dtypes = {x.level for x in args}, [x.dtype for x in args]
-    if op is Op.LOAD:
+    if op in ACCESSES:
         _require(len(work.stores) <= slot < len(work.views), "names no view that is read")
-        _verify_access(work, slot, instruction)
+        _require(dtypes == [INT64] * len(work.views[slot].indirect), "lacks an int64 for each index")
+        _require(levels <= {Level.UNIFORM, level}, "mixes levels")
+        _verify_access(work, slot, instruction, by_index=Level.ELEMENT in levels)
     elif op in (Op.CONSTANT, Op.SCALAR):
         _require(0 <= slot < len(work.constants if op is Op.CONSTANT else work.scalars), "has no value")
         _require(level is Level.UNIFORM, "is not uniform")
@@ -134,13 +159,15 @@ def _verify_instruction(work: MapReduce, instruction: Instruction, args: list[In
             _require(dtypes == [BOOL, dtype, dtype], "mixes dtypes")
         elif op.kind is Kind.COMPARISON:
             _require(dtypes[0] == dtypes[1] and dtype == BOOL, "mixes dtypes")
+        elif op is Op.BITCAST:
+            _require(dtypes[0].itemsize == dtype.itemsize, "changes the width")
         elif op is not Op.CAST:
             _require(set(dtypes) == {dtype}, "mixes dtypes")
 
 
-def _verify_access(work: MapReduce, operand: int, value: Instruction) -> None:
+def _verify_access(work: MapReduce, operand: int, value: Instruction, *, by_index: bool = False) -> None:
     _require(work.views[operand].dtype == value.dtype, f"view {operand} is not of {value.dtype}")
-    moves = any(axis.strides[operand] for axis in work.swept)
+    moves = by_index or any(axis.strides[operand] for axis in work.swept)
     _require(moves == (value.level is Level.ELEMENT) or not work.swept, f"view {operand} has another level")
 
 

@@ -9,6 +9,14 @@ from tilewright.ir.layout import Layout, Shape
 from tilewright.ir.overlap import may_meet
 
 
+class Indirect(NamedTuple):
+    """An axis along which an index is data. The kernel checks each one against the extent."""
+
+    stride_bytes: int
+    extent: int
+    wraps: bool  # whether negative indices count from the end
+
+
 class View(NamedTuple):
     """Strides are in bytes, and the offset leads from the buffer's first element to the view's."""
 
@@ -17,23 +25,37 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     dtype: DType
     offset_bytes: int = 0
+    indirect: tuple[Indirect, ...] = ()  # with any, a load gathers and a store scatters
 
     @property
     def layout(self) -> Layout:
         return Layout(self.shape, self.strides, self.dtype)
 
     @property
+    def reach(self) -> Layout:
+        """The elements that it may touch, whatever its indices are."""
+        strides, extents, _ = zip(*self.indirect, strict=True) if self.indirect else ((), (), ())
+        return Layout(self.shape + extents, self.strides + strides, self.dtype)
+
+    @property
     def byte_range(self) -> tuple[int, int]:
         """The half-open range of bytes that the elements span, counted from the buffer's first element."""
-        start, stop = self.layout.byte_range
+        start, stop = self.reach.byte_range
         return self.offset_bytes + start, self.offset_bytes + stop
+
+    @property
+    def distinct(self) -> "View":
+        """Without its repeats along broadcast axes."""
+        return self._replace(
+            shape=tuple(n if step else min(n, 1) for n, step in zip(self.shape, self.strides, strict=True))
+        )
 
     def moved(self, distance_bytes: int) -> "View":
         return self._replace(offset_bytes=self.offset_bytes + distance_bytes)
 
     def may_meet(self, other: "View", distance_bytes: int = 0) -> bool:
         """False if they share no byte when the other's buffer starts `distance_bytes` after this one's."""
-        return may_meet(self.layout, other.layout, distance_bytes + other.offset_bytes - self.offset_bytes)
+        return may_meet(self.reach, other.reach, distance_bytes + other.offset_bytes - self.offset_bytes)
 
     def broadcast_to(self, shape: Shape, name: str = "the array") -> "View":
         return self._replace(shape=shape, strides=self.layout.broadcast_to(shape, name).strides)

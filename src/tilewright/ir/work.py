@@ -31,6 +31,11 @@ class Work:
     def buffers(self) -> tuple[int, ...]:
         return tuple(view.buffer for view in self.views)
 
+    @property
+    def may_fail_half_done(self) -> bool:
+        """Whether it finds a bad index only as it goes."""
+        return any(view.indirect for view in self.reads)
+
     def runs_in_place(self, written: int, read: int) -> bool:
         """Whether the results are the same if these two operands' buffers are one."""
         return False

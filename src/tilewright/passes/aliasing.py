@@ -52,11 +52,10 @@ def read_first(draft: Draft, work: Copy) -> Copy:
 def set_aside(draft: Draft, view: View) -> View:
     """Add a step that copies a view's elements to a temporary, and return their view there."""
     start, stop = view.layout.byte_range
-    distinct = tuple(extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True))
-    packed = Layout.dense(distinct, view.dtype)
+    packed = Layout.dense(view.distinct.shape, view.dtype)
     if packed.nbytes <= stop - start:
         temporary = draft.add_buffer(packed)
-        draft.add_copy(temporary, view._replace(shape=distinct))
+        draft.add_copy(temporary, view.distinct)
         return temporary.broadcast_to(view.shape)
     # The view overlaps itself, so every byte from its lowest to its highest is less to take.
     temporary = draft.add_buffer(Layout.dense((stop - start,), UINT8))

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from tilewright.ir import verify
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce, sweeps_before
-from tilewright.ir.ops import ELEMENTWISE, Op
+from tilewright.ir.ops import ACCESSES, ELEMENTWISE, Op
 
 
 class Outcome(NamedTuple):
@@ -123,7 +123,7 @@ def invariant_values(work: MapReduce) -> set[int]:
     """The values that do not change along the innermost kept axis, and need no per-row value."""
     invariant: set[int] = set()
     for value, (op, _, level, args, slot) in enumerate(work.body):
-        moves = op is Op.LOAD and work.kept[-1].strides[slot] != 0
+        moves = op in ACCESSES and work.kept[-1].strides[slot] != 0
         if level is not Level.ROW and not moves and invariant.issuperset(args):
             invariant.add(value)
     return invariant

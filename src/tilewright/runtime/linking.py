@@ -16,7 +16,9 @@ def link_in_python(schedule: Schedule) -> Launcher:
     parameters, temporaries = program.parameters, program.with_role(Role.TEMPORARY)
     # The operands are the parameters, the scalars and then the temporaries, which are counted from the end.
     positions = {buffer: position for position, buffer in enumerate(parameters)}
-    positions |= {buffer: position for position, buffer in enumerate(temporaries, -len(temporaries))}
+    positions |= {buffer: position for position, buffer in enumerate(temporaries, -1 - len(temporaries))}
+    # An iota's address, 0, comes last of all.
+    positions |= dict.fromkeys(program.with_role(Role.IOTA), -1)
     launches = [
         (
             kernel.load(),
@@ -34,6 +36,7 @@ def link_in_python(schedule: Schedule) -> Launcher:
                 operands += tuple(map(address_of(arena).__add__, offsets_bytes))
             else:
                 operands += tuple([arena[offset:] for offset in offsets_bytes])
+        operands += (0,)
         for launch_kernel, pick in launches:
             launch_kernel(*pick(operands))
 

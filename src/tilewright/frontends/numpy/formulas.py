@@ -33,6 +33,7 @@ class Traced(NamedTuple):
     pack_results: Callable[[Sequence[Any]], Any] | None
     # Results are row-major. Where given, these say which of a result's axes each of its output's is.
     memory_orders: Sequence[tuple[int, ...]] = ()
+    written: Sequence[int] = ()  # the inputs whose new contents are the graph's last outputs
 
 
 def trace_function(build: Callable[[Trace], Any], inputs: Sequence[Layout], scalars: Sequence[Any]) -> Traced:
