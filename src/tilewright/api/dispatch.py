@@ -35,6 +35,7 @@ class Call(NamedTuple):
     outs: tuple[Array, ...]
     statics: Hashable
     scalars: tuple[Scalar, ...]
+    finish: Callable[[Any], Any] | None = None  # from the executable's results to the caller's
 
     def request(self, aliases: tuple[Alias, ...] = ()) -> Request:
         inputs, outs = (tuple(map(layout_of, arrays)) for arrays in (self.inputs, self.outs))
@@ -84,12 +85,11 @@ class Operator:
         return call if target is CAPTURE else self._run(call, target, options, shortcut)
 
     def _run(self, call: Call, target: Target, options: Options, shortcut: Hashable) -> Any:
-        _, inputs, outs, statics, scalars = call
+        _, inputs, outs, statics, scalars, _ = call
         arrays = inputs + outs
-        try:
-            handles, layouts = take_in(arrays)
-        except TraceError:
+        if Tracer in map(type, arrays):
             return self._trace(inputs, statics, scalars, outs)
+        handles, layouts = take_in(arrays)
         key = (target, statics, len(outs), *layouts)
 
         def build(aliases: tuple[Alias, ...]) -> Executable:
@@ -100,17 +100,21 @@ class Operator:
             self._shortcuts.remember(shortcut, (safe, [array.dtype for array in arrays]))
         return safe.run(arrays, handles, scalars)
 
+    def forget_plans(self) -> None:
+        self._executables.clear()
+        self._shortcuts.clear()
+
     def _trace(self, inputs: tuple[Any, ...], statics: Hashable, scalars: Any, outs: tuple[Any, ...]) -> Any:
         trace = next((x.trace for x in inputs if isinstance(x, Tracer)), None)
         if self._formula is None or outs or trace is None:
             what = self.name + " with out=" * bool(outs)
-            raise TraceError(f"{what} writes in place, so it cannot be called in a fused function") from None
+            raise TraceError(f"{what} writes in place, so it cannot be called in a fused function")
         return self._formula([trace.lift(x) for x in inputs], statics, scalars)
 
 
 def _trace_formula(formula: Formula, request: Request) -> Traced:
     def build(trace: Trace) -> Any:
-        return formula(trace.inputs, request.statics, trace.tape.symbols)
+        return formula(trace.inputs, request.statics, trace.symbols)
 
     return trace_function(build, request.inputs, request.scalars)
 
@@ -123,5 +127,5 @@ def capture(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     is_ours = str(getattr(op, "__module__", "")).startswith("tilewright.api.")
     if bind is None and not (is_ours and any(operator.name == op.__name__ for operator in list(_operators))):
         raise ArgumentTypeError(f"{op!r} is not a Tilewright operator: wrap a function in tw.fuse first")
-    call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs, CAPTURE)
+    call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs)
     return call

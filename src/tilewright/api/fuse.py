@@ -2,23 +2,25 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, overload
+from typing import Any, cast, overload
 
-import numpy as np
-
-from tilewright.api.dispatch import CAPTURE, Operator
+from tilewright.api.dispatch import CAPTURE, Call, Operator
 from tilewright.api.plan import as_optimisations, as_precision, has_parameter
+from tilewright.compiler.cache import Table
+from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target
-from tilewright.frontends.numpy import PinnedScalarChanged, Symbol
-from tilewright.frontends.numpy.trees import flatten, unflatten
+from tilewright.frontends.numpy import Symbol, Tracer
+from tilewright.frontends.numpy.formulas import Traced
+from tilewright.frontends.numpy.indexing import assign
+from tilewright.frontends.numpy.state.calls import Arguments, Keywords, Reading, TracedCall, trace_call
+from tilewright.frontends.numpy.state.code import Transparent
+from tilewright.frontends.numpy.state.mirror import Lessons
+from tilewright.frontends.numpy.tape import Miss
+from tilewright.frontends.numpy.trees import flatten
 from tilewright.ir.backend import Options, Precision
-from tilewright.ir.errors import ArgumentTypeError
-from tilewright.ir.layout import Layout
-from tilewright.runtime.linking import picker
-
-_SCALAR_TYPES = (int, float, np.integer, np.floating)
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 
 
 @overload
@@ -58,7 +60,7 @@ def fuse(
     return Fused(fn, target, as_optimisations(disable), as_precision(precision))
 
 
-class Fused:
+class Fused(Transparent):
     """What `fuse` returns. It takes the function's arguments, and `out=` unless that is one of them."""
 
     def __init__(
@@ -75,41 +77,67 @@ class Fused:
         self.precision = precision
         self._options = Options(None, disable, precision)
         self._owns_out = has_parameter(fn, "out")
-        self._operator = Operator(
-            getattr(fn, "__name__", type(fn).__name__), formula=functools.partial(_call, fn)
-        )
-        self._pinned: frozenset[int] = frozenset()  # the scalars that have been seen to shape the graph
+        self._operator = Operator(getattr(fn, "__name__", type(fn).__name__), _front_end)
+        self._lessons = Lessons()
+        # A decision tree. A trace's key is the misses of the traces that a call tries before it.
+        self._traces = Table[TracedCall]()
+        self._latest: TracedCall | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        while True:
-            try:
-                return self._bind(args, kwargs, self.target)
-            except PinnedScalarChanged as change:
-                if change.positions <= self._pinned:
-                    raise
-                self._pinned |= change.positions
+        out = kwargs.pop("out", None) if kwargs and not self._owns_out else None
+        call = self._latest
+        if call is None or type(reading := call.read(args, kwargs)) is Miss:
+            if (found := self._find(args, kwargs)) is None:
+                return self._call_in_trace(args, kwargs if out is None else kwargs | {"out": out})
+            call, reading = found
+        inputs, scalars, kept = reading  # type: ignore[misc]
+        results = self._operator(inputs, call, scalars, out, self.target, self._options)
+        return results if call.finish is None else call.finish(results, kept)
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Target) -> Any:
-        out = None
-        if "out" in kwargs and not self._owns_out:
-            kwargs = dict(kwargs)
-            out = kwargs.pop("out")
-        values = (*args, *kwargs.values())
-        statics, pick_arrays, pick_scalars = _sort_flat(tuple(map(type, values)), *kwargs)
-        if statics is None:
-            leaves: list[Any] = []
-            statics, pick_arrays, pick_scalars = _sort(args, kwargs, leaves)
-            values = tuple(leaves)
-        scalars = pick_scalars(values)
-        if self._pinned and target is not CAPTURE and Symbol not in map(type, scalars):
-            statics += tuple(repr(x) for position, x in enumerate(scalars) if position in self._pinned)
-        return self._operator(pick_arrays(values), statics, scalars, out, target, self._options)
+    def _bind(self, args: Arguments, kwargs: Keywords) -> Call:
+        """The call that would be made."""
+        kwargs = dict(kwargs)
+        out = None if self._owns_out else kwargs.pop("out", None)
+        call, (inputs, scalars, kept) = self._find(args, kwargs) or self._trace((), args, kwargs)
+        bound: Call = self._operator(inputs, call, scalars, out, CAPTURE)
+        finish = call.finish
+        return bound if finish is None else bound._replace(finish=lambda results: finish(results, kept))
 
-    @staticmethod
-    def _structure(statics: Any) -> Any:
-        """What a plan's calls must agree on: a float may well become an int."""
-        tree, kinds = statics
-        return tree, tuple(map(bool, kinds))
+    def _find(self, args: Arguments, kwargs: Keywords) -> tuple[TracedCall, Reading] | None:
+        """The trace that holds for this call, made if need be. None if the call is itself being traced."""
+        key: tuple[Hashable, ...] = ()
+        while (call := self._traces.get(key)) is not None:
+            if type(reading := call.read(args, kwargs)) is not Miss:
+                self._latest = call
+                return call, reading  # type: ignore[return-value]
+            key += (reading,)
+        return None if _stand_ins(args, kwargs) else self._trace(key, args, kwargs)
+
+    def _trace(self, key: Hashable, args: Arguments, kwargs: Keywords) -> tuple[TracedCall, Reading]:
+        known = self._lessons.count
+        call, reading = trace_call(self._function, args, kwargs, self._lessons)
+        if self._lessons.count > known:  # earlier traces took for steady what is not, and hold on to it
+            self._traces.clear()
+            self._operator.forget_plans()
+            key = ()
+        self._latest = self._traces.remember(key, call)
+        return call, reading
+
+    def _call_in_trace(self, args: Arguments, kwargs: Keywords) -> object:
+        tracers = [x for x in _stand_ins(args, kwargs) if type(x) is Tracer]
+        image_of = tracers[0].trace.image_of if tracers else None
+        return self._inlined(image_of(self._function) if image_of else self._function)(*args, **kwargs)
+
+    def _inlined(self, function: Callable[..., object]) -> Callable[..., object]:
+        def inlined(*args: object, **kwargs: Any) -> object:
+            if self._owns_out or (out := kwargs.pop("out", None)) is None:
+                return function(*args, **kwargs)
+            results = function(*args, **kwargs)
+            for target, result in zip(_stand_ins(out), _stand_ins(results), strict=False):
+                assign(target, result)
+            return out if type(results) is Tracer else results
+
+        return inlined
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -146,49 +174,16 @@ class Fused:
         return f"<fused {self._operator.name} for {self.target}>"
 
 
-class _Sorting(NamedTuple):
-    """A call's structure, and how to pick the arrays and the scalars from its leaves."""
-
-    statics: Any
-    pick_arrays: Callable[[tuple[Any, ...]], tuple[Any, ...]]
-    pick_scalars: Callable[[tuple[Any, ...]], tuple[Any, ...]]
-
-
-def _sort(args: tuple[Any, ...], kwargs: dict[str, Any], leaves: list[Any]) -> _Sorting:
-    tree = flatten((args, kwargs), lambda value: _is_leaf(value.__class__), leaves)
-    return _sorting(tree, [leaf.__class__ for leaf in leaves])
+def _front_end(request: Request) -> Traced:
+    call = cast(TracedCall, request.statics)
+    if len(request.outs) > call.returned_count:
+        raise ArgumentError(
+            f"out holds {len(request.outs)} arrays, and there are {call.returned_count} results"
+        )
+    return call.traced
 
 
-@functools.lru_cache(maxsize=1024)
-def _sort_flat(types: tuple[type, ...], *keywords: str) -> _Sorting:
-    """The same from the arguments' types alone, if all are leaves. Otherwise the statics are None."""
-    if not all(map(_is_leaf, types)):
-        return _Sorting(None, tuple, tuple)
-    stand_ins = (None,) * (len(types) - len(keywords)), dict.fromkeys(keywords)
-    return _sorting(flatten(stand_ins, lambda value: value is None, []), types)
-
-
-def _sorting(tree: Any, types: Sequence[type]) -> _Sorting:
-    # Scalars are told apart by type, since that bears on promotion.
-    kinds = tuple(kind if issubclass(kind, _SCALAR_TYPES) else None for kind in types)
-    arrays, scalars = (
-        [i for i, kind in enumerate(kinds) if bool(kind) == wanted] for wanted in (False, True)
-    )
-    return _Sorting((tree, kinds), picker(arrays), picker(scalars))
-
-
-def _call(function: Callable[..., Any], arrays: Sequence[Any], statics: Any, scalars: Sequence[Any]) -> Any:
-    """Call the function with its arguments put back together."""
-    tree, kinds, *_ = statics
-    array_supply, scalar_supply = iter(arrays), iter(scalars)
-    args, kwargs = unflatten(tree, (next(scalar_supply if kind else array_supply) for kind in kinds))
-    return function(*args, **kwargs)
-
-
-def _is_leaf(kind: type) -> bool:
-    """Arrays and numbers. A bool is structure, since it is there to be branched on."""
-    if issubclass(kind, (*_SCALAR_TYPES, np.bool_)):
-        return kind not in (bool, np.bool_)
-    return kind is Layout or (
-        kind is not Symbol and (hasattr(kind, "__dlpack__") or hasattr(kind, "__array__"))
-    )
+def _stand_ins(*values: object) -> list[Any]:
+    found: list[Any] = []
+    flatten(values, lambda value: type(value) in (Tracer, Symbol), found)
+    return found

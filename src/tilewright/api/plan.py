@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from tilewright.compiler.cache import Executables
 from tilewright.compiler.pipeline import compile_request
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
+from tilewright.frontends.numpy.state.calls import TracedCall
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
@@ -117,7 +118,8 @@ class Plan:
 
         key = (call.statics, len(call.outs), *layouts)
         executable = self._executables.safe_for(key, build, arrays, handles, len(call.inputs))
-        return executable.run(arrays, handles, call.scalars)
+        results = executable.run(arrays, handles, call.scalars)
+        return results if call.finish is None else call.finish(results)
 
     def _spelled_as_planned(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -151,22 +153,19 @@ class Plan:
         return partial(plan, self._op, *args, **options, **self._op_kwargs, **out), ()
 
     def _as_planned(self, request: Request) -> Request:
-        """Check that only outs and scalars differ. Unless a scalar's type does, trace the planned ones."""
+        """Check that only outs, scalars and a fused function's state differ."""
         planned = self._request
-        structure = getattr(self._op, "_structure", lambda statics: statics)
-        is_alike = structure(request.statics) == structure(planned.statics)
-        if not is_alike and hasattr(self._op, "_structure"):
-            raise ArgumentError(
-                f"this plan of {self._operator.name} is for other structural arguments. Only the arrays and "
-                "numbers that it was planned with may change: make another plan"
-            )
-        if not is_alike or len(request.inputs) != len(planned.inputs):
+        arguments = planned.inputs
+        if isinstance(planned.statics, TracedCall):
+            planned.statics.check_alike(cast(TracedCall, request.statics), self._operator.name)
+            arguments = arguments[: planned.statics.argument_count]
+        elif request.statics != planned.statics or len(request.inputs) != len(planned.inputs):
             raise ArgumentError(
                 f"this plan is for {len(planned.inputs)} arrays and the structural arguments "
                 f"{planned.statics}, not {len(request.inputs)} and {request.statics}: make another plan"
             )
         pairs = [
-            *zip(request.inputs, planned.inputs, strict=True),
+            *zip(request.inputs, arguments, strict=False),
             *zip(request.outs, planned.outs, strict=False),
         ]
         for position, (given, expected) in enumerate(pairs):
@@ -174,7 +173,7 @@ class Plan:
                 raise ArgumentError(
                     f"array {position} is {given}, and was planned as {expected}: make another plan"
                 )
-        return replace(planned, outs=request.outs) if request.statics == planned.statics else request
+        return replace(request, inputs=(*arguments, *request.inputs[len(arguments) :]))
 
     @property
     def target(self) -> str:

@@ -3,8 +3,18 @@
 Importing a module of rules registers them.
 """
 
-from tilewright.frontends.numpy import composites, einsum, elementwise, reductions, shapes  # noqa: F401
-from tilewright.frontends.numpy.scalars import PinnedScalarChanged, Symbol, pinned
-from tilewright.frontends.numpy.tracer import Trace, Tracer
+from tilewright.frontends.numpy import (  # noqa: F401
+    composites,
+    creation,
+    einsum,
+    elementwise,
+    indexing,
+    products,
+    reductions,
+    shapes,
+)
+from tilewright.frontends.numpy.scalars import Symbol, pinned
+from tilewright.frontends.numpy.trace import Trace
+from tilewright.frontends.numpy.tracer import Operand, Tracer
 
-__all__ = ["PinnedScalarChanged", "Symbol", "Trace", "Tracer", "pinned"]
+__all__ = ["Operand", "Symbol", "Trace", "Tracer", "pinned"]

@@ -1,28 +1,30 @@
 """Tracing rules for ufuncs and the other elementwise functions, with NumPy's promotion."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from tilewright.frontends.numpy.scalars import Symbol, is_number, pinned
-from tilewright.frontends.numpy.tracer import RULES, Trace, Tracer, require_traceable, traces
+from tilewright.frontends.numpy.scalars import Symbol, computed, fits, is_number, pinned
+from tilewright.frontends.numpy.trace import RULES, Trace, require_traceable, traces
+from tilewright.frontends.numpy.tracer import DTypeLike, Operand, Tracer
 from tilewright.graph.nodes import Node, Nodes
 from tilewright.ir.dtypes import (
     BFLOAT16,
     BOOL,
     FLOAT16,
-    FLOAT32,
     FLOAT64,
     FLOATS,
     INT32,
     INT64,
+    UINT64,
     DType,
     as_dtype,
     promote,
+    working_dtype,
 )
 from tilewright.ir.errors import TraceError
 from tilewright.ir.ops import Op
@@ -30,19 +32,19 @@ from tilewright.ir.ops import Op
 _MAX_MULTIPLIED_EXPONENT = 16  # each multiplication rounds, so larger float powers go through log and exp
 
 
-def _plain(operand: Any) -> Any:
+def _plain(operand: object) -> object:
     return operand.value if type(operand) is Symbol else operand
 
 
-def _is_weak(operand: Any) -> bool:
+def _is_weak(operand: object) -> bool:
     """Python's own numbers take the dtype of the array that they meet."""
     return type(_plain(operand)) in (int, float)
 
 
-def common_dtype(trace: Trace, *operands: Any) -> DType:
+def common_dtype(trace: Trace, *operands: Operand) -> DType:
     """`np.result_type`, where a Python number never widens a float array, not even bfloat16."""
     strong = [trace.lift(operand).dtype for operand in operands if not _is_weak(operand)]
-    weak = [type(_plain(operand))() for operand in operands if _is_weak(operand)]
+    weak = [0 if type(_plain(operand)) is int else 0.0 for operand in operands if _is_weak(operand)]
     dtype = promote(*strong) if strong else BOOL
     return dtype if dtype in FLOATS else np.result_type(dtype, *weak)
 
@@ -127,6 +129,30 @@ def _cosh(x: _Term) -> _Term:
     return root * 0.5 * root + (-x(Op.ABS))(Op.EXP) * 0.5
 
 
+def _cosine_of_sine(x: _Term) -> _Term:
+    return ((x.like(1) - x) * (x + 1))(Op.SQRT)
+
+
+def _unless_huge(x: _Term, logarithm: _Term) -> _Term:
+    """Long before x * x overflows, both inverse hyperbolic functions are log(2x)."""
+    return logarithm.unless(x.like(1e9) < x, x(Op.LOG) + math.log(2))
+
+
+def _arcsinh(x: _Term) -> _Term:
+    size = x(Op.ABS)
+    excess = size + size * size / ((size * size + 1)(Op.SQRT) + 1)
+    return _unless_huge(size, excess(Op.LOG1P))(Op.COPYSIGN, x)
+
+
+def _arccosh(x: _Term) -> _Term:
+    return _unless_huge(x, (x - 1 + (x - 1)(Op.SQRT) * (x + 1)(Op.SQRT))(Op.LOG1P))
+
+
+def _arctanh(x: _Term) -> _Term:
+    size = x(Op.ABS)
+    return ((size * 2 / (x.like(1) - size))(Op.LOG1P) * 0.5)(Op.COPYSIGN, x)
+
+
 def _if_float(formula: Callable[[_Term], _Term]) -> Callable[[_Term], _Term]:
     return lambda x: formula(x) if x.is_float else x
 
@@ -151,7 +177,18 @@ _FORMULAS: dict[str, Op | Callable[..., _Term]] = {
     "tan": lambda x: x(Op.SIN) / x(Op.COS),
     "sinh": lambda x: x(Op.TANH) * _cosh(x),
     "cosh": _cosh,
+    "arctan": lambda x: x(Op.ARCTAN2, 1),
+    "arcsin": lambda x: x(Op.ARCTAN2, _cosine_of_sine(x)),
+    "arccos": lambda x: _cosine_of_sine(x)(Op.ARCTAN2, x),
+    "arcsinh": _arcsinh,
+    "arccosh": _arccosh,
+    "arctanh": _arctanh,
+    **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
+    "heaviside": lambda x, y: x.unless(x < 0, 0).unless(x.like(0) < x, 1).unless(x(Op.EQUAL, 0), y),
+    "conjugate": lambda x: x,
     "logaddexp": _log_add_exp,
+    "logaddexp2": lambda x, y: _log_add_exp(x * math.log(2), y * math.log(2)) / math.log(2),
     "greater": lambda x, y: y < x,
     "greater_equal": lambda x, y: y(Op.LESS_EQUAL, x),
     "isnan": lambda x: x(Op.NOT_EQUAL, x),
@@ -182,7 +219,24 @@ _FORMULAS |= {
 }
 
 
-def _loop_dtypes(trace: Trace, name: str, operands: tuple[Any, ...], dtype: Any) -> tuple[DType, DType]:
+_COMPARISONS = {
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+# The last bit of an operand can change these results by any amount, so they see 16-bit values as stored.
+_DISCONTINUOUS = frozenset(
+    {*_COMPARISONS, "isnan", "isinf", "isfinite", "sign", "heaviside", "floor", "ceil", "trunc", "rint"}
+    | {"fmod", "remainder", "floor_divide", "logical_and", "logical_or", "logical_xor", "logical_not"}
+)
+
+
+def _loop_dtypes(
+    trace: Trace, name: str, operands: tuple[Operand, ...], dtype: DTypeLike | None
+) -> tuple[DType, DType]:
     """The dtypes of the operands and of the result, as NumPy chooses them."""
     common = common_dtype(trace, *operands) if dtype is None else require_traceable(as_dtype(dtype))
     stand_in = FLOAT16 if common == BFLOAT16 else common
@@ -196,15 +250,30 @@ def _loop_dtypes(trace: Trace, name: str, operands: tuple[Any, ...], dtype: Any)
     return inner, common if given == stand_in else given
 
 
-def _comparable_integers(trace: Trace, operands: tuple[Any, ...]) -> DType:
+def _comparable_integers(trace: Trace, operands: tuple[Operand, ...]) -> DType:
     """A comparison takes any Python integer. int32 is enough for most, and has twice the lanes."""
     (dtype,) = [trace.lift(x).dtype for x in operands if not _is_weak(x)] or [INT64]
     is_small = all(type(x) is int and abs(x) < 2**31 for x in operands if _is_weak(x))
     return INT32 if is_small and np.can_cast(dtype, INT32) else INT64 if np.can_cast(dtype, INT64) else dtype
 
 
-def _ufunc(name: str, trace: Trace, *operands: Any, dtype: Any = None) -> Tracer:
+def _as_stored(trace: Trace, operand: Operand, dtype: DType) -> Operand:
+    """The operand of a function in `dtype`, rounded to 16 bits wherever NumPy would have."""
+    if type(operand) is Tracer:
+        return Tracer(trace, operand.rounded(), operand.dtype)
+    is_narrowed = _is_weak(operand) and working_dtype(dtype) != dtype
+    return computed(_rounded_number, operand, dtype) if is_narrowed else operand
+
+
+def _rounded_number(number: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.array(float(number)).astype(dtype))
+
+
+def _ufunc(name: str, trace: Trace, *operands: Operand, dtype: DTypeLike | None = None) -> Tracer:
     inner, result = _loop_dtypes(trace, name, operands, dtype)
+    if name in _DISCONTINUOUS:
+        operands = tuple(_as_stored(trace, operand, inner) for operand in operands)
     first, *rest = (_Term(trace.nodes, trace.node(operand, inner)) for operand in operands)
     formula = _FORMULAS[name]
     return Tracer(
@@ -212,18 +281,43 @@ def _ufunc(name: str, trace: Trace, *operands: Any, dtype: Any = None) -> Tracer
     )
 
 
-RULES.update({name: partial(_ufunc, name) for name in _FORMULAS})
+def _compare(name: str, trace: Trace, x: Operand, y: Operand, *, dtype: DTypeLike | None = None) -> Tracer:
+    """Integers are compared exactly, even if no dtype holds both."""
+    for order in (1, -1):
+        own, other = (x, y)[::order]
+        if _is_weak(own) or (array := trace.lift(own)).dtype.kind not in "iu":
+            continue
+        if type(_plain(other)) is int:
+            if not pinned(computed(fits, other, _comparable_integers(trace, (x, y)))):
+                sign = 1 if pinned(computed(operator.gt, other, 0)) else -1
+                outcome = _COMPARISONS[name](*(0, sign)[::order])
+                return Tracer(trace, trace.node(outcome, BOOL, array.shape), BOOL)
+        elif (
+            array.dtype == UINT64 and not _is_weak(other) and (signed := trace.lift(other)).dtype.kind == "i"
+        ):
+            unsigned = _ufunc(name, trace, *(array, trace.converted(signed, UINT64))[::order])
+            return _where(trace, signed < 0, _COMPARISONS[name](*(0, -1)[::order]), unsigned)
+    return _ufunc(name, trace, x, y)
+
+
+RULES.update({name: partial(_compare if name in _COMPARISONS else _ufunc, name) for name in _FORMULAS})
+
+
+@traces("divmod")
+def _divmod(trace: Trace, x: Operand, y: Operand) -> tuple[Tracer, Tracer]:
+    return _ufunc("floor_divide", trace, x, y), _ufunc("remainder", trace, x, y)
 
 
 @traces("power")
-def _power(trace: Trace, base: Any, exponent: Any) -> Tracer:
+def _power(trace: Trace, base: Operand, exponent: Operand) -> Tracer:
     dtype, _ = _loop_dtypes(trace, "power", (base, exponent), None)
     x = _Term(trace.nodes, trace.node(base, dtype))
     if not x.is_float or isinstance(exponent, int):
         exponent = pinned(exponent)
     number = float(exponent) if is_number(exponent) and type(exponent) is not Symbol else math.nan
     if number.is_integer() and (abs(number) <= _MAX_MULTIPLIED_EXPONENT if x.is_float else number >= 0):
-        result = _whole_power(x.reciprocal() if number < 0 else x, abs(int(exponent)))
+        whole = abs(exponent if isinstance(exponent, int) else int(number))
+        result = _whole_power(x.reciprocal() if number < 0 else x, whole)
     elif not x.is_float:
         raise TraceError(
             "an integer array can be raised only to a non-negative number: convert it to a float"
@@ -243,106 +337,107 @@ def _whole_power(x: _Term, exponent: int) -> _Term:
     return reduce(_Term.__mul__, factors) if factors else x.like(1)
 
 
+@traces("float_power")
+def _float_power(trace: Trace, base: Operand, exponent: Operand) -> Tracer:
+    return _power(trace, trace.converted(base, FLOAT64), exponent)
+
+
+def _outer(name: str, trace: Trace, a: Tracer, b: Tracer) -> Tracer:
+    return trace.apply(name, a.reshape(a.shape + (1,) * b.ndim), b)
+
+
+RULES.update(
+    {
+        f"{name}.outer": partial(_outer, name)
+        for name in (*_FORMULAS, "power")
+        if getattr(getattr(np, name, None), "nin", 1) == 2
+    }
+)
+
+
 @traces("where")
-def _where(trace: Trace, condition: Any, x: Any, y: Any) -> Tracer:
+def _where(trace: Trace, condition: Tracer, x: Operand, y: Operand) -> Tracer:
     dtype = common_dtype(trace, x, y)
-    mask = trace.nodes.cast(trace.lift(condition).node, BOOL)
-    return Tracer(
-        trace, trace.nodes.elementwise(Op.WHERE, mask, trace.node(x, dtype), trace.node(y, dtype)), dtype
-    )
+    operands = trace.node(condition, BOOL), trace.node(x, dtype), trace.node(y, dtype)
+    return Tracer(trace, trace.nodes.elementwise(Op.WHERE, *operands), dtype)
 
 
 @traces("clip")
 def _clip(
-    trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
-) -> Any:
-    result = _copy(trace, a)
+    trace: Trace,
+    a: Tracer,
+    a_min: Operand | None = None,
+    a_max: Operand | None = None,
+    *,
+    min: Operand | None = None,
+    max: Operand | None = None,
+) -> Tracer:
+    result = a.copy()
     for name, bound in (
         ("maximum", min if a_min is None else a_min),
         ("minimum", max if a_max is None else a_max),
     ):
         if type(_plain(bound)) is int and result.dtype.kind in "iu":
-            limits = np.iinfo(result.dtype)
-            bound = sorted((limits.min, pinned(bound), limits.max))[1]
+            bound = computed(_saturated, bound, result.dtype)
         result = result if bound is None else trace.apply(name, result, bound)
     return result
 
 
+def _saturated(number: int, dtype: DType) -> int:
+    return sorted((np.iinfo(dtype).min, number, np.iinfo(dtype).max))[1]
+
+
 @traces("round", "around")
-def _round(trace: Trace, a: Any, decimals: int = 0) -> Any:
-    x = _copy(trace, a)
-    if x.dtype not in FLOATS and decimals < 0:
+def _round(trace: Trace, a: Tracer, decimals: int = 0) -> Tracer:
+    if a.dtype not in FLOATS and decimals < 0:
         raise TraceError("rounding integers to tens or more cannot be traced")
-    if x.dtype not in FLOATS:
-        return x
-    return np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x)
+    if a.dtype not in FLOATS:
+        return a.copy()
+    if not decimals:
+        return trace.apply("rint", a)
+    # The scaled value stays in the working precision, where it cannot overflow 16 bits.
+    wide, scale = _astype(trace, _astype(trace, a, a.dtype), working_dtype(a.dtype)), 10.0**decimals
+    return trace.converted(trace.apply("rint", wide * scale) / scale, a.dtype)
 
 
 @traces("nan_to_num")
-def _nan_to_num(trace: Trace, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(
+    trace: Trace,
+    x: Tracer,
+    copy: bool = True,
+    nan: Operand = 0.0,
+    posinf: Operand | None = None,
+    neginf: Operand | None = None,
+) -> Tracer:
     if x.dtype not in FLOATS:
-        return _copy(trace, x)
+        return x.copy() if copy else x
     largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
-    finite = np.where(x == math.inf, largest if posinf is None else posinf, np.where(x != x, nan, x))
-    return np.where(x == -math.inf, -largest if neginf is None else neginf, finite)
+    result = x
+    for is_special, number in (
+        (x != x, nan),
+        (x == math.inf, largest if posinf is None else posinf),
+        (x == -math.inf, -largest if neginf is None else neginf),
+    ):
+        result = _where(trace, is_special, trace.converted(number, x.dtype), result)
+    if not copy:
+        x.overwrite(result.node)
+    return result if copy else x
 
 
 @traces("astype")
-def _astype(trace: Trace, x: Any, dtype: Any, *, copy: bool = True) -> Tracer:
+def _astype(trace: Trace, x: Tracer, dtype: DTypeLike, *, copy: bool = True) -> Tracer:
     """An explicit cast always rounds, even to the dtype that the value has in name."""
     dtype = require_traceable(as_dtype(dtype))
-    source = trace.lift(x)
-    node = trace.nodes.cast(source.node, dtype)
-    if copy or dtype != source.dtype:
+    node = trace.nodes.cast(x.node if dtype in FLOATS else x.rounded(), dtype)
+    if copy or dtype != x.dtype:
         return Tracer(trace, node, dtype)
-    return source if node is source.node else source.view_as(node)
-
-
-@traces("copy")
-def _copy(trace: Trace, a: Any, order: str = "K") -> Tracer:
-    x = trace.lift(a)
-    return Tracer(trace, x.node, x.dtype)
-
-
-@traces("full_like")
-def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    like = trace.lift(a)
-    filling = _astype(trace, fill_value, like.dtype if dtype is None else dtype)
-    return _copy(trace, np.broadcast_to(filling, like.shape if shape is None else shape))
-
-
-def _filled_like(number: int, trace: Trace, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    return _full_like(trace, a, number, dtype, shape=shape)
-
-
-RULES.update({f"{name}_like": partial(_filled_like, name == "ones") for name in ("zeros", "ones", "empty")})
+    if node is not x.node:  # an array that is not yet rounded is an intermediate
+        x.storage.node = trace.nodes.cast(trace.contents(x.storage), dtype)
+    return x
 
 
 @traces("result_type")
-def _result_type(trace: Trace, *operands: Any) -> DType:
+def _result_type(trace: Trace, *operands: Operand | DTypeLike) -> DType:
     return common_dtype(
         trace, *(np.zeros((), x) if isinstance(x, type | np.dtype | str) else x for x in operands)
     )
-
-
-@traces("matmul")
-def _matmul(trace: Trace, a: Any, b: Any) -> Tracer:
-    dtype = common_dtype(trace, *(operands := (trace.lift(a), trace.lift(b))))
-    if dtype not in FLOATS:
-        raise TraceError(f"a product of dtype {dtype} cannot be fused: convert its operands to a float type")
-    # A product widens its own operands, but only to float64 if one of them has that type.
-    widest = FLOAT64 if dtype == FLOAT64 else FLOAT32
-    left, right = (x.node if x.dtype in FLOATS else trace.nodes.cast(x.node, widest) for x in operands)
-    return Tracer(trace, trace.nodes.matmul(left, right, dtype), dtype)
-
-
-@traces("dot")
-def _dot(trace: Trace, a: Any, b: Any) -> Tracer:
-    if trace.lift(b).ndim > 2:
-        raise TraceError("dot with a second operand of rank 3 or more cannot be traced: use @")
-    return _matmul(trace, a, b)
-
-
-@traces("outer")
-def _outer(trace: Trace, a: Any, b: Any) -> Any:
-    return trace.lift(a).reshape(-1, 1) * trace.lift(b).reshape(-1)

@@ -1,8 +1,8 @@
-"""Tracing a Python function of arrays, to a graph and the way in which it is called."""
+"""Tracing one of our own formulas, to a graph and the way in which it is called."""
 
+import contextlib
 import traceback
-from collections.abc import Callable, Sequence
-from enum import Enum
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -10,20 +10,20 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright.frontends.numpy.scalars import Symbol
-from tilewright.frontends.numpy.tracer import Trace, Tracer
-from tilewright.frontends.numpy.trees import LEAF, flatten, is_container, unflatten
+from tilewright.frontends.numpy.tape import Miss, Tape
+from tilewright.frontends.numpy.trace import Trace
+from tilewright.frontends.numpy.tracer import Tracer
+from tilewright.frontends.numpy.trees import LEAF, flatten, unflatten
 from tilewright.graph.nodes import Graph
-from tilewright.ir.errors import Error, TraceError
+from tilewright.ir.errors import ArgumentTypeError, Error
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Scalar
-from tilewright.runtime.arrays import NDArray, is_tensor
+from tilewright.runtime.arrays import NDArray
 
 # From stand-ins for the input arrays, the structural arguments, and stand-ins for the scalars, to results.
-Formula: TypeAlias = Callable[[Sequence[Any], Any, Sequence[Any]], Any]
+Formula: TypeAlias = Callable[[Sequence[Tracer], Any, Sequence[Any]], object]
 
-_NOT_THE_USERS = (Path(__file__).parents[2], Path(np.__file__).parent)
-# What can hide no traced array, and is handed back as it is.
-_PLAIN_RESULTS = (type(None), int, float, str, bytes, Enum, np.dtype, type)
+_NOT_THE_USERS = (Path(__file__).parents[2], Path(np.__file__).parent, Path(contextlib.__file__))
 
 
 class Traced(NamedTuple):
@@ -36,42 +36,44 @@ class Traced(NamedTuple):
     written: Sequence[int] = ()  # the inputs whose new contents are the graph's last outputs
 
 
-def trace_function(build: Callable[[Trace], Any], inputs: Sequence[Layout], scalars: Sequence[Any]) -> Traced:
-    """`build` returns results that it has made in a trace of these inputs."""
-    trace = Trace(inputs, scalars)
-    try:
+def trace_function(
+    build: Callable[[Trace], object], inputs: Sequence[Layout], scalars: Sequence[object]
+) -> Traced:
+    """`build` returns results that it has made of the trace's `inputs` and `symbols`, in any nesting."""
+    trace = Trace(tape := Tape(scalars), inputs)
+    slots = (tape.read("{}[{}]", *tape.arguments, position) for position in range(len(scalars)))
+    trace.symbols = [Symbol(trace.numbers, slot, frozenset()) for slot in slots]
+    with at_users_line():
         returned = build(trace)
         trace.finish()
-    except Error as error:
-        _point_at_users_line(error)
-        raise
-    trace.tape.replay(scalars)  # so that a plan refuses the scalars that its call would
-    results: list[Any] = []
-    tree = flatten(returned, _is_result, results)
-    graph = Graph([trace.lift(result).rounded() for result in results])
+    results: list[Tracer] = []
+    tree = flatten(returned, lambda value: type(value) is Tracer, results)
+    compute_scalars = partial(_replay, tape.compile(list(trace.numbers.exports))) if scalars else None
     pack_results = None if tree is LEAF else partial(_pack, tree)
-    return Traced(graph, trace.arrays, trace.tape.replay if scalars else None, pack_results)
+    return Traced(
+        Graph([result.rounded() for result in results]), trace.arrays, compute_scalars, pack_results
+    )
 
 
-def _is_result(value: object) -> bool:
-    if isinstance(value, Tracer | np.ndarray | np.generic) or type(value) is Symbol or is_tensor(value):
-        return True
-    if not is_container(value) and not isinstance(value, _PLAIN_RESULTS):
-        raise TraceError(
-            f"a fused function cannot return a {type(value).__name__}: "
-            "return arrays, alone or in tuples, lists, dicts and dataclasses"
-        )
-    return False
+def _replay(replay: Callable[..., Sequence[Scalar] | Miss], scalars: Sequence[object]) -> Sequence[Any]:
+    if type(exported := replay(scalars)) is Miss:
+        raise ArgumentTypeError(f"scalar arguments must be real numbers that suit the plan, not {scalars}")
+    return exported
 
 
-def _pack(tree: Any, results: Sequence[Any]) -> Any:
+def _pack(tree: object, results: Sequence[object]) -> object:
     return unflatten(tree, iter(results))
 
 
-def _point_at_users_line(error: Error) -> None:
-    """Add the innermost line of the traceback that is neither ours nor NumPy's."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(map(Path(frame.filename).is_relative_to, _NOT_THE_USERS)):
-            source = f"\n    {frame.line}" if frame.line else ""
-            error.args = (f"{error}\n  at {frame.filename}:{frame.lineno}, in {frame.name}{source}",)
-            return
+@contextlib.contextmanager
+def at_users_line() -> Iterator[None]:
+    """Add to our errors the innermost line of the traceback that is neither ours nor NumPy's."""
+    try:
+        yield
+    except Error as error:
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if not any(map(Path(frame.filename).is_relative_to, _NOT_THE_USERS)):
+                source = f"\n    {frame.line}" if frame.line else ""
+                error.args = (f"{error}\n  at {frame.filename}:{frame.lineno}, in {frame.name}{source}",)
+                break
+        raise

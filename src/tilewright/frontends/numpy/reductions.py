@@ -2,11 +2,12 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.frontends.numpy.tracer import RULES, Trace, Tracer, require_traceable, traces
+from tilewright.frontends.numpy.trace import RULES, Trace, require_traceable, traces
+from tilewright.frontends.numpy.tracer import Axes, DTypeLike, Operand, Tracer
 from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType, as_dtype, working_dtype
 from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.layout import as_axes
@@ -19,7 +20,7 @@ def _result_dtype(op: Op, source: DType) -> DType:
     return FLOAT64 if op is Op.MEAN else UINT64 if source.kind == "u" else INT64
 
 
-def _neutral(op: Op, dtype: DType, initial: Any) -> Any:
+def _neutral(op: Op, dtype: DType, initial: Operand | None) -> Operand:
     """What stands in for the elements that `where` excludes."""
     if op not in (Op.MAX, Op.MIN) or dtype == BOOL:
         return op.identity(dtype)
@@ -31,15 +32,15 @@ def _neutral(op: Op, dtype: DType, initial: Any) -> Any:
 def _reduce(
     op: Op,
     trace: Trace,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    a: Tracer,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
     *,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Any:
-    x = trace.lift(a)
+    initial: Operand | None = None,
+    where: Operand = True,
+) -> Tracer:
+    x = a
     dtype = _result_dtype(op, x.dtype) if dtype is None else require_traceable(as_dtype(dtype))
     if op is Op.MEAN and dtype not in FLOATS:
         raise TraceError(f"a mean in dtype {dtype} cannot be traced: take it in a float type, then convert")
@@ -47,11 +48,9 @@ def _reduce(
     axes = as_axes(axis, x.ndim)
     if where is not True:
         mask = trace.apply("broadcast_to", where, x.shape)
-        x = trace.apply(
-            "where", mask, x, Tracer(trace, trace.node(_neutral(op, dtype, initial), dtype), dtype)
-        )
+        x = trace.apply("where", mask, x, trace.converted(_neutral(op, dtype, initial), dtype))
         if op is Op.MEAN:
-            counted = Tracer(trace, trace.node(mask, dtype), dtype)
+            counted = trace.converted(mask, dtype)
             return x.sum(axes, dtype, keepdims=keepdims) / counted.sum(axes, keepdims=keepdims)
     if initial is not None and x.size == 0:
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
@@ -59,17 +58,17 @@ def _reduce(
     else:
         result = Tracer(trace, trace.nodes.reduce(op, trace.node(x, dtype), axes), dtype)
         if initial is not None:
-            result = trace.apply(op.combiner, result, Tracer(trace, trace.node(initial, dtype), dtype))
+            result = trace.apply(op.combiner, result, trace.converted(initial, dtype))
     return result if keepdims else result.squeeze(axes)
 
 
 def _reduce_truth(
-    op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True
-) -> Any:
+    op: Op, trace: Trace, a: Tracer, axis: Axes = None, *, keepdims: bool = False, where: Operand = True
+) -> Tracer:
     return _reduce(op, trace, a, axis, BOOL, keepdims=keepdims, where=where)
 
 
-def _ufunc_reduce(name: str, trace: Trace, array: Any, axis: Any = 0, **options: Any) -> Any:
+def _ufunc_reduce(name: str, trace: Trace, array: Tracer, axis: Axes = 0, **options: object) -> Tracer:
     return trace.apply(
         name, array, axis, **{key: value for key, value in options.items() if value is not None}
     )
@@ -98,72 +97,74 @@ RULES.update({f"{ufunc}.reduce": partial(_ufunc_reduce, name) for ufunc, name in
 
 
 class Moments(NamedTuple):
-    centred: Any
-    mean: Any
-    variance: Any
+    centred: Tracer
+    mean: Tracer
+    variance: Tracer
 
 
-def moments(x: Any, axis: Any, where: Any = True) -> Moments:
+def moments(x: Tracer, axis: Axes, where: Operand = True) -> Moments:
     """The corrected two-pass algorithm, whose statistics keep their dims.
 
     A rounded mean is off by up to an ulp of x, which matters when the spread is small beside it. What it is
     off by is the mean of the deviations, and that comes free in the sweep that squares them. For a constant
     row the correction is exact, so the centred values are exactly 0.
     """
-    mean = partial(np.mean, axis=axis, keepdims=True, where=where)
+    apply = x.trace.apply
+    mean = partial(apply, "mean", axis=axis, keepdims=True, where=where)
     estimate = mean(x)
     deviation = x - estimate
     error = mean(deviation)
     # If the squares overflow, the variance is to be infinite, and not inf - inf.
-    excess = np.minimum(error * error, float(np.finfo(working_dtype(x.dtype)).max))
-    variance = np.maximum(mean(deviation * deviation) - excess, 0)
+    excess = apply("minimum", error * error, float(np.finfo(working_dtype(x.dtype)).max))
+    variance = apply("maximum", mean(deviation * deviation) - excess, 0)
     # The deviations are rounded too. For a mean that is small beside the spread, that outweighs the gain.
     is_far = estimate * estimate > variance
     # Whether the last sweep takes the deviations over, or makes them again, is for broadcast_cse to say.
-    return Moments(x - estimate - error, np.where(is_far, estimate + error, estimate), variance)
+    return Moments(x - estimate - error, apply("where", is_far, estimate + error, estimate), variance)
 
 
 @traces("var")
 def _var(
     trace: Trace,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
+    a: Tracer,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
     *,
-    ddof: Any = 0,
+    ddof: float = 0,
     keepdims: bool = False,
-    correction: Any = None,
-    where: Any = True,
-    mean: Any = None,
-) -> Any:
-    x = trace.lift(a)
-    dtype = _result_dtype(Op.MEAN, x.dtype) if dtype is None else as_dtype(dtype)
-    axes = as_axes(axis, x.ndim)
-    values: Any = x if dtype == x.dtype else x.astype(dtype)
+    correction: float | None = None,
+    where: Operand = True,
+    mean: Operand | None = None,
+) -> Tracer:
+    dtype = _result_dtype(Op.MEAN, a.dtype) if dtype is None else as_dtype(dtype)
+    axes = as_axes(axis, a.ndim)
+    values = a if dtype == a.dtype else a.astype(dtype)
     if mean is None:
         variance = moments(values, axes, where).variance
     else:
-        variance = np.mean(np.square(values - mean), axes, dtype, keepdims=True, where=where)
+        variance = trace.apply("square", values - mean).mean(axes, dtype, keepdims=True, where=where)
     if (lost := ddof if correction is None else correction) and where is True:
-        count = math.prod(x.shape[axis] for axis in axes)
+        count = math.prod(a.shape[axis] for axis in axes)
         variance = variance * (float(count / (count - lost)) if count > lost else math.inf)
     elif lost:
-        counts = np.sum(np.ones_like(values), axes, keepdims=True, where=where)
-        variance = variance * (counts / np.maximum(counts - float(lost), 0))
+        counts = trace.apply("ones_like", values).sum(axes, keepdims=True, where=where)
+        variance = variance * (counts / trace.apply("maximum", counts - float(lost), 0))
     return variance if keepdims else variance.squeeze(axes)
 
 
 @traces("std")
-def _std(trace: Trace, *args: Any, **options: Any) -> Any:
-    return np.sqrt(trace.apply("var", *args, **options))
+def _std(trace: Trace, *args: object, **options: object) -> Tracer:
+    return trace.apply("sqrt", trace.apply("var", *args, **options))
 
 
 @traces("linalg.norm")
-def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(
+    trace: Trace, x: Tracer, ord: float | str | None = None, axis: Axes = None, keepdims: bool = False
+) -> Tracer:
     is_vector_norm = len(as_axes(axis, x.ndim)) == 1
     x = x if x.dtype in FLOATS else x.astype(FLOAT64)
     if ord in (None, "fro") or (is_vector_norm and ord == 2):
-        return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
+        return trace.apply("sqrt", (x * x).sum(axis, keepdims=keepdims))
     if is_vector_norm and ord in (1, math.inf):
         return trace.apply("sum" if ord == 1 else "max", abs(x), axis, keepdims=keepdims)
     raise TraceError(f"linalg.norm with ord={ord!r} over these axes cannot be traced")

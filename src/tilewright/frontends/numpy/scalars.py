@@ -1,107 +1,83 @@
-"""Scalar arguments as run-time values.
+"""Numbers as run-time values.
 
-Arithmetic among scalars is recorded, and replayed by Python on each call, so it means exactly what it did
-in the function. A scalar whose very value is needed (as an axis, in a branch) is *pinned*: the trace then
-holds for that value only.
+Arithmetic among them goes on the tape, so on each call it means exactly what it did in the function. A number
+whose very value is needed (as an axis, in a branch) is *pinned*: the trace then holds for that value only.
 """
 
 import inspect
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, overload
 
 import numpy as np
 
+from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.ir.dtypes import FLOATS, DType
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
-from tilewright.ir.program import Scalar
+from tilewright.runtime.arrays import NDArray
+
+Number: TypeAlias = int | float | np.number[Any] | np.bool_
+T = TypeVar("T")
 
 
-class PinnedScalarChanged(ArgumentError):
-    """A trace met another value of a scalar argument on which its structure depends."""
+class Numbers:
+    """The run-time numbers of one trace."""
 
-    def __init__(self, message: str, positions: frozenset[int] = frozenset()) -> None:
-        super().__init__(message)
-        self.positions = positions
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.exports: dict[Slot, int] = {}  # those that kernels are given, with their positions
+        self.pins: list[Symbol] = []
 
+    def apply(self, function: Callable[..., object], *operands: object) -> "Symbol":
+        slot = self.tape.call(function, *(x.slot if type(x) is Symbol else x for x in operands))
+        if function in _TYPE_FOLLOWS_VALUE:
+            self.tape.require_same("type({})", slot)
+        return Symbol(self, slot, frozenset().union(*(x.sources for x in operands if type(x) is Symbol)))
 
-class Tape:
-    """Scalar values in the order of their making: the arguments, then what was computed from them."""
-
-    def __init__(self, arguments: Sequence[Any]) -> None:
-        self._arguments = tuple(arguments)
-        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], Symbol]] = []
-        self._exports: list[tuple[int, Callable[[Any], Scalar]]] = []
-        self._pinned: set[int] = set()
-        self.symbols = [Symbol(self, i, value, frozenset([i])) for i, value in enumerate(arguments)]
-
-    def apply(self, function: Callable[..., Any], *operands: Any) -> "Symbol":
-        value = function(*(x.value if type(x) is Symbol else x for x in operands))
-        sources = frozenset().union(*(x.sources for x in operands if type(x) is Symbol))
-        result = Symbol(self, len(self._arguments) + len(self._steps), value, sources)
-        self._steps.append((function, operands, result))
-        return result
-
-    def pin(self, symbol: "Symbol") -> Any:
-        self._pinned |= symbol.sources
+    def pin(self, symbol: "Symbol") -> Number:
+        self.tape.require_value(symbol.slot)
+        self.pins.append(symbol)
         return symbol.value
 
     def export(self, symbol: "Symbol", dtype: DType) -> int:
-        """The number by which kernels know this scalar, converted to `dtype`."""
-        entry = symbol.position, float if dtype in FLOATS else _IntegerOf(dtype)
-        if entry not in self._exports:
-            self._exports.append(entry)
-        return self._exports.index(entry)
-
-    def replay(self, arguments: Sequence[Any]) -> list[Scalar]:
-        """The exported scalars of a call with these arguments."""
-        for position in self._pinned:
-            traced, given = self._arguments[position], arguments[position]
-            if repr(given) != repr(traced):
-                raise PinnedScalarChanged(
-                    f"the scalar argument {traced!r} shaped this plan, so it cannot become {given!r}",
-                    frozenset(self._pinned),
-                )
-        values = list(arguments)
-        for function, operands, result in self._steps:
-            values.append(function(*(values[x.position] if type(x) is Symbol else x for x in operands)))
-            if type(values[-1]) is not type(result.value):  # as from 2**1 to 2**-1, which promote differently
-                raise PinnedScalarChanged(
-                    f"a scalar that was {result.value!r} in this plan cannot become {values[-1]!r}",
-                    result.sources,
-                )
+        """The position by which kernels know this number, converted to `dtype`."""
         try:
-            return [convert(values[position]) for position, convert in self._exports]
+            if dtype in FLOATS:
+                slot = self.tape.read("float({})", symbol.slot)
+            else:
+                slot = self.tape.call(checked_integer, self.tape.read("int({})", symbol.slot), dtype)
         except ArgumentError:
             raise
         except (TypeError, ValueError, OverflowError) as error:
             raise ArgumentTypeError(
-                f"scalar arguments must be real numbers, not {arguments}: {error}"
+                f"scalar arguments must be real numbers, not {symbol.value!r}: {error}"
             ) from None
+        return self.exports.setdefault(slot, len(self.exports))
 
 
-@dataclass(frozen=True)
-class _IntegerOf:
-    dtype: DType
-
-    def __call__(self, value: Any) -> int:
-        return checked_integer(int(value), self.dtype)
+_TYPE_FOLLOWS_VALUE = (operator.pow, min, max)  # 2**1 and 2**-1 promote differently
 
 
 def checked_integer(number: int, dtype: DType) -> int:
-    if dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+    if dtype.kind in "iu" and not fits(number, dtype):
         raise ArgumentError(f"the integer {number} is out of bounds for {dtype}")
     return number
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float | np.number | np.bool_)
+def fits(number: int, dtype: DType) -> bool:
+    bits = 8 * dtype.itemsize
+    return 0 <= number < 1 << bits if dtype.kind == "u" else -1 << bits - 1 <= number < 1 << bits - 1
+
+
+def is_number(value: object) -> TypeGuard["Number | Symbol"]:
+    return isinstance(value, int | float | np.number | np.bool_) and not _is_traced_array(value)
 
 
 class TracedArray:
     """The base of `Tracer`, to which a symbol leaves every operation between the two."""
+
+    __slots__ = ()
 
 
 def _is_traced_array(value: object) -> bool:
@@ -109,91 +85,102 @@ def _is_traced_array(value: object) -> bool:
 
 
 class Symbol:
-    """Stands in for a number. `value` is what it is in the call being traced."""
+    """Stands in for a number. `sources` are the paths of the arguments and state that it is computed from."""
 
-    def __init__(self, tape: Tape, position: int, value: Any, sources: frozenset[int]) -> None:
-        self.tape = tape
-        self.position = position
-        self.value = value
+    def __init__(self, numbers: Numbers, slot: Slot, sources: frozenset[Hashable]) -> None:
+        self.numbers = numbers
+        self.slot = slot
         self.sources = sources
+        self.value: Number = slot.value  # in the call being traced
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance(axis, int)` holds. A real subclass of int would let C code read it unpinned."""
         return type(self.value)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: Any) -> object:
         if any(map(_is_traced_array, (*operands, *options.get("out", ())))):
             return NotImplemented
         if method == "__call__" and ufunc.nout == 1 and not options and all(map(is_number, operands)):
-            return self.tape.apply(ufunc, *operands)
+            return self.numbers.apply(ufunc, *operands)
         return getattr(ufunc, method)(*map(pinned, operands), **options)
 
-    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: Iterable[type],
+        args: Iterable[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
         """Among ordinary arrays a scalar must be itself again, or it would promote as an array does."""
         if any(issubclass(kind, TracedArray) for kind in types):
             return NotImplemented
         plain = {name: pinned(value) for name, value in kwargs.items()}
         return inspect.unwrap(function)(*map(pinned, args), **plain)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> NDArray:
         return np.array(pinned(self), dtype)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(pinned(self), name)
+        # These follow from the type, which is guarded already.
+        return getattr(self.value if name in ("dtype", "shape", "ndim", "size") else pinned(self), name)
+
+    def __divmod__(self, divisor: object) -> tuple[object, object]:
+        return computed(operator.floordiv, self, divisor), computed(operator.mod, self, divisor)
 
     def __repr__(self) -> str:
         return repr(pinned(self))
 
+    if TYPE_CHECKING:  # the operators are made below
 
-def pinned(value: Any) -> Any:
+        def __index__(self) -> int: ...
+        def __float__(self) -> float: ...
+
+
+@overload
+def pinned(value: Symbol) -> Number: ...
+@overload
+def pinned(value: T) -> T: ...
+def pinned(value: object) -> object:
     """A symbol's own value, on which the trace depends from now on. Anything else is returned as it is."""
-    return value.tape.pin(value) if type(value) is Symbol else value
+    return value.numbers.pin(value) if type(value) is Symbol else value
 
 
-def _recorded(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
+def computed(function: Callable[..., T], *operands: object) -> T:
+    """A function of numbers, which goes on the tape if one of them is a symbol. It then gives a symbol."""
+    symbol = next((x for x in operands if type(x) is Symbol), None)
+    return function(*operands) if symbol is None else symbol.numbers.apply(function, *operands)  # type: ignore[return-value]
+
+
+def _operator(function: Callable[..., object], *, reflected: bool, is_pinned: bool) -> Callable[..., object]:
+    def method(*operands: object) -> object:
         ordered = operands[::-1] if reflected else operands
-        if all(map(is_number, operands)):
-            return operands[0].tape.apply(function, *ordered)
-        return NotImplemented if _is_traced_array(operands[1]) else function(*map(pinned, ordered))
-
-    return method
-
-
-def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        return NotImplemented if any(map(_is_traced_array, operands)) else function(*map(pinned, operands))
+        if any(map(_is_traced_array, operands)):
+            return NotImplemented
+        if not all(map(is_number, operands)):
+            return function(*map(pinned, ordered))
+        result = computed(function, *ordered)
+        return pinned(result) if is_pinned else result
 
     return method
 
 
 def _define_operators() -> None:
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ):
-        function = getattr(operator, f"__{name}__")
-        setattr(Symbol, f"__{name}__", _recorded(function))
-        setattr(Symbol, f"__r{name}__", _recorded(function, reflected=True))
-    for name in ("neg", "pos", "abs", "invert"):
-        setattr(Symbol, f"__{name}__", _recorded(getattr(operator, name)))
-    comparisons = (getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne"))
-    conversions = (bool, int, float, str, hash, round, format, divmod, operator.index, math.floor, math.ceil)
-    for function in (*comparisons, *conversions):
-        setattr(Symbol, f"__{function.__name__}__", _pinning(function))
+    def define(name: str, function: Callable[..., object], *, is_pinned: bool = False) -> None:
+        setattr(Symbol, f"__{name}__", _operator(function, reflected=False, is_pinned=is_pinned))
+
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+        define(name, function := getattr(operator, f"__{name}__"))
+        setattr(Symbol, f"__r{name}__", _operator(function, reflected=True, is_pinned=False))
+    for function in (operator.neg, operator.pos, abs, operator.invert, round, math.floor, math.ceil):
+        define(function.__name__, function)
+    # Only the outcome is pinned, so `if step > warmup` has two traces.
+    for name in ("lt", "le", "gt", "ge", "eq", "ne"):
+        define(name, getattr(operator, name), is_pinned=True)
+    for function in (bool, int, float, str, hash, format, operator.index):
+        define(function.__name__, function, is_pinned=True)
 
 
 _define_operators()

@@ -1,189 +1,155 @@
-"""The stand-in for an array, and the trace that it belongs to."""
+"""The stand-in for an array."""
 
-import inspect
 import math
 import operator
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeAlias, Union
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tilewright.frontends.numpy.scalars import Symbol, Tape, TracedArray, checked_integer, is_number
-from tilewright.graph.nodes import Node, Nodes
-from tilewright.ir.dtypes import BOOL, FLOATS, DType, working_dtype
-from tilewright.ir.errors import ArgumentError, TraceError
-from tilewright.ir.layout import Layout, Shape
-from tilewright.ir.ops import Op
-from tilewright.runtime.arrays import NDArray, as_numpy, is_tensor, take_in
-
-Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-# By NumPy's name for the function, ufunc or method. Names also catch SciPy's ufuncs without importing it.
-RULES: dict[str, Callable[..., Any]] = {}
-
-# Masks and tables are what functions fill in as they go. Comparing whole weights would slow each trace.
-_MAX_WATCHED_BYTES = 1 << 20
-
-# Results are row-major in any case, and a conversion that a stricter rule allows is the same conversion.
-_NO_EFFECT = frozenset({("order", "C"), ("casting", "same_kind"), ("casting", "unsafe")})
-
-_METHODS = frozenset(
-    {"all", "any", "astype", "clip", "copy", "dot", "flatten", "max", "mean", "min", "prod", "ravel"}
-    | {"repeat", "round", "squeeze", "std", "sum", "swapaxes", "var"}
+from tilewright.frontends.numpy.scalars import Number, Symbol, TracedArray
+from tilewright.frontends.numpy.storage import (
+    Region,
+    Step,
+    Storage,
+    Transposed,
+    is_contiguous,
+    viewed,
+    whole,
+    written,
 )
+from tilewright.graph.nodes import Node
+from tilewright.ir.dtypes import DType
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError, TraceError
+from tilewright.ir.layout import Shape
+from tilewright.runtime.arrays import NDArray
 
+if TYPE_CHECKING:
+    from tilewright.frontends.numpy.trace import Trace
 
-def traces(*names: str) -> Callable[[Rule], Rule]:
-    """Register a rule. It takes the trace, then the NumPy function's own arguments."""
-
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
-        return rule
-
-    return register
+Operand: TypeAlias = Union["Tracer", Symbol, Number, NDArray, Sequence["Operand"]]
+Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Axes: TypeAlias = Integers | None
+DTypeLike: TypeAlias = DType | type | str
 
 
 class UntraceableAttribute(TraceError, AttributeError):
     pass
 
 
-def require_traceable(dtype: DType) -> DType:
-    if dtype not in FLOATS and not (dtype.kind in "biu" and dtype.isnative):
-        raise TraceError(
-            f"dtype {dtype} cannot be fused: use a float, integer or bool type in native byte order"
-        )
-    return dtype
+def _unary(ufunc: np.ufunc) -> Callable[["Tracer"], "Tracer"]:
+    return lambda x: x.trace.call(ufunc.__name__, ufunc, x)
 
 
-class Trace:
-    """One run of a function on stand-ins."""
+def _binary(ufunc: np.ufunc, *, reflected: bool = False) -> Callable[["Tracer", Operand], "Tracer"]:
+    def method(x: "Tracer", y: Operand) -> "Tracer":
+        if getattr(type(y), "__array_ufunc__", ...) is None:  # NumPy's way to ask for the reflected call
+            return NotImplemented  # type: ignore[no-any-return]
+        return x.trace.call(ufunc.__name__, ufunc, *((y, x) if reflected else (x, y)))
 
-    def __init__(self, inputs: Sequence[Layout], scalars: Sequence[Any]) -> None:
-        self.nodes = Nodes()
-        self.tape = Tape(scalars)
-        self.arrays: list[NDArray] = []  # those that the function brought along
-        self._captured: dict[int, tuple[object, Node]] = {}
-        self._watched: list[tuple[Any, bytes]] = []
-        self.inputs = [self._leaf(Op.INPUT, layout, position) for position, layout in enumerate(inputs)]
-
-    def _leaf(self, op: Op, layout: Layout | NDArray, position: int) -> "Tracer":
-        node = self.nodes.make(op, (), layout.shape, require_traceable(layout.dtype), position)
-        return Tracer(self, node, node.dtype, is_writable=False)
-
-    def apply(self, name: str, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        rule = RULES.get(name)
-        if rule is None:
-            raise TraceError(
-                f"{name} cannot be traced. Compute it outside the fused function, and pass it in."
-            )
-        kwargs = {key: x for key, x in kwargs.items() if not (isinstance(x, str) and (key, x) in _NO_EFFECT)}
-        is_ufunc = isinstance(getattr(np, name, None), np.ufunc)
-        where = kwargs.pop("where", True) if is_ufunc else True
-        try:
-            _signature(rule).bind(self, *args, **kwargs)
-        except TypeError as error:
-            raise TraceError(f"this call of {name} cannot be traced: {error}") from None
-        result = rule(self, *args, **kwargs)
-        if out is None:
-            return result  # NumPy leaves undefined what `where` excludes
-        target = out[0] if isinstance(out, tuple) else out
-        if not isinstance(target, Tracer):
-            raise TraceError("a traced value cannot be written into an ordinary array: return it instead")
-        if target.dtype not in FLOATS and not np.can_cast(result.dtype, target.dtype, "same_kind"):
-            raise TraceError(f"the {result.dtype} result of {name} cannot be written into {target.dtype}")
-        if where is not True:
-            result = self.apply("where", where, result, target)
-        target.overwrite(self.node(result, target.dtype, target.shape))
-        return target
-
-    def lift(self, value: Any) -> "Tracer":
-        """Any operand as a tracer, of the dtype that `np.asarray` would give it."""
-        if isinstance(value, Tracer):
-            if value.trace is not self:
-                raise TraceError("a traced value was kept from another call: return it instead of storing it")
-            return value
-        if is_number(value):
-            dtype = require_traceable(np.result_type(value.value if type(value) is Symbol else value))
-            return Tracer(self, self.node(value, dtype), dtype)
-        if id(value) not in self._captured:
-            take_in([value])  # refuses a tensor that needs a gradient
-            array = as_numpy(value.detach() if is_tensor(value) else value)
-            if array.nbytes <= _MAX_WATCHED_BYTES:
-                self._watched.append((value, array.tobytes()))
-            self._captured[id(value)] = value, self._leaf(Op.ARRAY, array, len(self.arrays)).node
-            self.arrays.append(array)
-        node = self._captured[id(value)][1]
-        return Tracer(self, node, node.dtype, is_writable=False)
-
-    def finish(self) -> None:
-        """Kernels read captured arrays later, so they would miss what those held when they were used."""
-        for value, contents in self._watched:
-            if as_numpy(value.detach() if is_tensor(value) else value).tobytes() != contents:
-                raise TraceError(
-                    "an ordinary array was changed after a traced operation had used it: use a copy for each"
-                )
-        self._watched.clear()
-
-    def node(self, value: Any, dtype: DType, shape: Shape | None = None) -> Node:
-        """`value` converted for arithmetic in `dtype`, which for the 16-bit floats is done in float32."""
-        working = working_dtype(dtype)
-        if type(value) is Symbol:
-            node = self.nodes.make(Op.SCALAR, (), (), working, self.tape.export(value, working))
-        elif is_number(value):
-            node = self.nodes.constant(
-                checked_integer(value, working) if type(value) is int else value, working
-            )
-        else:
-            node = self.nodes.cast(self.lift(value).node, working)
-        if shape is None:
-            return node
-        Layout.dense(node.shape, BOOL).broadcast_to(shape, "a value")
-        return self.nodes.broadcast(node, shape)
+    return method
 
 
-_signature = cache(inspect.signature)
+def _operators(ufunc: np.ufunc) -> tuple[Callable[["Tracer", Operand], "Tracer"], ...]:
+    """`x + y`, `y + x` and `x += y`. NumPy's scalars are immutable, so the last makes a new one of those."""
+
+    def in_place(x: "Tracer", y: Operand) -> "Tracer":
+        return x.trace.call(ufunc.__name__, ufunc, x, y, **({} if x.is_scalar else {"out": x}))
+
+    return _binary(ufunc), _binary(ufunc, reflected=True), in_place
 
 
-class Tracer(NDArrayOperatorsMixin, TracedArray):
-    """`dtype` is what NumPy would report. A 16-bit float's `node` stays float32 until something rounds it."""
+class Tracer(TracedArray):
+    __slots__ = ("_node", "_seen", "is_scalar", "shape", "steps", "storage", "trace")
+    trace: "Trace"
+    storage: Storage
+    steps: tuple[Step, ...]
+    shape: Shape
+    is_scalar: bool  # whether NumPy would have a scalar here, and not an array of rank 0
+    _node: Node
+    _seen: Node | None  # the storage's node, when `_node` was made from it
 
-    def __init__(self, trace: Trace, node: Node, dtype: DType, *, is_writable: bool = True) -> None:
-        self.trace = trace
-        self.node = node
-        self.dtype = dtype
-        self._is_writable = is_writable
-        self._sharers = weakref.WeakValueDictionary({id(self): self})
-        self._indexed_from: tuple[weakref.ref[Tracer], Any] | None = None  # the array and the key
+    def __init__(self, trace: "Trace", node: Node, dtype: DType) -> None:
+        self._fill(trace, Storage(node, node.shape, dtype), (), node.shape)
 
-    def view_as(self, node: Node) -> "Tracer":
-        """A tracer that in NumPy would share this one's memory."""
-        view = Tracer(self.trace, node, self.dtype, is_writable=self._is_writable)
-        view._sharers = self._sharers
-        view._sharers[id(view)] = view
-        return view
+    @classmethod
+    def of(cls, trace: "Trace", storage: Storage) -> "Tracer":
+        return cls.__new__(cls)._fill(trace, storage, (), storage.shape)
 
-    def overwrite(self, node: Node) -> None:
-        if not self._is_writable:
-            raise TraceError("a fused function cannot change its arguments: write x = x + y for x += y")
-        whole = self._indexed_from and self._indexed_from[0]()
-        if len(self._sharers) > (1 if whole is None else 2):
-            raise TraceError(
-                "an array that shares memory with a view cannot be changed in place: copy it first"
-            )
-        if self._indexed_from and whole is not None:  # as in y[key] *= 2
-            part = Tracer(self.trace, node, self.dtype)
-            whole.node = self.trace.apply("updated", whole, self._indexed_from[1], part)
-        self.node = node
+    def _fill(self, trace: "Trace", storage: Storage, steps: tuple[Step, ...], shape: Shape) -> "Tracer":
+        _set(self, "trace", trace)
+        _set(self, "storage", storage)
+        _set(self, "steps", steps)
+        _set(self, "shape", shape)
+        _set(self, "is_scalar", False)
+        _set(self, "_seen", None)
+        return self
+
+    def through(self, step: Step, shape: Shape) -> "Tracer":
+        """A view that shares this array's memory."""
+        storage, steps = self.storage, self.steps
+        if self.is_scalar:
+            storage, steps = Storage(self.node, (), self.dtype), ()
+        return Tracer.__new__(Tracer)._fill(self.trace, storage, (*steps, step), shape)
+
+    def as_scalar(self) -> "Tracer":
+        scalar = Tracer(self.trace, self.node, self.dtype)
+        _set(scalar, "is_scalar", True)
+        return scalar
+
+    @property
+    def node(self) -> Node:
+        """What the array holds now."""
+        source = self.trace.contents(self.storage)
+        if source is not self._seen:
+            node = source
+            for step in self.steps:
+                node = step.of_node(self.trace.nodes, node)
+            _set(self, "_node", node)
+            _set(self, "_seen", source)
+        return self._node
 
     def rounded(self) -> Node:
         return self.trace.nodes.cast(self.node, self.dtype)
 
+    def value(self, refusal: str) -> NDArray:
+        """The array itself, if it does not depend on the call's arrays."""
+        if self.storage.known is None:
+            self.trace.demand_values([self], TraceError(refusal))
+        self.storage.may_differ = True
+        return viewed(self.storage.known, self.steps)
+
+    def overwrite(self, patch: Node, region: Region | None = None) -> None:
+        """Write into a region of the array, or into all of it."""
+        if self.is_scalar:
+            raise ArgumentTypeError("a NumPy scalar cannot be written into: make it an array with np.array")
+        if patch.size:
+            trace, region = self.trace, whole(self.shape) if region is None else region
+            trace.has_written = True
+            self.storage.replace(
+                written(trace.nodes, trace.contents(self.storage), self.steps, region, patch)
+            )
+
     @property
-    def shape(self) -> Shape:
-        return self.node.shape
+    def is_row_major(self) -> bool:
+        return self.storage.is_row_major and Transposed not in map(type, self.steps)
+
+    @property
+    def is_contiguous(self) -> bool | None:
+        """None if NumPy's layout of it is not known."""
+        layout = self.storage.layout
+        return None if layout is None else is_contiguous(layout, self.steps)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(x, np.ndarray)` holds in the user's code. C code would read a subclass's memory."""
+        if self.trace.image_of is None:
+            return Tracer
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.dtype
 
     @property
     def ndim(self) -> int:
@@ -202,94 +168,186 @@ class Tracer(NDArrayOperatorsMixin, TracedArray):
         return self.size * self.itemsize
 
     @property
-    def T(self) -> Any:
+    def T(self) -> "Tracer":
         return self.transpose()
 
     @property
-    def mT(self) -> Any:
+    def real(self) -> "Tracer":
+        return self.trace.call("real", np.real, self)
+
+    @property
+    def mT(self) -> "Tracer":
         return self.swapaxes(-1, -2)
 
-    def reshape(self, *shape: Any, **options: Any) -> Any:
-        return self.trace.apply("reshape", self, shape[0] if len(shape) == 1 else shape, **options)
+    def _method(self, name: str, /, *args: object, **kwargs: object) -> "Tracer":
+        def method(array: NDArray, *args: object, **kwargs: object) -> object:
+            return getattr(array, name)(*args, **kwargs)
 
-    def transpose(self, *axes: Any) -> Any:
-        return self.trace.apply("transpose", self, axes[0] if len(axes) == 1 else axes or None)
+        result = self.trace.call(name, method, self, *args, **kwargs)
+        is_scalar = self.is_scalar and type(result) is Tracer and not result.ndim
+        return result.as_scalar() if is_scalar else result
 
-    def __getitem__(self, key: Any) -> Any:
-        part = self.trace.apply("getitem", self, key)
-        if part.ndim:
-            part._indexed_from = weakref.ref(self), key
-        return part
+    def reshape(self, *shape: Integers, **options: object) -> "Tracer":
+        return self._method("reshape", shape[0] if len(shape) == 1 else shape, **options)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        source = value._indexed_from if isinstance(value, Tracer) else None
-        if source is None or source[0]() is not self or source[1] is not key:
-            self.overwrite(self.trace.apply("updated", self, key, value))
+    def transpose(self, *axes: Axes) -> "Tracer":
+        return self._method("transpose", axes[0] if len(axes) == 1 else axes or None)
+
+    def copy(self, order: str = "C") -> "Tracer":
+        return self._method("copy", order=order)
+
+    def __getattr__(self, name: str) -> Callable[..., "Tracer"]:
+        if name in _METHODS:
+            return lambda *args, **kwargs: self._method(name, *args, **kwargs)
+        refusal = UntraceableAttribute(f"the array attribute .{name} cannot be traced")
+        origin = self.storage.origin
+        kind = np.ndarray if origin is None or not self.trace.is_state(self.storage) else type(origin.value)
+        if name.startswith("_") or name == "mask" or not hasattr(kind, name):
+            raise refusal
+        if self.storage.known is None:
+            self.trace.demand_values([self], refusal)
+        if callable(getattr(kind, name)):
+            return lambda *args, **kwargs: self._method(name, *args, **kwargs)
+        return self.trace.call(f".{name}", operator.attrgetter(name), self)  # type: ignore[return-value]
+
+    def __setattr__(self, name: str, value: Operand) -> None:
+        if name == "flat":
+            self[...] = self.trace.apply("resize", value, self.shape)
+        elif name == "shape" and self.storage.origin is None:
+            view = self.reshape(value, copy=False)  # type: ignore[arg-type]
+            self._fill(self.trace, view.storage, view.steps, view.shape)
+        else:
+            raise UntraceableAttribute(f"assigning to the array attribute .{name} cannot be traced")
+
+    def __getitem__(self, key: object) -> "Tracer":
+        return self.trace.call("getitem", operator.getitem, self, key)
+
+    def __setitem__(self, key: object, value: Operand) -> None:
+        self.trace.call("setitem", operator.setitem, self, key, value)
 
     def __len__(self) -> int:
         if not self.shape:
             raise ArgumentError("an array of rank 0 has no length")
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator["Tracer"]:
         return (self[index] for index in range(len(self)))
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _METHODS:
-            raise UntraceableAttribute(f"the array attribute .{name} cannot be traced")
-        return lambda *args, **kwargs: self.trace.apply(name, self, *args, **kwargs)
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __divmod__, __rdivmod__ = _binary(np.divmod), _binary(np.divmod, reflected=True)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: object, **options: object) -> object:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return self.trace.apply(name, *operands, **options)
+        return self.trace.call(name, getattr(ufunc, method), *operands, **options)
 
-    def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Any:
-        package = function.__module__.removeprefix("numpy").lstrip(".")
-        return self.trace.apply(f"{package}.{function.__name__}".lstrip("."), *args, **kwargs)
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: Iterable[type],
+        args: Iterable[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        return self.trace.call(numpy_name(function), function, *args, **kwargs)
 
     @classmethod
-    def __torch_function__(cls, function: Callable[..., Any], *details: Any, **options: Any) -> NoReturn:
-        raise TraceError(
+    def __torch_function__(
+        cls, function: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: object = None
+    ) -> NoReturn:
+        refusal = TraceError(
             f"torch's {function.__name__} cannot be traced: a fused function is NumPy code, even on tensors. "
             'For PyTorch code, use torch.compile(..., backend="tilewright").'
         )
+        if tracers := list(tracers_in(args)):
+            tracers[0].trace.demand_values(tracers, refusal)
+        raise refusal
 
-    def __copy__(self, memo: Any = None) -> Any:
+    def __copy__(self, memo: object = None) -> "Tracer":
         return self.copy()
 
     __deepcopy__ = __copy__
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TraceError(
-            "a traced array has no data, so it cannot go to np.asarray, np.array, an index, or a function "
-            "that does not dispatch, or into an ordinary array. Use it directly, convert it with "
-            ".astype(dtype), or start an array to fill with np.zeros_like(x, shape=...)."
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> NDArray:
+        refusal = (
+            "a traced array has no data, so it cannot go to a function that does not dispatch, or index or "
+            "be written into an ordinary array. Start an array to fill with np.zeros_like(x, shape=...), "
+            "index with np.take(table, x), and convert with x.astype(dtype)."
         )
+        return np.array(self.value(refusal), dtype, copy=copy)
 
-    def __bool__(self) -> NoReturn:
-        raise TraceError("a branch on an array's value cannot be traced: use np.where")
+    def __bool__(self) -> bool:
+        return bool(self.value("a branch on an array's value cannot be traced: use np.where"))
 
-    def __float__(self) -> NoReturn:
-        raise TraceError(
+    def __contains__(self, number: Operand) -> bool:
+        return bool((self == number).any())
+
+    def _number(self) -> NDArray:
+        return self.value(
             "a traced array has no value to make a Python number of: use NumPy's functions on it"
         )
 
-    __int__ = __index__ = __round__ = __float__
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise ArgumentTypeError(f"only an integer of rank 0 can serve as a Python integer, not {self}")
+        return int(self._number())
+
+    def __round__(self, digits: int | None = None) -> object:
+        return round(self._number().item(), digits)
+
+    def __format__(self, specification: str) -> str:
+        is_known = self.storage.known is not None
+        return format(self._number(), specification) if is_known else repr(self)
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
 
 
-def _in_place(name: str) -> Callable[[Tracer, Any], Any]:
-    """NumPy gives a scalar for a result of rank 0, and `+=` on a scalar makes a new one."""
-    update, compute = getattr(NDArrayOperatorsMixin, f"__i{name}__"), getattr(operator, f"__{name}__")
+_set = object.__setattr__
 
-    def method(x: Tracer, y: Any) -> Any:
-        is_scalar = x.ndim == 0 and all(x is not argument for argument in x.trace.inputs)
-        return (compute if is_scalar else update)(x, y)
-
-    return method
+# Those that take the arguments of NumPy's function of the same name.
+_METHODS = frozenset(
+    {"all", "any", "astype", "clip", "dot", "fill", "flatten", "max", "mean", "min", "prod", "ravel"}
+    | {"conjugate", "diagonal", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "var"}
+)
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
-    setattr(Tracer, f"__i{_name}__", _in_place(_name))
+def numpy_name(function: Callable[..., object]) -> str:
+    package = (function.__module__ or "").removeprefix("numpy").lstrip(".")
+    return f"{package}.{function.__name__}".lstrip(".")
+
+
+def leaves_in(value: object) -> Iterator[object]:
+    """All that is nested in the argument of a NumPy function."""
+    if type(value) is slice:
+        yield from (value.start, value.stop, value.step)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves_in(item)
+    else:
+        yield value
+
+
+def tracers_in(value: object) -> Iterator[Tracer]:
+    return (leaf for leaf in leaves_in(value) if type(leaf) is Tracer)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import BFLOAT16, assert_close, random_floats
+from tracing_support import assert_same, check
 
 import tilewright as tw
 
@@ -22,21 +23,6 @@ ANY_UFUNCS = """add multiply minimum maximum fmin fmax less less_equal greater g
 NUMBER_UFUNCS = "subtract negative positive sign"
 FLOAT_UFUNCS = "sqrt rint copysign reciprocal log2 log10 exp2 tan logaddexp sinh cosh signbit"
 BIT_UFUNCS = "bitwise_and bitwise_or bitwise_xor invert"
-
-
-def assert_same(results, expected):
-    for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        wanted = np.asarray(wanted)
-        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), position
-        if result.dtype.kind == "f":
-            tolerance = 20 * np.finfo(result.dtype).eps
-            np.testing.assert_allclose(result, wanted, rtol=tolerance, atol=tolerance, err_msg=str(position))
-        else:
-            np.testing.assert_array_equal(result, wanted, err_msg=str(position))
-
-
-def check(function, *args, **kwargs):
-    assert_same(tw.fuse(function)(*args, **kwargs), function(*args, **kwargs))
 
 
 def values_of(dtype):
@@ -229,15 +215,25 @@ def test_in_place_updates_reach_the_names_that_they_reach_in_numpy():
     check(update, random_floats((3, 6), np.float32))
 
 
-def test_a_captured_array_that_changes_after_its_use_is_refused():
+def test_an_ordinary_array_may_change_after_its_use():
     def reuses_its_mask(x):
         mask = np.zeros(4)
+        first = x + mask
+        mask[0] = 5
+        return [first + mask]
+
+    check(reuses_its_mask, np.ones(4))
+
+
+def test_an_array_from_compiled_code_that_changes_after_its_use_is_refused():
+    def reuses_its_mask(x):
+        mask = np.r_[0.0, 0.0]
         first = x + mask
         mask[0] = 5
         return first + mask
 
     with pytest.raises(tw.TraceError, match="changed after"):
-        tw.fuse(reuses_its_mask)(np.ones(4))
+        tw.fuse(reuses_its_mask)(np.ones(2))
 
 
 def test_a_captured_tensor_that_needs_a_gradient_is_refused():
@@ -267,8 +263,6 @@ def test_records_are_taken_apart_and_other_objects_are_not_returned():
     assert (result.array.tolist(), result.factor) == ([-3, -5], 1)
     with pytest.raises(tw.TraceError, match="cannot return a generator"):
         tw.fuse(lambda x: (row for row in x))(x)
-    with pytest.raises(tw.ArgumentTypeError, match="unhashable type: 'set'"):
-        tw.fuse(lambda x, names: x)(x, {"a"})
 
 
 def test_scalars_meet_ordinary_arrays():
@@ -326,18 +320,15 @@ def test_closure_arrays_are_read_on_each_call():
     assert_same([scale(x)], [x * 3])
 
 
-def test_scalars_are_run_time_values():
-    traces = []
-
+def test_scalars_are_run_time_values(traces):
     @tw.fuse
     def affine(x, scale, shift=0):
-        traces.append(None)
         return x * (1 / scale**2) + shift
 
     x = random_floats(9, np.float32)
     for scale, shift in [(2.0, 1), (0.1, -3), (7.5, 2**40)]:
         assert_same([affine(x, scale, shift=shift)], [x * (1 / scale**2) + shift])
-    assert len(traces) == 1
+    assert traces() == 1
 
 
 def test_a_scalar_that_shapes_the_graph_gets_a_trace_per_value():
@@ -406,15 +397,12 @@ def test_fused_functions_pickle():
     assert (restored(np.ones(2)).tolist(), restored.disable) == ([-1, -1], {"vf_fusion"})
 
 
-def increments_its_argument(x):
-    x += 1
+def writes_through_a_broadcast(x):
+    np.broadcast_to(x, (2, 2, 3))[0] = 1
 
 
-def changes_a_view(x):
-    y = x * 2
-    row = y[0]
-    y += 1
-    return row
+def assigns_a_dtype(x):
+    (x * 2).dtype = np.int32
 
 
 @pytest.mark.parametrize(
@@ -425,22 +413,22 @@ def changes_a_view(x):
         (lambda x: x.cumsum(), r"\.cumsum cannot be traced"),
         (lambda x: x if x.sum() > 0 else -x, "branch on an array's value"),
         (lambda x: math.sqrt(x.sum()), "no value"),
-        (lambda x: np.asarray(x), "has no data"),
+        (lambda x: np.r_[x], "has no data"),
         (lambda x: x[x > 0], "indexing by an array"),
-        (lambda x: x.ravel(order="F"), "unexpected keyword argument 'order'"),
+        (lambda x: x.sum(weights=1), "unexpected keyword argument 'weights'"),
         (lambda x: x.max(where=x > 0), "needs initial="),
-        (lambda x: np.einsum("ii", x), "repeated subscript"),
+        (lambda x: np.einsum("ii", x), "two extents"),
         (lambda x: np.einsum("ijk", x), "do not fit"),
         (lambda x: x * 1j, "complex"),
         (lambda x: x + np.ones(5), "do not broadcast"),
         (lambda x: x[7], "index 7 is out of bounds"),
         (lambda x: tw.copy(x, x), "writes in place"),
-        (increments_its_argument, "cannot change its arguments"),
-        (changes_a_view, "shares memory with a view"),
+        (writes_through_a_broadcast, "read-only"),
+        (assigns_a_dtype, r"\.dtype cannot be traced"),
     ],
 )
 def test_what_cannot_be_traced_points_at_the_users_line(function, message):
     with pytest.raises(tw.Error, match=message) as caught:
         tw.fuse(function)(np.ones((2, 3), np.float32))
-    line = function.__code__.co_firstlineno + {increments_its_argument: 1, changes_a_view: 3}.get(function, 0)
+    line = function.__code__.co_firstlineno + (function.__name__ != "<lambda>")
     assert f"{__file__}:{line}," in str(caught.value)

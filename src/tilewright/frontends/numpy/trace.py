@@ -1,0 +1,362 @@
+"""One run of a function on stand-ins, and the table of rules by which NumPy's functions extend its graph."""
+
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, NoReturn, TypeVar, cast
+
+import numpy as np
+
+from tilewright.frontends.numpy.scalars import Numbers, Symbol, checked_integer, is_number, pinned
+from tilewright.frontends.numpy.storage import Storage
+from tilewright.frontends.numpy.tape import Tape
+from tilewright.frontends.numpy.tracer import Operand, Tracer, leaves_in
+from tilewright.graph.nodes import Graph, Node, Nodes
+from tilewright.ir.dtypes import BOOL, FLOATS, DType, working_dtype
+from tilewright.ir.errors import TraceError
+from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.ops import Op
+from tilewright.runtime.arrays import (
+    NDArray,
+    as_numpy,
+    is_tensor,
+    layout_of,
+    require_plain_arithmetic,
+    take_in,
+)
+
+Rule = TypeVar("Rule", bound=Callable[..., object])
+
+# By NumPy's name for the function, ufunc or method. Names also catch SciPy's ufuncs without importing it.
+RULES: dict[str, Callable[..., object]] = {}
+
+# Masks and tables are what functions fill in as they go. Comparing whole weights would slow each trace.
+_MAX_WATCHED_BYTES = 1 << 20
+
+# Results are row-major in any case, and a conversion that a stricter rule allows is the same conversion.
+_NO_EFFECT = frozenset({("casting", "same_kind"), ("casting", "unsafe")})
+
+# A result of rank 0 is a scalar in NumPy, unless it comes from one of these.
+_GIVE_ARRAYS = frozenset(
+    {
+        "array",
+        "asarray",
+        "asanyarray",
+        "astype",
+        "broadcast_to",
+        "copy",
+        "full",
+        "getitem",
+        "reshape",
+        "where",
+    }
+    | {"empty_like", "full_like", "ones_like", "zeros_like", "squeeze", "transpose", "resize", "view"}
+)
+# These lay out their result in an order of their own. The others follow their operands.
+_SET_ORDER = frozenset({"array", "ascontiguousarray", "copy", "flatten", "getitem", "ravel", "reshape"})
+# Functions of numbers alone that are worth a trace for every value of those numbers.
+_BUILD_FROM_NUMBERS = frozenset({"arange", "array", "asarray", "full"})
+
+
+def traces(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule. It takes the trace, then the NumPy function's own arguments.
+
+    Whatever is given for a parameter that is annotated as `Tracer` is made one.
+    """
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def is_traceable(dtype: DType) -> bool:
+    return dtype in FLOATS or (dtype.kind in "biu" and dtype.isnative)
+
+
+def require_traceable(dtype: DType) -> DType:
+    if not is_traceable(dtype):
+        raise TraceError(
+            f"dtype {dtype} cannot be fused: use a float, integer or bool type in native byte order"
+        )
+    return dtype
+
+
+class NeedsValues(BaseException):
+    """The function must be traced again, with the real values of the state at these paths.
+
+    It is no `Exception`, so that it passes the function's own handlers.
+    """
+
+    def __init__(self, paths: frozenset[Hashable]) -> None:
+        self.paths = paths
+
+
+class Trace:
+    def __init__(self, tape: Tape, inputs: Sequence[Layout] = ()) -> None:
+        self.nodes = Nodes()
+        self.numbers = Numbers(tape)
+        self.inputs: list[Tracer] = []
+        self.symbols: list[Symbol] = []  # a formula's scalar arguments
+        self.arrays: list[NDArray] = []  # those that the function brought along
+        self.image_of: Callable[[Any], Any] | None = None  # while it runs the user's code
+        self.has_written = False
+        self.hides_arrays = False  # whether some tracer stands for an array that could have been itself
+        self.long_walk = 0  # how many single positions have been taken of axes too long to loop over
+        # The leaves whose values could be had by tracing again, with the paths to ask for.
+        self.sources: dict[Node, frozenset[Hashable]] = {}
+        self._state: set[Storage] = set()
+        self._captured: dict[int, tuple[object, Node]] = {}
+        self._watched: list[tuple[object, bytes]] = []
+        for layout in inputs:
+            self.add_input(layout)
+
+    # Arrays from outside the graph
+
+    def add_input(self, layout: Layout) -> Tracer:
+        self.inputs.append(self._leaf(Op.INPUT, layout, len(self.inputs)))
+        return self.inputs[-1]
+
+    def capture(self, array: object) -> Tracer:
+        """An array that the kernels will read by reference."""
+        self.arrays.append(contents_of(array))
+        return self._leaf(Op.ARRAY, layout_of(self.arrays[-1]), len(self.arrays) - 1)
+
+    def _leaf(self, op: Op, layout: Layout, position: int) -> Tracer:
+        node = self.nodes.make(op, (), layout.shape, require_traceable(layout.dtype), position)
+        tracer = Tracer(self, node, node.dtype)
+        tracer.storage.lay_out(layout)
+        return tracer
+
+    def known(self, array: NDArray) -> Tracer:
+        """An array that is the same on every call. It stays NumPy's until a traced value is written in."""
+        self.hides_arrays = True
+        storage = Storage(None, array.shape, array.dtype)
+        storage.known = array
+        storage.lay_out(Layout(array.shape, array.strides, array.dtype))
+        return Tracer.of(self, storage)
+
+    def mark_as_state(self, tracer: Tracer, path: Hashable) -> None:
+        self.hides_arrays = True
+        self._state.add(tracer.storage)
+        self.sources[tracer.node] = frozenset([path])
+
+    def is_state(self, storage: Storage) -> bool:
+        return storage in self._state
+
+    def contents(self, storage: Storage) -> Node:
+        if storage.refusal:
+            raise TraceError(storage.refusal)
+        if (known := storage.known) is not None and (storage.lifted is None or storage.may_differ):
+            require_traceable(known.dtype)
+            if storage.lifted is None or not same_bits(known, storage.lifted):
+                storage.node, storage.lifted = self._constant(known)
+            storage.may_differ = False
+        assert storage.node is not None
+        return storage.node
+
+    def _constant(self, array: NDArray) -> tuple[Node, NDArray]:
+        """The node of what an array holds now, and a copy of that."""
+        first = array[(slice(1),) * array.ndim + (...,)].copy() if array.size else np.zeros((), array.dtype)
+        if same_bits(array, filled := np.broadcast_to(first, array.shape)) and not np.isnan(first).any():
+            number = first.item() if array.dtype.kind in "biu" else float(first.reshape(()))
+            return self.nodes.constant(number, array.dtype, array.shape), filled
+        return self.capture(copy := array.copy()).node, copy
+
+    def lift(self, value: Operand) -> Tracer:
+        """Any operand as a tracer, of the dtype that `np.asarray` would give it."""
+        if type(value) is Tracer:
+            if value.trace is not self:
+                raise TraceError("a traced value was kept from another call: return it instead of storing it")
+            return value
+        if is_number(value):
+            dtype = require_traceable(np.result_type(value.value if type(value) is Symbol else value))
+            return Tracer(self, self.node(value, dtype), dtype)
+        if isinstance(value, list | tuple):
+            if any(type(leaf) in (Tracer, Symbol) for leaf in leaves_in(value)):
+                return self.apply("stack", [self.lift(item) for item in value])
+            return self.known(as_numpy(value))
+        if id(value) not in self._captured:
+            require_plain_arithmetic(type(value))
+            self._captured[id(value)] = value, self.capture(value).node
+            if self.arrays[-1].nbytes <= _MAX_WATCHED_BYTES:
+                self._watched.append((value, self.arrays[-1].tobytes()))
+        node = self._captured[id(value)][1]
+        return Tracer(self, node, node.dtype)
+
+    @property
+    def loose_arrays(self) -> list[NDArray]:
+        """Those that were captured on meeting a traced value, and so are on no tape."""
+        return [self.arrays[node.attribute] for _, node in self._captured.values()]
+
+    def finish(self) -> None:
+        """Kernels read captured arrays later, so they would miss what those held when they were used."""
+        for value, contents in self._watched:
+            if contents_of(value).tobytes() != contents:
+                raise TraceError(
+                    "an ordinary array was changed after a traced operation had used it: use a copy for each"
+                )
+        self._watched.clear()
+
+    def node(self, value: Operand, dtype: DType, shape: Shape | None = None) -> Node:
+        """`value` converted for arithmetic in `dtype`, which for the 16-bit floats is done in float32."""
+        working = working_dtype(dtype)
+        if type(value) is Symbol:
+            node = self.nodes.make(Op.SCALAR, (), (), working, self.numbers.export(value, working))
+            self.sources[node] = value.sources
+        elif type(value) is not Tracer and is_number(value):
+            number = checked_integer(value, working) if type(value) is int else cast(float, value)
+            node = self.nodes.constant(number, working)
+        else:
+            x = self.lift(value)
+            node = self.nodes.cast(x.node if working in FLOATS else x.rounded(), working)
+        if shape is None:
+            return node
+        Layout.dense(node.shape, BOOL).broadcast_to(shape, "a value")
+        return self.nodes.broadcast(node, shape)
+
+    def converted(self, value: Operand, dtype: DType) -> Tracer:
+        """`value` as an array of `dtype`, but not yet rounded to 16 bits."""
+        return Tracer(self, self.node(value, dtype), dtype)
+
+    def demand_values(self, tracers: Iterable[Tracer], refusal: Exception) -> NoReturn:
+        """Have the function traced again with the values of these arrays, if only its state goes in."""
+        graph = Graph([tracer.node for tracer in tracers if tracer.storage.known is None])
+        leaves = [node for node in graph.nodes if node.op in (Op.INPUT, Op.ARRAY, Op.SCALAR)]
+        paths = frozenset().union(*(self.sources.get(node, ()) for node in leaves))
+        if paths and all(node in self.sources for node in leaves if node.op is Op.INPUT):
+            raise NeedsValues(paths) from refusal
+        raise refusal
+
+    # NumPy's functions
+
+    def call(self, name: str, function: Callable[..., object], /, *args: object, **kwargs: object) -> Tracer:
+        """A call of NumPy's `function`. Like `apply`, it may give something other than one array."""
+        leaves = list(leaves_in((args, *kwargs.values())))
+        tracers = [leaf for leaf in leaves if type(leaf) is Tracer]
+        is_known = all(tracer.storage.known is not None for tracer in tracers)
+        wants_rule = Symbol in map(type, leaves) and (bool(tracers) or name in _BUILD_FROM_NUMBERS)
+        if not is_known or wants_rule:
+            try:
+                return self._finished(name, self.apply(name, *args, **kwargs), tracers)
+            except TraceError as refusal:
+                if not is_known:
+                    self.demand_values(tracers, refusal)
+        return cast(Tracer, self._evaluate(name, function, args, kwargs))
+
+    def _finished(self, name: str, result: Tracer, operands: Sequence[Tracer]) -> Tracer:
+        """Say of a new array what NumPy would have made it."""
+        if type(result) is not Tracer or any(result is x for x in operands):
+            return result
+        if not result.ndim and name not in _GIVE_ARRAYS:
+            return result.as_scalar()
+        is_new = all(result.storage is not x.storage for x in operands)
+        if is_new and name not in _SET_ORDER and not all(x.is_row_major for x in operands):
+            result.storage.is_row_major = name == "matmul" and result.ndim < 4
+        return result
+
+    def _evaluate(
+        self, name: str, function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """Let NumPy compute, as no operand depends on the call."""
+        operands: list[tuple[NDArray, Tracer | None]] = []
+
+        def plain(value: object) -> object:
+            if type(value) is Tracer:
+                operands.append((value.value("its value is not known"), value))
+                return operands[-1][0]
+            if type(value) is np.ndarray:
+                operands.append((value, None))
+            if type(value) is slice:
+                return slice(*map(pinned, (value.start, value.stop, value.step)))
+            if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+                return (list if isinstance(value, list) else tuple)(map(plain, value))
+            return pinned(value)
+
+        def wrapped(value: object) -> object:
+            if isinstance(value, list | tuple):
+                return getattr(value, "_make", type(value))(map(wrapped, value))
+            if type(value) is not np.ndarray:
+                return value
+            for array, tracer in operands:
+                if value is array or np.may_share_memory(value, array):
+                    if tracer is None or value is array:
+                        return value if tracer is None else tracer
+                    views.append(view := self.known(value))
+                    view.storage.pair_with(tracer.storage)
+                    return view
+            return self.known(value)
+
+        views: list[Tracer] = []
+        result = wrapped(function(*map(plain, args), **{key: plain(x) for key, x in kwargs.items()}))
+        if views and name in RULES:  # the rule's views will share the traced values that are written later
+            try:
+                return self.apply(name, *args, **kwargs)
+            except TraceError:
+                pass
+        return result
+
+    def apply(self, name: str, /, *args: object, out: object = None, **kwargs: object) -> Tracer:
+        """Apply the rule of this name."""
+        rule = RULES.get(name)
+        if rule is None:
+            raise TraceError(
+                f"{name} cannot be traced. Compute it outside the fused function, and pass it in."
+            )
+        is_ufunc = isinstance(vars(np).get(name), np.ufunc)
+        where = kwargs.pop("where", True) if is_ufunc else True
+        if kwargs:
+            ignored = _NO_EFFECT if "order" in _signature(rule).parameters else {*_NO_EFFECT, ("order", "C")}
+            kwargs = {key: x for key, x in kwargs.items() if not (type(x) is str and (key, x) in ignored)}
+        positions, names = _array_parameters(rule)
+        args = tuple(self.lift(cast(Operand, x)) if i in positions else x for i, x in enumerate(args))
+        kwargs |= {key: self.lift(cast(Operand, kwargs[key])) for key in names & kwargs.keys()}
+        try:
+            result = cast(Tracer, rule(self, *args, **kwargs))
+        except TypeError:
+            _require_arguments(name, rule, self, *args, **kwargs)
+            raise
+        if out is None:
+            return result  # NumPy leaves undefined what `where` excludes
+        target = out[0] if isinstance(out, tuple) else out
+        if type(target) is not Tracer:
+            raise TraceError("a traced value cannot be written into an ordinary array: return it instead")
+        if target.dtype not in FLOATS and not np.can_cast(result.dtype, target.dtype, "same_kind"):
+            raise TraceError(f"the {result.dtype} result of {name} cannot be written into {target.dtype}")
+        if where is not True:
+            result = self.apply("where", where, result, target)
+        target.overwrite(self.node(result, target.dtype, target.shape))
+        return target
+
+
+_signature = cache(inspect.signature)
+
+
+@cache
+def _array_parameters(rule: Callable[..., object]) -> tuple[frozenset[int], frozenset[str]]:
+    _, *parameters = _signature(rule).parameters.values()
+    chosen = {i: x.name for i, x in enumerate(parameters) if x.annotation is Tracer}
+    return frozenset(chosen), frozenset(chosen.values())
+
+
+def _require_arguments(name: str, rule: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+    try:
+        _signature(rule).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TraceError(f"this call of {name} cannot be traced: {error}") from None
+
+
+def contents_of(array: object) -> NDArray:
+    """A NumPy view of any array."""
+    take_in([array])  # refuses a tensor that needs a gradient
+    return as_numpy(operator.methodcaller("detach")(array) if is_tensor(array) else array)
+
+
+def same_bits(first: NDArray, second: NDArray) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.itemsize > 8 or first.nbytes < 1 << 16 or not is_traceable(first.dtype):
+        return first.tobytes() == second.tobytes()
+    return np.array_equal(first.view(f"u{first.itemsize}"), second.view(f"u{first.itemsize}"))
