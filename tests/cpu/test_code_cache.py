@@ -10,7 +10,7 @@ import pytest
 from support import output_of, run_python, start_python
 
 import tilewright as tw
-from tilewright.cpu.jit import disk_cache
+from tilewright.runtime import disk_cache
 
 COUNT_COMPILATIONS = """
     import sys, numpy as np, tilewright as tw

@@ -12,7 +12,7 @@ from tilewright.cli import options, units
 from tilewright.cli.terminal import show, show_json, table
 from tilewright.cpu.host import cache_sizes
 from tilewright.cpu.isa import host_isa, runnable_isas
-from tilewright.cpu.jit import disk_cache
+from tilewright.runtime import disk_cache
 
 
 def targets(as_json: options.Json = False) -> None:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from tilewright.cpu.builder import Module
 from tilewright.cpu.isa import Isa
-from tilewright.cpu.jit import disk_cache, llvm
+from tilewright.cpu.jit import llvm
+from tilewright.runtime import disk_cache
 
 MAX_LOADED = 512
 
