@@ -11,12 +11,15 @@ from tilewright.cpu.kernels.copy.planner import plan_copy
 from tilewright.cpu.kernels.fused.planner import plan_map_reduce
 from tilewright.cpu.kernels.kernel import CpuKernel, link
 from tilewright.cpu.kernels.matmul.planner import plan_matmul
+from tilewright.cpu.kernels.scan import plan_scan
+from tilewright.cpu.kernels.scatter import plan_scatter
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.runtime.native import thread_count
 from tilewright.cpu.runtime.records import Base, Source
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Program, Role, Step
@@ -48,7 +51,10 @@ class CpuBackend:
                 return plan_matmul(work, self.machine, options)
             case MapReduce():
                 return plan_map_reduce(work, self.machine, options)
-        raise UnsupportedError(f"the CPU has no kernel for a {work}")
+            case Scatter():
+                return plan_scatter(work, self.machine, options)
+            case Scan():
+                return plan_scan(work, self.machine, options)
 
     def link(self, schedule: Schedule) -> Launcher:
         """One native call, unless a kernel is planned when it is launched."""
@@ -76,6 +82,7 @@ def _link_natively(program: Program, kernels: list[CpuKernel]) -> Launcher:
     sources = {
         x: Source(Base.ARENA, program.buffers[x].offset_bytes) for x in program.with_role(Role.TEMPORARY)
     }
+    sources |= dict.fromkeys(program.with_role(Role.IOTA), Source(Base.NULL))
     sources |= {buffer: Source.argument(position) for position, buffer in enumerate(parameters)}
     steps = [
         (

@@ -116,6 +116,13 @@ class Builder:
         first, second = self.unify(if_true, if_false, lanes=condition.lanes)
         return first.like(self.ir.select(condition.ir, first.ir, second.ir))
 
+    def any(self, mask: Value) -> Value:
+        if mask.lanes == 1:
+            return mask
+        return Value(
+            self, self.call_raw(f"llvm.vector.reduce.or.{mask.mangled}", llvm_type(BOOL), [mask.ir]), BOOL
+        )
+
     def minimum(self, first: Operand, second: Operand) -> Value:
         """One instruction, which gives `second` if either is NaN."""
         left, right = self.unify(first, second)

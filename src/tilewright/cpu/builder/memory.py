@@ -104,6 +104,13 @@ class Pointer:
             result = result.with_lane(lane, self._strided(lane, stride_bytes, count).load(dtype))
         return result
 
+    def gather_at(self, dtype: DType, offsets_bytes: Value) -> Value:
+        """An element for each lane of offsets. On most processors the gather instruction is no quicker."""
+        result = self.builder.undefined(dtype, offsets_bytes.lanes)
+        for lane in range(offsets_bytes.lanes):
+            result = result.with_lane(lane, (self + offsets_bytes.lane(lane)).load(dtype))
+        return result
+
     def scatter(self, value: Value, stride_bytes: Int, count: Value | None = None) -> None:
         """Store lanes a stride apart. `count` is at least 1."""
         # Surplus lanes land on the last element, and going backwards, its own lane then overwrites them.

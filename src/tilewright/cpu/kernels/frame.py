@@ -8,6 +8,7 @@ from tilewright.cpu.machine import PAGE_BYTES
 from tilewright.cpu.runtime.records import Header
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import INT64, DType
+from tilewright.ir.integers import ceil_div
 from tilewright.ir.layout import MAX_RANK
 
 ENTRY_POINT = "kernel"
@@ -86,6 +87,12 @@ def nest_table(axes: Sequence[Axis], operand_count: int) -> list[int]:
     """Axes, slowest first, as the parameter of a `Nest`: their number, then a row each, fastest first."""
     rows = list(reversed(axes)) or [Axis(1, (0,) * operand_count)]
     return [len(rows), *(word for axis in rows for word in (axis.extent, *axis.strides))]
+
+
+def pieces_of(outer: Sequence[Axis], inner: Axis, piece: int) -> list[Axis]:
+    """Axes whose trips are pieces of `inner`. Before the offsets, they count where a piece starts."""
+    cut = Axis(ceil_div(inner.extent, piece), (piece, *(piece * stride for stride in inner.strides)))
+    return [*(Axis(axis.extent, (0, *axis.strides)) for axis in outer), *[cut] * (cut.extent > 1)]
 
 
 class Nest:

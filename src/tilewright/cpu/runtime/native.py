@@ -21,7 +21,7 @@ from tilewright.cpu.runtime.fingerprint import FINGERPRINT_SYMBOL, emit_fingerpr
 from tilewright.cpu.runtime.launcher import LAUNCH_SYMBOL, emit_launcher
 from tilewright.cpu.runtime.pool import emit_pool
 from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, Pool
-from tilewright.ir.errors import AxisError
+from tilewright.ir.errors import BadIndexError
 from tilewright.runtime.arrays import NDArray
 
 _METH_FASTCALL = 0x80
@@ -55,7 +55,7 @@ def _address(function: object) -> int:
 
 def _refuse_index(words: bytes) -> NoReturn:
     index, extent = struct.unpack("qq", words)
-    raise AxisError(f"index {index} is out of bounds for an axis of size {extent}")
+    raise BadIndexError(f"index {index} is out of bounds for an axis of size {extent}")
 
 
 class Runtime:

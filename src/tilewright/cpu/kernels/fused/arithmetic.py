@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from tilewright.cpu.builder import Value, convert
 from tilewright.cpu.kernels.fused import angles, division, powers, transcendentals
-from tilewright.ir.dtypes import FLOATS, DType, unsigned
-from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.dtypes import BOOL, FLOATS, DType, unsigned
+from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 
 
 def _maximum(x: Value, y: Value) -> Value:
@@ -33,6 +34,21 @@ def _absolute(x: Value) -> Value:
 
 def _fmod(x: Value, y: Value) -> Value:
     return x.like(x.builder.ir.frem(x.ir, y.ir))
+
+
+def _shift(x: Value, count: Value, *, to_left: bool) -> Value:
+    """As in NumPy, a count that is negative or past the width shifts every bit out."""
+    b, last = x.builder, 8 * x.dtype.itemsize - 1
+    size = count.bitcast(unsigned(x.dtype.itemsize))
+    bounded = b.minimum(size, last).bitcast(x.dtype)
+    if x.dtype.kind == "i" and not to_left:
+        return x >> bounded
+    return b.select(size > last, 0, x << bounded if to_left else x >> bounded)
+
+
+def _bitcast(x: Value, dtype: DType) -> Value:
+    """A boolean is a byte only in memory."""
+    return convert(x, dtype) if BOOL in (x.dtype, dtype) else x.bitcast(dtype)
 
 
 def _intrinsic(name: str) -> Callable[..., Value]:
@@ -75,6 +91,8 @@ _OPERATIONS: dict[Op, tuple[Callable[..., Value], int]] = {
     Op.OR: (operator.or_, 1),
     Op.XOR: (operator.xor, 1),
     Op.NOT: (operator.invert, 1),
+    Op.LEFT_SHIFT: (partial(_shift, to_left=True), 2),
+    Op.RIGHT_SHIFT: (partial(_shift, to_left=False), 2),
     Op.LESS: (operator.lt, 1),
     Op.LESS_EQUAL: (operator.le, 1),
     Op.EQUAL: (Value.eq, 1),
@@ -90,6 +108,8 @@ def apply(op: Op, dtype: DType, *operands: Value, divisor: division.Divisor | No
     """`divisor` is the last operand, if it has been prepared for dividing by."""
     if is_integer_division(op, dtype):
         return division.divide(op, operands[0], operands[1], divisor)
+    if op is Op.BITCAST:
+        return _bitcast(operands[0], dtype)
     return convert(operands[0], dtype) if op is Op.CAST else _OPERATIONS[op][0](*operands)
 
 
@@ -99,7 +119,9 @@ def cost(op: Op, dtype: DType) -> int:
         return 0
     if is_integer_division(op, dtype):
         return 14
-    return 1 if op in (Op.LOAD, Op.CAST) else _OPERATIONS[op.combiner if op in REDUCTIONS else op][1]
+    if op in ACCESSES or op in (Op.CAST, Op.BITCAST):
+        return 1
+    return _OPERATIONS[op.combiner if op in REDUCTIONS else op][1]
 
 
 def combiner(reduction: Op) -> Callable[[Value, Value], Value]:

@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from tilewright.cpu.builder import Int, Pointer, Value, Var, transpose
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.fused.emitter import Emitter, Run
+from tilewright.cpu.kernels.fused.emitter import Emitter, Run, Site
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import unsigned
 from tilewright.ir.mapreduce import Level
-from tilewright.ir.ops import Op
+from tilewright.ir.ops import ACCESSES, Op
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ class _ColumnsEmitter(Emitter):
     def sweep(self, sweep: int, segment: Value) -> None:
         b, recipe, lanes = self.b, self.recipe, self.lanes
         # Gathers and transposes gain nothing from being wide, and take long to compile.
-        wide = (
-            lanes if Access.STRIDED in recipe.accesses or recipe.transposed else lanes * recipe.unroll(sweep)
-        )
+        is_scattered = any(map(recipe.is_scattered, recipe.sweeps[sweep][0]))
+        is_narrow = is_scattered or Access.STRIDED in recipe.accesses or recipe.transposed
+        wide = lanes if is_narrow else lanes * recipe.unroll(sweep)
         columns, reductions = self.row_count * self._group_elems, recipe.reductions(sweep)
         if self._is_grouped:
             self._spread_over_groups(sweep)
@@ -98,19 +98,19 @@ class _ColumnsEmitter(Emitter):
         def stash(value: int) -> Pointer:
             return self.buffer(value, (run.position + index) * block_elems + column)
 
-        def leaf(value: int) -> Value | None:
+        def leaf(value: int) -> Value | Site | None:
             op, dtype, _, _, operand = recipe.body[value]
             if value in buffered:
                 return stash(value).load(dtype, lanes)
-            if op is not Op.LOAD:
+            if op not in ACCESSES:
                 return broadcasts.get(value)
             if operand in self._staging:
                 return self._staged(operand, index - start).load(dtype, lanes)
-            for line in self.lines(operand, self._element(operand, tile, index + recipe.tile_elems), lanes):
-                line.prefetch(level=2)
-            return self.load(
-                value, self._element(operand, tile, index), self._column_strides[operand], lanes, count
-            )
+            if op is Op.LOAD:
+                ahead = self._element(operand, tile, index + recipe.tile_elems)
+                for line in self.lines(operand, ahead, lanes):
+                    line.prefetch(level=2)
+            return Site(self._element(operand, tile, index), self._column_strides[operand], count)
 
         for load in (recipe.body[value] for value in values if value not in buffered):
             if load.op is Op.LOAD and load.slot in self._staging:

@@ -17,10 +17,11 @@ from tilewright.cpu.builder import Int, Pointer, Value, Var, convert, fold
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused import arithmetic, division
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
+from tilewright.cpu.kernels.indices import IndexedAxis
 from tilewright.cpu.machine import CACHE_LINE_BYTES
-from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
+from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
 from tilewright.ir.mapreduce import Level
-from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 
 
 class BlockField(IntEnum):
@@ -44,6 +45,14 @@ class Run(NamedTuple):
     position: Value
 
 
+class Site(NamedTuple):
+    """Where an operand's first lane lies, indices aside, how far apart lanes are, and how many are live."""
+
+    pointer: Pointer
+    stride_bytes: Value
+    live_lanes: Value | None
+
+
 class Emitter(ABC):
     """A template says how a sweep goes. `is_nested` is for rows of several axes."""
 
@@ -65,6 +74,11 @@ class Emitter(ABC):
         self.buffer_bytes = frame.param("buffer_bytes")
         self.buffers = frame.scratch + frame.param("buffers_offset")
         self.streams = frame.param("streams").ne(0)
+        self._indexed_axes = {
+            x.slot: [IndexedAxis(frame, x.slot, position) for position in range(len(x.args))]
+            for x in recipe.body
+            if x.op is Op.GATHER
+        }
         self.uniforms: dict[int, Value] = {}
         self._divisors: dict[int, division.Divisor] = {}
         uniforms = [v for v, instruction in enumerate(recipe.body) if instruction.level is Level.UNIFORM]
@@ -107,14 +121,18 @@ class Emitter(ABC):
             b.fence()
 
     def evaluate(
-        self, values: Sequence[int], lanes: int, leaf: Callable[[int], Value | None]
+        self, values: Sequence[int], lanes: int, leaf: Callable[[int], Value | Site | None]
     ) -> dict[int, Value]:
-        """Compute `values` in order. `leaf` supplies those that come from memory, and None for the rest."""
+        """Compute `values` in order. `leaf` gives those at hand or in memory, and None for the rest."""
         known = dict(self.uniforms)
         for value in values:
             op, dtype, _, args, _ = self.recipe.body[value]
             found = known[value] if value in known else leaf(value)
-            if found is None:
+            if isinstance(found, Site):
+                found = self._read(value, found, lanes, known)
+            elif found is None and value in self.recipe.same:
+                found = arithmetic.apply(op, dtype, *(known[arg].lane(0) for arg in args))
+            elif found is None:
                 operands = (known[arg].splat(lanes) for arg in args)
                 found = arithmetic.apply(op, dtype, *operands, divisor=self._divisors.get(args[-1]))
             known[value] = found.splat(lanes)
@@ -131,11 +149,25 @@ class Emitter(ABC):
 
     # Memory
 
-    def load(
-        self, value: int, pointer: Pointer, stride_bytes: Value, lanes: int, count: Value | None
-    ) -> Value:
-        _, dtype, _, _, operand = self.recipe.body[value]
-        match self.recipe.accesses[operand]:
+    def _read(self, value: int, site: Site, lanes: int, known: dict[int, Value]) -> Value:
+        b, (op, dtype, _, args, operand) = self.b, self.recipe.body[value]
+        (pointer, stride_bytes, count), access = site, self.recipe.accesses[operand]
+        if op is Op.IOTA:
+            return _iota(site, dtype, 1 if access is Access.SAME else lanes)
+        apart = []
+        for axis, arg in zip(self._indexed_axes.get(operand, ()), args, strict=True):
+            index = known[arg].lane(0) if arg in self.recipe.same else known[arg]
+            axis.check(index, count)
+            if index.lanes == 1:
+                pointer += axis.offset_bytes(index)
+            else:
+                apart.append(axis.offset_bytes(index))
+        if apart:
+            if access is not Access.SAME:
+                lane = b.vector(range(lanes), INT64)
+                apart.append((lane if count is None else b.minimum(lane, count - 1)) * stride_bytes)
+            return pointer.gather_at(dtype, fold(apart, operator.add))
+        match access:
             case Access.DENSE:
                 return pointer.load(dtype, lanes, count)
             case Access.SAME:
@@ -241,13 +273,13 @@ class Emitter(ABC):
         body, count = self.recipe.body, self.row_count - row
         earlier = {arg for value in values if body[value].op not in REDUCTIONS for arg in body[value].args}
 
-        def leaf(value: int) -> Value | None:
+        def leaf(value: int) -> Value | Site | None:
             op, dtype, _, _, operand = body[value]
             if value not in values:
                 return self.slot(value, row).load(dtype, self.lanes)
-            if op is Op.LOAD:
+            if op in ACCESSES:
                 stride = self.row_strides[operand]
-                return self.load(value, self.pointers[operand] + row * stride, stride, self.lanes, count)
+                return Site(self.pointers[operand] + row * stride, stride, count)
             return (
                 self._total(value, self.recipe.reductions(step - 1).index(value), row)
                 if op in REDUCTIONS
@@ -291,3 +323,11 @@ class Emitter(ABC):
             is_finite = b.intrinsic("fabs", lost.value) < math.inf
             result.value = convert(finished(total.value + b.select(is_finite, lost.value, 0.0)), dtype)
         return result.value
+
+
+def _iota(site: Site, dtype: DType, lanes: int) -> Value:
+    """An iota's buffer starts at address 0, so an element's address says its value."""
+    counted = dtype if dtype.kind in "iu" else INT64
+    shift = dtype.itemsize.bit_length() - 1
+    first, step = (convert(x >> shift, counted) for x in (site.pointer.address, site.stride_bytes))
+    return convert(first + step * first.builder.vector(range(lanes), counted), dtype)

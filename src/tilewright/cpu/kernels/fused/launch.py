@@ -7,6 +7,7 @@ from tilewright.cpu.kernels.fused.columns import Columns
 from tilewright.cpu.kernels.fused.emitter import BlockField, RunField
 from tilewright.cpu.kernels.fused.rows import Rows
 from tilewright.cpu.kernels.fused.tiling import GRAIN_COST, Tiling
+from tilewright.cpu.kernels.indices import index_params
 from tilewright.cpu.kernels.kernel import CpuKernel, Param, Stage
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.axes import Axis
@@ -30,6 +31,7 @@ def launch(tiling: Tiling) -> CpuKernel:
     buffer_bytes = round_up(buffer_elems * recipe.itemsize, CACHE_LINE_BYTES)
     params: dict[str, Param] = {
         **{f"constant{slot}": _as_word(number) for slot, number in enumerate(work.constants)},
+        **index_params(work.views),
         "row_strides": tiling.kept.strides,
         "axis_rows": tiling.kept.extent,
         "block_rows": tiling.block_rows,

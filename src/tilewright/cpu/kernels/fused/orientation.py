@@ -5,8 +5,9 @@ from dataclasses import replace
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.kernels.fused.tiling import inner_axes
 from tilewright.ir.axes import Axis, merge_axes
+from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
-from tilewright.ir.ops import Op
+from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 
 # Shorter sides leave a transposed tile so empty that moving each lane by itself is as quick.
 _MIN_TRANSPOSED_ELEMS = 6
@@ -23,9 +24,26 @@ def _per_element(work: MapReduce) -> dict[int, int]:
     return {i: x.dtype.itemsize for i, x in enumerate(_bare(work).operands) if x.level is Level.ELEMENT}
 
 
+def _plainly_moved(work: MapReduce) -> dict[int, int]:
+    """Those of them that are neither gathered nor computed."""
+    others = {x.slot for x in work.body if x.op in (Op.GATHER, Op.IOTA)}
+    return {operand: itemsize for operand, itemsize in _per_element(work).items() if operand not in others}
+
+
+def _same_in_every_lane(work: MapReduce, accesses: list[Access], along_rows: bool) -> tuple[int, ...]:
+    """Of integers and booleans only: it is indices that gain, whose gathers become plain loads."""
+    same: set[int] = set()
+    for value, (op, dtype, level, args, slot) in enumerate(work.body):
+        moves = op in REDUCTIONS or (op in ACCESSES and accesses[slot] is not Access.SAME)
+        is_given = level is Level.UNIFORM or (op is Op.BROADCAST and along_rows)
+        if dtype not in FLOATS and (is_given or (not moves and same.issuperset(args))):
+            same.add(value)
+    return tuple(sorted(same))
+
+
 def recipe_for(work: MapReduce, along_rows: bool, group: Axis | None = None) -> Recipe:
     kept, swept = inner_axes(work)
-    itemsizes = _per_element(work)
+    itemsizes = _plainly_moved(work)
     accesses = []
     for operand, (_, dtype, level, _, _) in enumerate(_bare(work).operands):
         axis = kept if level is not Level.ELEMENT else swept if along_rows else group or kept
@@ -36,7 +54,7 @@ def recipe_for(work: MapReduce, along_rows: bool, group: Axis | None = None) -> 
         for operand, itemsize in itemsizes.items():
             if accesses[operand] is Access.STRIDED and swept.strides[operand] == itemsize:
                 accesses[operand] = Access.TRANSPOSED
-    return Recipe(work.body, work.stores, tuple(accesses))
+    return Recipe(work.body, work.stores, tuple(accesses), _same_in_every_lane(work, accesses, along_rows))
 
 
 def group_of(work: MapReduce) -> Axis | None:
@@ -53,7 +71,7 @@ def for_transposing(work: MapReduce) -> MapReduce:
 
     Memory is then read in long streams and written in whole lines. Other work is returned as it is.
     """
-    recipe, itemsizes = _bare(work), _per_element(work)
+    recipe, itemsizes = _bare(work), _plainly_moved(work)
     if recipe.depth or recipe.stores_at(Level.ROW):
         return work
     axes = [*work.kept, *work.swept]

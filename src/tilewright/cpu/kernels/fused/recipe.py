@@ -13,7 +13,7 @@ from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.fused.arithmetic import cost
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.mapreduce import Body, Instruction, Level, ancestry, sweeps_before
-from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 
 # A value that costs more than this to compute again is stashed by the first sweep that has it.
 _MAX_REPEATED_COST = 8
@@ -33,6 +33,7 @@ class Access(StrEnum):
 
 # Of a vector's load or store, in simple vector instructions. A strided one is a move for each lane.
 _ACCESS_COSTS = {Access.STRIDED: 24, Access.TRANSPOSED: 7}
+_INDEX_COST = 6  # checking a vector of indices, and scaling it
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Recipe:
     body: Body
     stores: tuple[int, ...]
     accesses: tuple[Access, ...]  # of each operand
+    same: tuple[int, ...] = ()  # integers and booleans that are alike in every lane, and are computed once
     cached: tuple[int, ...] = ()  # the same for many rows, and read from a buffer that is refreshed on change
     chains: tuple[tuple[int, ...], ...] = ()
     stashed: tuple[int, ...] = ()  # written to a buffer by one sweep, and read by the later ones
@@ -47,17 +49,29 @@ class Recipe:
     @cached_property
     def operands(self) -> list[Instruction]:
         """The value that each operand receives or gives."""
-        loads = sorted((x for x in self.body if x.op is Op.LOAD), key=lambda load: load.slot)
+        loads = sorted((x for x in self.body if x.op in ACCESSES), key=lambda load: load.slot)
         return [*(self.body[value] for value in self.stores), *loads]
 
     @cached_property
     def itemsize(self) -> int:
-        """Of the widest value, which decides the number of lanes."""
+        """Of the widest value, which has room in any array or buffer."""
         varying = [x for x in self.body if x.level is not Level.UNIFORM]
         return max(4, *(instruction.dtype.itemsize for instruction in varying + self.operands))
 
     def lanes(self, isa: Isa) -> int:
-        return isa.vector_bytes // self.itemsize
+        """As many as a register holds of the widest vector that a sweep computes."""
+        return isa.vector_bytes // self._lane_bytes
+
+    @cached_property
+    def _lane_bytes(self) -> int:
+        swept = (x for v, x in enumerate(self.body) if x.level is Level.ELEMENT and v not in self.same)
+        reduced = (x for x in self.body if x.op in REDUCTIONS)
+        return max([4, *(x.dtype.itemsize for x in (*swept, *reduced))])
+
+    def is_scattered(self, value: int) -> bool:
+        """Whether it is a gather whose lanes have indices of their own."""
+        op, _, _, args, _ = self.body[value]
+        return op is Op.GATHER and not set(args).issubset(self.same)
 
     @cached_property
     def transposed(self) -> list[int]:
@@ -113,8 +127,10 @@ class Recipe:
         return result
 
     def cost_of(self, value: int) -> int:
-        op, dtype, _, _, slot = self.body[value]
-        return _ACCESS_COSTS.get(self.accesses[slot], 1) if op is Op.LOAD else cost(op, dtype)
+        op, dtype, _, args, slot = self.body[value]
+        if self.is_scattered(value):
+            return _ACCESS_COSTS[Access.STRIDED] + _INDEX_COST * len(args)
+        return _ACCESS_COSTS.get(self.accesses[slot], 1) if op in (Op.LOAD, Op.GATHER) else cost(op, dtype)
 
     def sweep_cost(self, sweep: int) -> int:
         """Per vector."""
@@ -177,4 +193,4 @@ class Recipe:
     def cache_sources(self) -> list[int]:
         """The operands that the cached values are computed from."""
         values = self.element_ancestry(list(self.cached), set())
-        return [self.body[value].slot for value in values if self.body[value].op is Op.LOAD]
+        return [self.body[value].slot for value in values if self.body[value].op in ACCESSES]

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 
 from tilewright.cpu.builder import Int, Pointer, Value, Var, fold
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.fused.emitter import Emitter, Run
+from tilewright.cpu.kernels.fused.emitter import Emitter, Run, Site
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.ir.mapreduce import Level
-from tilewright.ir.ops import Op
+from tilewright.ir.ops import ACCESSES, Op
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _RowsEmitter(Emitter):
     def __init__(self, frame: Frame, recipe: Recipe, is_nested: bool) -> None:
         super().__init__(frame, recipe, is_nested)
         b = self.b
-        self.array_bytes = b.isa.vector_bytes
+        self.array_bytes = self.lanes * recipe.itemsize
         self._stash_stride_elems = frame.param("stash_stride_elems")
         self._prefetches_stores = frame.param("prefetches_stores").ne(0)
         self._prefetch_rows = frame.param("prefetch_rows")
@@ -144,13 +144,12 @@ class _RowsEmitter(Emitter):
     def _vector(
         self, values: list[int], buffered: set[int], broadcasts: dict[int, Value], span: _Span
     ) -> dict[int, Value]:
-        def leaf(value: int) -> Value | None:
+        def leaf(value: int) -> Value | Site | None:
             op, dtype, _, _, operand = self.recipe.body[value]
             if value in buffered:
                 return self._buffered(value, span).load(dtype, span.lanes)
-            if op is Op.LOAD:
-                pointer = self._element(operand, span)
-                return self.load(value, pointer, self.run_strides[operand], span.lanes, span.count)
+            if op in ACCESSES:
+                return Site(self._element(operand, span), self.run_strides[operand], span.count)
             if op is Op.BROADCAST:
                 return broadcasts[value] if value in broadcasts else self._broadcast(value, span.row)
             return None

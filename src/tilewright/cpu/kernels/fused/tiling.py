@@ -103,7 +103,7 @@ class Tiling:
         computed = {
             value for values, buffered in self.recipe.sweeps for value in values if value not in buffered
         }
-        held = [value for value in computed if body[value].op is Op.LOAD or value in stashed]
+        held = [value for value in computed if body[value].op in (Op.LOAD, Op.GATHER) or value in stashed]
         return self.row_elems * max(1, sum(body[value].dtype.itemsize for value in held))
 
     @cached_property
