@@ -74,7 +74,7 @@ class Emitter(ABC):
         self.buffer_bytes = frame.param("buffer_bytes")
         self.buffers = frame.scratch + frame.param("buffers_offset")
         self.streams = frame.param("streams").ne(0)
-        self._indexed_axes = {
+        self.indexed_axes = {
             x.slot: [IndexedAxis(frame, x.slot, position) for position in range(len(x.args))]
             for x in recipe.body
             if x.op is Op.GATHER
@@ -155,7 +155,7 @@ class Emitter(ABC):
         if op is Op.IOTA:
             return _iota(site, dtype, 1 if access is Access.SAME else lanes)
         apart = []
-        for axis, arg in zip(self._indexed_axes.get(operand, ()), args, strict=True):
+        for axis, arg in zip(self.indexed_axes.get(operand, ()), args, strict=True):
             index = known[arg].lane(0) if arg in self.recipe.same else known[arg]
             axis.check(index, count)
             if index.lanes == 1:

@@ -129,7 +129,7 @@ class Recipe:
     def cost_of(self, value: int) -> int:
         op, dtype, _, args, slot = self.body[value]
         if self.is_scattered(value):
-            return _ACCESS_COSTS[Access.STRIDED] + _INDEX_COST * len(args)
+            return _ACCESS_COSTS[Access.STRIDED] * 4 // self._lane_bytes + _INDEX_COST * len(args)
         return _ACCESS_COSTS.get(self.accesses[slot], 1) if op in (Op.LOAD, Op.GATHER) else cost(op, dtype)
 
     def sweep_cost(self, sweep: int) -> int:

@@ -12,8 +12,11 @@ from tilewright.cpu.builder import Int, Pointer, Value, Var, fold
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused.emitter import Emitter, Run, Site
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
+from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.mapreduce import Level
 from tilewright.ir.ops import ACCESSES, Op
+
+_PICKED_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class _RowsEmitter(Emitter):
 
     def sweep(self, sweep: int, segment: Value) -> None:
         reductions = self.recipe.reductions(sweep)
+        if sweep == 0:
+            self._prefetch_picked_rows()
         with self.b.loop(0, self.row_count) as row:
             for position, total in enumerate(self._sweep_row(sweep, segment, row)):
                 self._tile_row(position, row).store(total)
@@ -155,6 +160,19 @@ class _RowsEmitter(Emitter):
             return None
 
         return self.evaluate(values, span.lanes, leaf)
+
+    def _prefetch_picked_rows(self) -> None:
+        """No prefetcher can foresee where an index leads, so a block asks for its rows' starts at once."""
+        body = self.recipe.body
+        for op, dtype, level, args, operand in body:
+            if op is Op.GATHER and level is Level.ELEMENT and all(body[x].op is Op.BROADCAST for x in args):
+                size_bytes = self.b.minimum(self.run_elems * dtype.itemsize, _PICKED_BYTES)
+                with self.b.loop(0, self.row_count) as row:
+                    start = self.pointers[operand] + row * self.row_strides[operand]
+                    for axis, arg in zip(self.indexed_axes[operand], args, strict=True):
+                        start += axis.offset_bytes(self._broadcast(arg, row))
+                    with self.b.loop(0, size_bytes + CACHE_LINE_BYTES - 1, CACHE_LINE_BYTES) as offset:
+                        (start + offset).prefetch()
 
     def _prefetch(self, sweep: int, span: _Span) -> None:
         """Memory would stand idle while a block is swept again in cache, so lines are fetched then."""
