@@ -126,6 +126,10 @@ FAMILIES = {
     "transpose": (tw.contiguous, spec(512, 512, strides=(4, 2048))),
     "matmul": (tw.matmul, spec(1, 64, 32, 64), spec(8, 64, 64, 32)),
     "layer_norm": (tw.layer_norm, spec(512, 768)),
+    "transposed map": (tw.fuse(lambda x: x.T * 2), spec(512, 768)),
+    "groups": (tw.fuse(lambda x: x - x.mean((0, 2), keepdims=True)), spec(512, 32, 2)),
+    "powers": (tw.fuse(lambda x: x**x + np.hypot(x, np.cbrt(x))), tw.spec(512, "float64")),
+    "division": (tw.fuse(lambda x: x // 7), tw.spec(512, "int32")),
     "softmax": (tw.softmax, tw.spec((512, 768), "bfloat16"), 0),
 }
 

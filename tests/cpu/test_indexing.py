@@ -1,5 +1,7 @@
 """Gathers, scatters, scans and iotas on the CPU, written as graphs so that every variant can be reached."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ import tilewright as tw
 from tilewright.compiler.pipeline import compile_request
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import backend_for
+from tilewright.cpu import isa
 from tilewright.frontends.numpy.formulas import Traced
 from tilewright.graph.nodes import Graph, Nodes
 from tilewright.ir.backend import Options
@@ -20,14 +23,17 @@ INT64 = np.dtype(np.int64)
 BOTH = pytest.mark.parametrize("template", ["rows", "columns"])
 
 
-def prepared(build, *arrays, template=None, writes=False):
+def compiled(build, *arrays, template=None, writes=False):
     """`build` makes a node from the arrays' nodes. It is the result or, if it `writes`, the first array."""
     nodes = Nodes()
     inputs = [nodes.make(Op.INPUT, (), x.shape, x.dtype, i) for i, x in enumerate(arrays)]
     traced = Traced(Graph([build(nodes, *inputs)]), [], None, list, written=(0,) * writes)
     request = Request(tuple(map(layout_of, arrays)))
-    compiled = compile_request(lambda _: traced, request, backend_for("cpu"), Options(template))
-    executable = compiled.executable(as_tensor=False)
+    return compile_request(lambda _: traced, request, backend_for("cpu"), Options(template))
+
+
+def prepared(build, *arrays, template=None, writes=False):
+    executable = compiled(build, *arrays, template=template, writes=writes).executable(as_tensor=False)
 
     def call(*arrays):
         results = executable.run(arrays, [*arrays], ())
@@ -183,6 +189,11 @@ def test_a_bad_index_leaves_no_half_done_scatter(dtype, bad, step):
     assert write(base, values, rows, columns).sum() == 40_001
 
 
+def test_a_scatter_may_forbid_negative_indices():
+    with pytest.raises(tw.BadIndexError, match="index -1 "):
+        run(lambda n, x, i: n.scatter(x, [0], [i], x, wraps=False), np.ones(3), np.array([0, -1, 2]))
+
+
 # Scans
 
 SCANS = {Op.SUM: np.add, Op.PROD: np.multiply, Op.MAX: np.maximum, Op.MIN: np.minimum}
@@ -241,3 +252,13 @@ def test_shifts_by_any_count(op, dtype):
 def test_bit_casts(source, dtype):
     x = np.floor(np.abs(random_floats(45, np.float32)) * 2).astype(source)
     assert run(lambda n, x: n.bitcast(x, np.dtype(dtype)), x).tobytes() == x.tobytes()
+
+
+def test_each_compiles_for_arm(monkeypatch):
+    def build(n, x, i):
+        picked = n.gather(x, [0, 1], [n.reshape(i, (40, 1)), n.iota(40, INT64)])
+        return n.scan(Op.SUM, n.scatter(x, [0], [i], picked, Op.ADD), 0)
+
+    monkeypatch.setattr("tilewright.cpu.backend.host_isa", lambda: isa.NEON)
+    for kernel in compiled(build, np.ones((40, 40), np.float32), np.arange(40)).schedule.kernels:
+        assert re.search(r"\bq\d+|\bv\d+\.(4s|2d)", kernel.assembly())
