@@ -1,17 +1,17 @@
 """The norm operators, and the functions that NumPy lacks. Each is a traced formula, not a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from tilewright.api.dispatch import Operator
 from tilewright.compiler.targets import Target
 from tilewright.frontends.numpy import Tracer
-from tilewright.frontends.numpy.reductions import moments
 from tilewright.ir.dtypes import require_float, working_dtype
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.layout import as_axes, as_integers
+from tilewright.library import activations, norms
+from tilewright.library.traced import widened
 from tilewright.runtime.arrays import Array
 
 Axes = int | Sequence[int] | None
@@ -63,26 +63,26 @@ def log_softmax(x: Array, axis: Axes = -1, *, out: Array = None, target: Target 
 
 def rsqrt(x: Array, *, out: Array = None, target: Target = "cpu") -> Array:
     """1 / sqrt(x)."""
-    return _RSQRT((x,), "rsqrt", (), out, target)
+    return _RSQRT((x,), (), (), out, target)
 
 
 def erf(x: Array, *, out: Array = None, target: Target = "cpu") -> Array:
     """The error function."""
-    return _ERF((x,), "erf", (), out, target)
+    return _ERF((x,), (), (), out, target)
 
 
 def sigmoid(x: Array, *, out: Array = None, target: Target = "cpu") -> Array:
     """1 / (1 + exp(-x))."""
-    return _SIGMOID((x,), "expit", (), out, target)
+    return _SIGMOID((x,), (), (), out, target)
 
 
 def _hashable(axis: Axes) -> Axes:
     return axis if axis is None or type(axis) is int else as_integers("axis", axis)
 
 
-def _widened(x: Tracer) -> Any:
+def _widened(x: Tracer) -> Tracer:
     require_float("x", x.dtype)
-    return x.astype(working_dtype(x.dtype))
+    return widened(x)
 
 
 def _as_result(y: Tracer, x: Tracer) -> Tracer:
@@ -90,7 +90,7 @@ def _as_result(y: Tracer, x: Tracer) -> Tracer:
     return Tracer(x.trace, x.trace.node(y, x.dtype), x.dtype)
 
 
-def _along(name: str, parameter: Tracer, x: Tracer, axes: tuple[int, ...]) -> Any:
+def _along(name: str, parameter: Tracer, x: Tracer, axes: tuple[int, ...]) -> Tracer:
     """A parameter that has the shape of x's `axes`, in x's order, made to broadcast against x."""
     require_float(name, parameter.dtype)
     expected = tuple(x.shape[axis] for axis in sorted(axes))
@@ -102,55 +102,37 @@ def _along(name: str, parameter: Tracer, x: Tracer, axes: tuple[int, ...]) -> An
     return parameter.reshape([extent if axis in axes else 1 for axis, extent in enumerate(x.shape)])
 
 
-def _layer_norm(arrays: Sequence[Tracer], statics: Any, scalars: Sequence[Any]) -> Any:
+def _layer_norm(arrays: Sequence[Tracer], statics: tuple[Axes, bool, bool], eps: Sequence[float]) -> object:
     (x, *parameters), (axis, has_weight, return_stats) = arrays, statics
     axes = as_axes(axis, x.ndim)
-    centred, mean, variance = moments(_widened(x), axes)
-    rstd = rsqrt(variance + _epsilon(x, *scalars))
-    y = centred * rstd
-    if has_weight:
-        y = y * _along("weight", parameters.pop(0), x, axes)
-    if parameters:
-        y = y + _along("bias", parameters.pop(), x, axes)
-    return (_as_result(y, x), mean, variance, rstd) if return_stats else _as_result(y, x)
+    y, *statistics = norms.standardised(_widened(x), axes, _epsilon(x, *eps))
+    weight = _along("weight", parameters.pop(0), x, axes) if has_weight else None
+    y = _as_result(norms.affine(y, weight, _along("bias", parameters[0], x, axes) if parameters else None), x)
+    return (y, *statistics) if return_stats else y
 
 
-def _rms_norm(arrays: Sequence[Tracer], axis: Any, scalars: Sequence[Any]) -> Any:
+def _rms_norm(arrays: Sequence[Tracer], axis: Axes, eps: Sequence[float]) -> Tracer:
     x, *weight = arrays
-    axes, wide = as_axes(axis, x.ndim), _widened(x)
-    y = wide * rsqrt(np.mean(wide * wide, axes, keepdims=True) + _epsilon(x, *scalars))
+    axes = as_axes(axis, x.ndim)
+    y = norms.rms_normalised(_widened(x), axes, _epsilon(x, *eps))
     return _as_result(y * _along("weight", weight[0], x, axes) if weight else y, x)
 
 
-def _epsilon(x: Tracer, eps: Any) -> Tracer:
+def _epsilon(x: Tracer, eps: float) -> Tracer:
     """In the working precision, whatever kind of number it came as."""
     dtype = working_dtype(x.dtype)
     return Tracer(x.trace, x.trace.node(eps, dtype), dtype)
 
 
-def _below_maximum(x: Tracer, axis: Any) -> Any:
-    wide = _widened(x)
-    as_axes(axis, x.ndim)
-    return wide - np.max(wide, axis, keepdims=True) if x.size else wide
-
-
-def _softmax(arrays: Sequence[Tracer], axis: Any, scalars: Sequence[Any]) -> Any:
-    weights = np.exp(_below_maximum(arrays[0], axis))
-    # The sum is from 1 to the row's length, so its reciprocal is safe, and saves a division per element.
-    return _as_result(weights * (1 / np.sum(weights, axis, keepdims=True)), arrays[0])
-
-
-def _log_softmax(arrays: Sequence[Tracer], axis: Any, scalars: Sequence[Any]) -> Any:
-    shifted = _below_maximum(arrays[0], axis)
-    return _as_result(shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True)), arrays[0])
-
-
-def _elementwise(arrays: Sequence[Tracer], name: Any, scalars: Sequence[Any]) -> Any:
-    return arrays[0].trace.apply(name, *arrays)
+def _over_axes(formula: Callable[..., Tracer], arrays: Sequence[Tracer], axis: Axes, _: object) -> Tracer:
+    (x,) = arrays
+    return _as_result(formula(_widened(x), as_axes(axis, x.ndim)), x)
 
 
 _LAYER_NORM = Operator("layer_norm", formula=_layer_norm)
 _RMS_NORM = Operator("rms_norm", formula=_rms_norm)
-_SOFTMAX = Operator("softmax", formula=_softmax)
-_LOG_SOFTMAX = Operator("log_softmax", formula=_log_softmax)
-_RSQRT, _ERF, _SIGMOID = (Operator(name, formula=_elementwise) for name in ("rsqrt", "erf", "sigmoid"))
+_SOFTMAX = Operator("softmax", formula=partial(_over_axes, norms.softmax))
+_LOG_SOFTMAX = Operator("log_softmax", formula=partial(_over_axes, norms.log_softmax))
+_RSQRT = Operator("rsqrt", formula=lambda arrays, *_: activations.rsqrt(*arrays))
+_ERF = Operator("erf", formula=lambda arrays, *_: activations.erf(*arrays))
+_SIGMOID = Operator("sigmoid", formula=lambda arrays, *_: activations.sigmoid(*arrays))

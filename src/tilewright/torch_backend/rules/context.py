@@ -1,16 +1,20 @@
 """The table of rules, and what a rule is given besides its operator's own arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from tilewright.frontends.numpy import Trace, Tracer
 from tilewright.ir.dtypes import DType, working_dtype
+from tilewright.library.traced import Operand, xp
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
+Dims = int | Sequence[int] | None
+Maybe = Tracer | None
+Results = Tracer | Sequence[Tracer]
+Rule = TypeVar("Rule", bound=Callable[..., Results])
 
-RULES: dict[Any, Callable[..., Any]] = {}
+RULES: dict[torch._ops.OpOverload, Callable[..., Results]] = {}
 
 
 def translates(*names: str) -> Callable[[Rule], Rule]:
@@ -31,23 +35,15 @@ class Context(NamedTuple):
     trace: Trace
     dtype: DType
 
-    def wide(self, value: Any) -> Any:
+    def wide(self, value: Operand) -> Tracer:
         """A tensor or a number, in the precision in which the result is computed."""
         return Tracer(self.trace, self.trace.node(value, self.dtype), working_dtype(self.dtype))
 
-    def full(self, shape: Sequence[int], value: Any) -> Any:
+    def full(self, shape: Sequence[int], value: Operand) -> Tracer:
         """Rounded to the result's dtype, as a stored value would be."""
-        return self.trace.apply("broadcast_to", self.wide(value).astype(self.dtype), shape)
+        return xp.broadcast_to(self.wide(value).astype(self.dtype), shape)
 
     def result(self, value: Tracer) -> Tracer:
         """`value` as the result. One that was computed in float32 is not yet rounded to 16 bits."""
         is_exact = value.node.dtype == self.dtype
         return Tracer(self.trace, value.node if is_exact else self.trace.node(value, self.dtype), self.dtype)
-
-
-def widened(x: Tracer) -> Any:
-    return x.astype(working_dtype(x.dtype))
-
-
-def rounded(x: Tracer) -> Any:
-    return x.astype(x.dtype)

@@ -1,137 +1,141 @@
 """Rules for views, copies, joins and fills. A tensor of rank 0 takes the axes 0 and -1, as in PyTorch."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-
+from tilewright.frontends.numpy import Tracer
 from tilewright.ir.dtypes import FLOATS
-from tilewright.torch_backend.rules.context import Context, rounded, translates
+from tilewright.library.traced import Operand, rounded, xp
+from tilewright.torch_backend.rules.context import Context, Dims, translates
+
+Key = tuple[int | slice, ...]
 
 
-def _along(x: Any, dim: int, index: int | slice) -> tuple[Any, ...]:
+def _along(x: Tracer, dim: int, index: int | slice) -> Key:
     return (*[slice(None)] * (dim % x.ndim), index)
 
 
+def _span(x: Tracer, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Key:
+    return _along(x, dim, slice(start, end, step))
+
+
 @translates("alias", "detach", "clone", "lift_fresh_copy")
-def _same(c: Context, x: Any, **_: Any) -> Any:
+def _same(c: Context, x: Tracer, **_: object) -> Tracer:
     return x
 
 
 @translates("view", "_unsafe_view")
-def _view(c: Context, x: Any, size: Sequence[int]) -> Any:
+def _view(c: Context, x: Tracer, size: Sequence[int]) -> Tracer:
     return x.reshape(size)
 
 
 @translates("permute")
-def _permute(c: Context, x: Any, dims: Sequence[int]) -> Any:
+def _permute(c: Context, x: Tracer, dims: Sequence[int]) -> Tracer:
     return x.transpose(dims)
 
 
 @translates("t", "transpose.int")
-def _transpose(c: Context, x: Any, first: int = 0, second: int = -1) -> Any:
+def _transpose(c: Context, x: Tracer, first: int = 0, second: int = -1) -> Tracer:
     return x.swapaxes(first, second) if x.ndim else x
 
 
 @translates("expand")
-def _expand(c: Context, x: Any, size: Sequence[int], **_: Any) -> Any:
-    return np.broadcast_to(x, [x.shape[axis] if n == -1 else n for axis, n in enumerate(size, -len(size))])
+def _expand(c: Context, x: Tracer, size: Sequence[int], **_: object) -> Tracer:
+    return xp.broadcast_to(x, [x.shape[axis] if n == -1 else n for axis, n in enumerate(size, -len(size))])
 
 
 @translates("unsqueeze")
-def _unsqueeze(c: Context, x: Any, dim: int) -> Any:
-    return np.expand_dims(x, dim)
+def _unsqueeze(c: Context, x: Tracer, dim: int) -> Tracer:
+    return xp.expand_dims(x, dim)
 
 
 @translates("squeeze", "squeeze.dim", "squeeze.dims")
-def _squeeze(c: Context, x: Any, dim: int | Sequence[int] | None = None) -> Any:
+def _squeeze(c: Context, x: Tracer, dim: Dims = None) -> Tracer:
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     return x.squeeze([axis for axis in dims if x.ndim and x.shape[axis] == 1])
 
 
 @translates("slice.Tensor")
-def _slice(c: Context, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return x[_along(x, dim, slice(start, end, step))]
+def _slice(c: Context, x: Tracer, *where: int) -> Tracer:
+    return x[_span(x, *where)]
 
 
 @translates("select.int")
-def _select(c: Context, x: Any, dim: int, index: int) -> Any:
+def _select(c: Context, x: Tracer, dim: int, index: int) -> Tracer:
     return x[_along(x, dim, index)]
 
 
 @translates("unbind.int")
-def _unbind(c: Context, x: Any, dim: int = 0) -> list[Any]:
+def _unbind(c: Context, x: Tracer, dim: int = 0) -> list[Tracer]:
     return [_select(c, x, dim, index) for index in range(x.shape[dim])]
 
 
 @translates("split.Tensor")
-def _split(c: Context, x: Any, size: int, dim: int = 0) -> list[Any]:
-    return np.split(x, range(size, x.shape[dim], max(size, 1)), dim)
+def _split(c: Context, x: Tracer, size: int, dim: int = 0) -> list[Tracer]:
+    return list(xp.split(x, range(size, x.shape[dim], max(size, 1)), dim))
 
 
 @translates("split_with_sizes")
-def _split_with_sizes(c: Context, x: Any, sizes: Sequence[int], dim: int = 0) -> list[Any]:
-    return np.split(x, np.cumsum(sizes[:-1], dtype=int), dim)
+def _split_with_sizes(c: Context, x: Tracer, sizes: Sequence[int], dim: int = 0) -> list[Tracer]:
+    return list(xp.split(x, list(itertools.accumulate(sizes[:-1])), dim))
 
 
 @translates("_to_copy")
-def _convert(c: Context, x: Any, **_: Any) -> Any:
+def _convert(c: Context, x: Tracer, **_: object) -> Tracer:
     """A 16-bit value is rounded before it becomes an integer, since its last bit can move that by 1."""
     return (x if c.dtype in FLOATS else rounded(x)).astype(c.dtype)
 
 
 @translates("copy")
-def _copy(c: Context, destination: Any, source: Any, non_blocking: bool = False) -> Any:
-    return np.broadcast_to(_convert(c, c.trace.lift(source)), destination.shape)
+def _copy(c: Context, destination: Tracer, source: Operand, non_blocking: bool = False) -> Tracer:
+    return xp.broadcast_to(_convert(c, c.trace.lift(source)), destination.shape)
 
 
 @translates("flip")
-def _flip(c: Context, x: Any, dims: Sequence[int]) -> Any:
-    return np.flip(x, tuple(dims)) if x.ndim else x
+def _flip(c: Context, x: Tracer, dims: Sequence[int]) -> Tracer:
+    return xp.flip(x, tuple(dims)) if x.ndim else x
 
 
 @translates("repeat")
-def _repeat(c: Context, x: Any, repeats: Sequence[int]) -> Any:
-    return np.tile(x, repeats)
+def _repeat(c: Context, x: Tracer, repeats: Sequence[int]) -> Tracer:
+    return xp.tile(x, repeats)
 
 
 @translates("cat")
-def _cat(c: Context, tensors: Sequence[Any], dim: int = 0) -> Any:
+def _cat(c: Context, tensors: Sequence[Tracer], dim: int = 0) -> Tracer:
     pieces = [x.astype(c.dtype) for x in tensors]
     joined = [x for x in pieces if x.shape != (0,)]  # PyTorch skips these, whatever the others' rank
-    return np.concatenate(joined, dim) if joined else pieces[0]
+    return xp.concatenate(joined, dim) if joined else pieces[0]
 
 
 @translates("stack")
-def _stack(c: Context, tensors: Sequence[Any], dim: int = 0) -> Any:
-    return np.stack([x.astype(c.dtype) for x in tensors], dim)
+def _stack(c: Context, tensors: Sequence[Tracer], dim: int = 0) -> Tracer:
+    return xp.stack([x.astype(c.dtype) for x in tensors], dim)
 
 
 @translates("slice_scatter")
-def _slice_scatter(
-    c: Context, x: Any, patch: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
-    return _patched(x, _along(x, dim, slice(start, end, step)), patch)
+def _slice_scatter(c: Context, x: Tracer, patch: Tracer, *where: int) -> Tracer:
+    return _patched(x, _span(x, *where), patch)
 
 
 @translates("select_scatter")
-def _select_scatter(c: Context, x: Any, patch: Any, dim: int, index: int) -> Any:
+def _select_scatter(c: Context, x: Tracer, patch: Tracer, dim: int, index: int) -> Tracer:
     return _patched(x, _along(x, dim, index), patch)
 
 
-def _patched(x: Any, key: tuple[Any, ...], patch: Any) -> Any:
+def _patched(x: Tracer, key: Key, patch: Tracer) -> Tracer:
     result = x.copy()
     result[key] = patch
     return result
 
 
 @translates("slice_backward")
-def _slice_backward(c: Context, grad: Any, size: Sequence[int], *where: Any) -> Any:
+def _slice_backward(c: Context, grad: Tracer, size: Sequence[int], *where: int) -> Tracer:
     return _slice_scatter(c, c.full(size, 0), grad, *where)
 
 
 @translates("select_backward")
-def _select_backward(c: Context, grad: Any, size: Sequence[int], dim: int, index: int) -> Any:
+def _select_backward(c: Context, grad: Tracer, size: Sequence[int], dim: int, index: int) -> Tracer:
     return _select_scatter(c, c.full(size, 0), grad, dim, index)
 
 
@@ -151,5 +155,5 @@ _fills("ones", 1)
 
 
 @translates("scalar_tensor")
-def _scalar_tensor(c: Context, value: Any, **_: Any) -> Any:
+def _scalar_tensor(c: Context, value: float, **_: object) -> Tracer:
     return c.full((), value)

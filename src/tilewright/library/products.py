@@ -1,26 +1,32 @@
-"""Recovering a product's batch axes.
+"""Products that recover their operands' batch axes.
 
-`bmm` has one, so PyTorch first expands both operands and copies them into that shape. Undoing this leaves
+PyTorch's `bmm` has one, so both operands are first expanded and copied into that shape. Undoing this leaves
 views, and a product reads those where they lie: a shared operand once, and split heads with no transpose.
 """
 
 import itertools
 import operator
 
+from tilewright.frontends.numpy import Tracer
 from tilewright.graph.nodes import Node, Nodes
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import FLOATS, working_dtype
+from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.layout import Shape
 from tilewright.ir.ops import ELEMENTWISE, Op
+from tilewright.library.traced import rounded
 
 
-def batched_product(nodes: Nodes, a: Node, b: Node, dtype: DType) -> Node:
-    """a @ b, for operands whose batch shapes are equal."""
-    if len(a.shape) < 3 or not a.size or not b.size:
-        return nodes.matmul(a, b, dtype)
-    left, right = _unflattened(nodes, a), _unflattened(nodes, b)
+def product(a: Tracer, b: Tracer) -> Tracer:
+    """a @ b in the working precision, for equal batch shapes. 16-bit operands are rounded, as in memory."""
+    if a.dtype not in FLOATS:
+        raise UnsupportedError(f"a product of {a.dtype}")
+    nodes, dtype, left, right = a.trace.nodes, working_dtype(a.dtype), rounded(a).node, rounded(b).node
+    if a.ndim < 3 or not a.size or not b.size:
+        return Tracer(a.trace, nodes.matmul(left, right, dtype), dtype)
+    left, right = _unflattened(nodes, left), _unflattened(nodes, right)
     batch = _refinement(left.shape[:-2], right.shape[:-2])
     left, right = (nodes.reshape(x, batch + x.shape[-2:]) for x in (left, right))
-    return nodes.reshape(nodes.matmul(left, right, dtype), (*a.shape[:-1], b.shape[-1]))
+    return Tracer(a.trace, nodes.matmul(left, right, dtype), dtype).reshape(*a.shape[:-1], b.shape[-1])
 
 
 def _unflattened(nodes: Nodes, node: Node) -> Node:

@@ -1,0 +1,1 @@
+"""Formulas that every front end shares, in the NumPy that Tilewright traces."""
