@@ -12,7 +12,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.torch_backend import eligibility, execution, record
+from tilewright.compiler.pipeline import compile_request
+from tilewright.torch_backend import eligibility, execution, record, translation
 
 
 def reported(function, *args):
@@ -101,15 +102,20 @@ def test_a_loop_of_refused_operators_is_cut_once(compiled, monkeypatch):
     assert attempts.call_count == 1
 
 
-def test_a_layout_that_the_target_refuses_is_left_to_pytorch(compiled):
+def test_a_region_that_the_target_refuses_as_a_whole_is_left_to_pytorch(compiled, monkeypatch):
     def function(x):
-        return x.permute(8, 7, 6, 5, 4, 3, 2, 1, 0) + x
+        return x.T + 1
 
-    x = torch.randn([2] * 9)
-    result, report = reported(compiled(function, "ascend950"), x)
+    def refuse_gaps(front_end, request, *others):
+        if not all(layout.is_dense for layout in request.inputs):
+            raise tw.UnsupportedError("too many gaps")
+        return compile_request(front_end, request, *others)
+
+    monkeypatch.setattr(translation, "compile_request", refuse_gaps)
+    x = torch.randn(4, 6)[:, ::2]
+    result, report = reported(compiled(function), x)
     assert_close(result, function(x))
-    assert left_to_pytorch(report) == {"aten.add.Tensor"}
-    assert "9 axes" in str(report)
+    assert report.in_pytorch == {("aten.add.Tensor", "too many gaps"): 1}
 
 
 def test_promotion_is_pytorchs(compiled):

@@ -35,11 +35,14 @@ NAMES = frozenset(op.overloadpacket.__name__ for op in RULES) | {
     *("to", "contiguous", "reshape", "narrow", "index_put", "tile", "T", "__getitem__"),
     *("__rsub__", "__rpow__", "threshold", "matmul", "scaled_dot_product_attention"),
     *("softmax", "log_softmax", "torch.ops.aten._safe_softmax.default"),
-    *("layer_norm", "group_norm", "batch_norm"),
+    *("layer_norm", "group_norm", "batch_norm", "pad", "linalg.vector_norm", "zero_"),
 }
 BITWISE_NAMES = frozenset(name for name in NAMES if name.startswith("bitwise"))
 POINTWISE = [op for op in RULES if torch.Tag.pointwise in op.tags]
-WITH_A_NUMBER = (aten.rsub, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+WITH_A_NUMBER = (
+    *(aten.sub, aten.rsub, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge),
+    *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
+)
 
 
 def first_number(tensor):
@@ -58,6 +61,11 @@ def related_calls(op, args):
         yield packet.Scalar, (args[0], first_number(torch.as_tensor(args[1])))
     elif op is aten.copy_.default:
         yield aten.copy.default, args
+    elif op is aten.fill_.Scalar:
+        yield aten.fill.Scalar, args
+        yield aten.fill.Tensor, (args[0], torch.tensor(args[1]))
+    elif op is aten.zero_.default:
+        yield aten.zero.default, args
     elif op is aten.native_batch_norm.default and not args[5]:
         yield aten._native_batch_norm_legit_no_training.default, (*args[:5], *args[6:])
     elif op is aten.clone.default:
@@ -96,7 +104,7 @@ def is_telling(call):
 
 def a_few(info, samples):
     """Some that hold data, or all if only rare ones reach an overload of ours."""
-    if info.name in ("any", "all", "nn.functional.scaled_dot_product_attention"):
+    if info.name in ("any", "all", "nn.functional.scaled_dot_product_attention", "nn.functional.pad"):
         return samples
     samples = list(itertools.islice(samples, 24))
     random.Random(0).shuffle(samples)
@@ -205,6 +213,25 @@ def test_one_sample_of_each_pointwise_operator():
     assert check(*(calls_of(op)[0] for op in POINTWISE))
 
 
+def at_the_edges(call):
+    """The call on every pair of the values at which functions have ties, kinks and poles."""
+    edges = torch.tensor([0, 0.5, -0.5, 1, -1, 2.5, 3, -3, 30, -30, math.inf, -math.inf, math.nan])
+    grid = itertools.cycle(torch.cartesian_prod(edges, edges).T.contiguous())
+
+    def replaced(x):
+        if isinstance(x, torch.Tensor):
+            values = next(grid)
+            return values if x.is_floating_point() else values.nan_to_num(0, 0, 0).to(x.dtype)
+        return 0.5 if type(x) is float else x
+
+    op, args, kwargs = call
+    return op, tuple(map(replaced, args)), kwargs
+
+
+def test_pointwise_operators_at_the_edges():
+    assert check(*(at_the_edges(calls_of(op)[0]) for op in POINTWISE))
+
+
 # Arguments on which no value depends. Those of the first line only decide whether an operator is ours.
 NO_EFFECT = {
     *("layout", "device", "pin_memory"),
@@ -277,7 +304,7 @@ def own_calls():
     with Collector() as collector:
         differentiate([F.gelu(3 * x), x.clamp_min(0), x.round() != x.new_ones(())])
         differentiate([F.layer_norm(x, (6,), torch.rand(6)), x.slice_scatter(x[:, :2], 1, 2, 4)])
-        differentiate(x.slice_scatter(x[:3], step=2))
+        differentiate([x.slice_scatter(x[:3], step=2), torch.linalg.vector_norm(x, dim=1)])
         differentiate(F.scaled_dot_product_attention(query, key, value, x.detach()))
     return collector.calls
 

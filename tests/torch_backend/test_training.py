@@ -70,6 +70,33 @@ def test_what_fuses_is_recomputed_and_not_kept(compiled):
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, gelu(x))))
 
 
+def test_gradients_of_activations_and_losses_are_ours(compiled):
+    def loss(x):
+        smooth = F.elu(x, 0.5) + F.mish(x) + F.softplus(x, 2, 3) + x.logsumexp(1, True) + x.norm(dim=0)
+        kinked = F.hardsigmoid(x) + F.hardswish(x) + F.hardtanh(x, -0.5, 2) + F.leaky_relu(x, 0.3)
+        return F.mse_loss(F.glu(smooth), F.pad(kinked, (1, -5)).lerp(x[:, :4], 0.7))
+
+    x = (3 * torch.randn(5, 8)).requires_grad_()
+    with record() as report:
+        assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(loss), loss)))
+    assert not report.in_pytorch
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_attentions_products_keep_sixteen_bit_operands(compiled, dtype):
+    inputs = [torch.randn(1, 2, 16, 16, dtype=dtype, requires_grad=True) for _ in range(3)]
+    with record() as report:
+        result = compiled(lambda *x: F.scaled_dot_product_attention(*x), "ascend950")(*inputs)
+        gradients = torch.autograd.grad(result.sum(), inputs)
+    expected = F.scaled_dot_product_attention(*inputs)
+    assert_close(
+        (result, gradients), (expected, torch.autograd.grad(expected.sum(), inputs)), rtol=0.03, atol=0.03
+    )
+    products = [runs.work for runs in report.kernels if runs.work.startswith("matmul")]
+    assert len(products) > 2
+    assert not any("float32" in work for work in products)
+
+
 def test_dropout_is_drawn_once_for_both_passes(compiled):
     x = torch.rand(256).add(1).requires_grad_()
     result = compiled(lambda x: F.dropout(x * x, 0.5) * 3)(x)

@@ -1,7 +1,10 @@
 """Values that PyTorch's own samples never reach: bare numbers, extreme ranges and exact cases."""
 
+import math
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tilewright.torch_backend import record
@@ -57,3 +60,36 @@ def test_representable_powers_and_logarithms_are_exact(compiled, dtype):
         *powers, of_twos, of_tens = compiled(function)(*(x.to(dtype) for x in (n, 2**n, 10 ** n[:11])))
     assert_close((*powers, of_twos, of_tens), (*[2**n] * 4, n, n[:11]))
     assert not report.in_pytorch
+
+
+def test_vector_norms_of_every_order(compiled):
+    def function(x):
+        return [torch.linalg.vector_norm(x, order, 1) for order in (0, 1, 2, 3, -1, 0.5, math.inf, -math.inf)]
+
+    x = torch.randn(5, 9)
+    x[0], x[1, :3] = 0, 0
+    assert_close(compiled(function)(x), function(x))
+
+
+def test_logsumexp_of_large_and_infinite_values(compiled):
+    x = torch.tensor(
+        [[1e3, 999], [-1e3, -1e3], [-math.inf] * 2, [math.inf, 0], [math.nan, 0], [-math.inf, 2]]
+    )
+    assert_close(compiled(lambda x: x.logsumexp(1))(x), x.logsumexp(1), equal_nan=True)
+
+
+def test_addmm_with_beta_0_ignores_even_nans(compiled):
+    def function(bias, a):
+        return torch.addmm(bias, a, a, beta=0), torch.baddbmm(bias, a[None], a[None], beta=0)
+
+    args = torch.tensor([math.nan, math.inf, 1]), torch.randn(3, 3)
+    assert_close(compiled(function)(*args), function(*args))
+
+
+def test_attention_with_shared_heads(compiled):
+    def attend(*inputs):
+        return F.scaled_dot_product_attention(*inputs, enable_gqa=True)
+
+    inputs = [torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (6, 2, 2)]
+    results = compiled(attend)(*inputs), attend(*inputs)
+    assert_close(*((y, torch.autograd.grad(y.square().sum(), inputs)) for y in results))

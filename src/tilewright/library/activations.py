@@ -9,19 +9,27 @@ _TANH_GELU_SCALE, _TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 def rsqrt(x: Tracer) -> Tracer:
-    return x.trace.lift(x.trace.apply("rsqrt", x))
+    return x.trace.apply("rsqrt", x)
 
 
 def erf(x: Tracer) -> Tracer:
-    return x.trace.lift(x.trace.apply("erf", x))
+    return x.trace.apply("erf", x)
 
 
 def sigmoid(x: Tracer) -> Tracer:
-    return x.trace.lift(x.trace.apply("expit", x))
+    return x.trace.apply("expit", x)
 
 
 def softplus(x: Tracer, beta: float = 1, threshold: float = 20) -> Tracer:
     return xp.where(x * beta > threshold, x, xp.log1p(xp.exp(x * beta)) / beta)
+
+
+def mish(x: Tracer) -> Tracer:
+    return x * xp.tanh(softplus(x))
+
+
+def elu(x: Tracer, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tracer:
+    return xp.where(x > 0, x * scale, xp.expm1(x * input_scale) * (alpha * scale))
 
 
 def silu_backward(grad: Tracer, x: Tracer) -> Tracer:

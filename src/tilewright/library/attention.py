@@ -1,4 +1,8 @@
-"""Attention over [batch, heads, tokens, depth], and its gradients. Arrays come in their own dtypes."""
+"""Attention over [batch, heads, tokens, depth], and its gradients.
+
+Arrays come in their own dtypes, and every product's operands are rounded to those: a matrix unit is many
+times as fast on 16 bits.
+"""
 
 import math
 from typing import NamedTuple
@@ -22,18 +26,20 @@ class Attention(NamedTuple):
     def forward(self) -> tuple[Tracer, Tracer]:
         """The result, and the logarithm of each softmax's denominator."""
         weights, log_total = masked_softmax(self._scores(), (-1,))
-        return product(weights, self._for_each_head(self.value)), log_total.squeeze(-1)
+        return product(weights.astype(self.value.dtype), self._for_each_head(self.value)), log_total.squeeze(
+            -1
+        )
 
     def backward(self, grad: Tracer, out: Tracer, log_total: Tracer) -> tuple[Tracer, Tracer, Tracer]:
         """The gradients of the query, the key and the value, given what `forward` returned."""
         weights = xp.exp(self._scores() - log_total[..., None])
         grad_weights = product(grad, self._for_each_head(self.value).mT)
         expected = xp.sum(widened(grad) * widened(out), -1, keepdims=True)
-        grad_scores = self._scaled(weights * (grad_weights - expected))
+        grad_scores = self._scaled(weights * (grad_weights - expected)).astype(grad.dtype)
         return (
             product(grad_scores, self._for_each_head(self.key)),
             self._over_shared_heads(product(grad_scores.mT, self.query)),
-            self._over_shared_heads(product(weights.mT, grad)),
+            self._over_shared_heads(product(weights.astype(grad.dtype).mT, grad)),
         )
 
     def _scores(self) -> Tracer:

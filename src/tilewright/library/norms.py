@@ -47,3 +47,17 @@ def masked_softmax(x: Tracer, axes: Axes) -> tuple[Tracer, Tracer]:
     weights = xp.exp(x - shift)
     total = xp.where(is_masked, 1, xp.sum(weights, axes, keepdims=True))
     return weights * (1 / total), shift + xp.log(total)
+
+
+def logsumexp(x: Tracer, axes: Axes) -> Tracer:
+    peak = xp.max(x, axes, keepdims=True, initial=None if x.size else 0)
+    shift = xp.where(xp.isinf(peak), 0, peak)
+    return shift + xp.log(xp.sum(xp.exp(x - shift), axes, keepdims=True))
+
+
+def vector_norm(x: Tracer, axes: Axes, order: float) -> Tracer:
+    if math.isinf(order):
+        return (xp.max if order > 0 else xp.min)(abs(x), axes, keepdims=True)
+    if order == 0:
+        return xp.sum(x != 0, axes, x.dtype, keepdims=True)
+    return xp.sum(x * x if order == 2 else abs(x) ** order, axes, keepdims=True) ** (1 / order)

@@ -1,8 +1,7 @@
-"""Operators that are rewritten while AOTAutograd traces, because as traced they would go wrong."""
+"""Operators that are rewritten while AOTAutograd traces, because they would go wrong, or not fuse."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
@@ -13,7 +12,21 @@ aten = torch.ops.aten
 _NORMS = (aten.native_layer_norm.default, aten._native_batch_norm_legit_no_training.default)
 
 
-def _mixed_norm(norm: Callable[..., Any], x: Any, *args: Any) -> Any:
+# PyTorch itself can spell these gradients in operators that have rules.
+_GRADIENTS = (
+    "elu",
+    "glu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "mish",
+    "mse_loss",
+    "softplus",
+)
+
+
+def _mixed_norm(norm: torch._ops.OpOverload, x: torch.Tensor, *args: object) -> object:
     """A norm of 16-bit data with float32 parameters, as under autocast.
 
     Its statistics are float32, and PyTorch's backward operators insist on that, but tracing gives them
@@ -26,7 +39,7 @@ def _mixed_norm(norm: Callable[..., Any], x: Any, *args: Any) -> Any:
     return y.to(x.dtype), *statistics
 
 
-def _group_norm(x: Any, *args: Any) -> Any:
+def _group_norm(x: torch.Tensor, *args: object) -> object:
     """Eager keeps a channels-last layout, and some versions' tracing loses it. The copies fuse away."""
     norm, layout = aten.native_group_norm.default, suggest_memory_format(x)
     if x.is_contiguous() or layout == torch.contiguous_format:
@@ -35,9 +48,10 @@ def _group_norm(x: Any, *args: Any) -> Any:
     return y.contiguous(memory_format=layout), *statistics
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., object]] = {
     **{norm: partial(_mixed_norm, norm) for norm in _NORMS},
     aten.native_group_norm.default: _group_norm,
+    **get_decompositions([getattr(aten, f"{name}_backward") for name in _GRADIENTS]),
     # PyTorch's kernel reads the gradient in the input's memory format, unchecked. A graph converts it
     # only if the traced strides differ, and those are wrong after some operators, such as hardswish_backward.
     **get_decompositions([aten.native_group_norm_backward]),

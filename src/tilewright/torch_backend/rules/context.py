@@ -37,7 +37,7 @@ class Context(NamedTuple):
 
     def wide(self, value: Operand) -> Tracer:
         """A tensor or a number, in the precision in which the result is computed."""
-        return Tracer(self.trace, self.trace.node(value, self.dtype), working_dtype(self.dtype))
+        return self.trace.converted(value, working_dtype(self.dtype))
 
     def full(self, shape: Sequence[int], value: Operand) -> Tracer:
         """Rounded to the result's dtype, as a stored value would be."""

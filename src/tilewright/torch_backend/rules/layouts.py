@@ -113,6 +113,50 @@ def _stack(c: Context, tensors: Sequence[Tracer], dim: int = 0) -> Tracer:
     return xp.stack([x.astype(c.dtype) for x in tensors], dim)
 
 
+@translates("constant_pad_nd")
+def _constant_pad(c: Context, x: Tracer, widths: Sequence[int], value: float = 0) -> Tracer:
+    return _padded(x, widths, constant_values=c.full((), value))
+
+
+def _padded(x: Tracer, widths: Sequence[int], **how: object) -> Tracer:
+    """`widths` are in pairs from the last axis back. A negative one crops, once the others have padded."""
+    pairs = [(0, 0)] * (x.ndim - len(widths) // 2) + [*zip(widths[::2], widths[1::2], strict=True)][::-1]
+    grown = xp.pad(x, [[max(width, 0) for width in pair] for pair in pairs], **how) if pairs else x
+    return grown[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in pairs)]
+
+
+for _kind, _mode in (("reflection", "reflect"), ("replication", "edge")):
+    translates(*(f"{_kind}_pad{rank}d" for rank in (1, 2, 3)))(
+        lambda c, x, widths, mode=_mode: _padded(x, widths, mode=mode)
+    )
+
+
+@translates("pixel_shuffle")
+def _pixel_shuffle(c: Context, x: Tracer, factor: int) -> Tracer:
+    *batch, channels, height, width = x.shape
+    blocks = x.reshape(*batch, channels // factor**2, factor, factor, height, width)
+    return xp.moveaxis(blocks, (-4, -3), (-3, -1)).reshape(
+        *blocks.shape[:-4], height * factor, width * factor
+    )
+
+
+@translates("pixel_unshuffle")
+def _pixel_unshuffle(c: Context, x: Tracer, factor: int) -> Tracer:
+    *batch, channels, height, width = x.shape
+    blocks = x.reshape(*batch, channels, height // factor, factor, width // factor, factor)
+    moved = xp.moveaxis(blocks, (-3, -1), (-4, -3))
+    return moved.reshape(*batch, channels * factor**2, *moved.shape[-2:])
+
+
+@translates("roll")
+def _roll(c: Context, x: Tracer, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tracer:
+    return xp.roll(x, shifts, dims or None) if x.ndim else x
+
+
+translates("tril")(lambda c, *args: xp.tril(*args))
+translates("triu")(lambda c, *args: xp.triu(*args))
+
+
 @translates("slice_scatter")
 def _slice_scatter(c: Context, x: Tracer, patch: Tracer, *where: int) -> Tracer:
     return _patched(x, _span(x, *where), patch)
@@ -152,6 +196,8 @@ def _fills(name: str, *number: int) -> None:
 _fills("full")
 _fills("zeros", 0)
 _fills("ones", 1)
+translates("fill.Scalar", "fill.Tensor")(lambda c, x, value: c.full(x.shape, value))
+translates("zero")(lambda c, x: c.full(x.shape, 0))
 
 
 @translates("scalar_tensor")

@@ -28,6 +28,18 @@ def _clamp(x: Tracer, low: Operand | None = None, high: Operand | None = None) -
     return x if high is None else xp.minimum(x, high)
 
 
+def _lerp(start: Tracer, end: Tracer, weight: Operand) -> Tracer:
+    """From the nearer end, so that both ends are exact."""
+    return xp.where(
+        weight * weight < 0.25, start + (end - start) * weight, end - (end - start) * (1 - weight)
+    )
+
+
+def _glu(x: Tracer, dim: int = -1) -> Tracer:
+    value, gate = xp.split(x, 2, dim)
+    return value * activations.sigmoid(gate)
+
+
 def _sign(x: Tracer) -> Tracer:
     return x if x.dtype == BOOL else xp.where(x != x, 0, xp.sign(x))
 
@@ -35,26 +47,30 @@ def _sign(x: Tracer) -> Tracer:
 # Each formula gets its tensors in the result's working precision, and Python's numbers as they are.
 _FORMULAS: dict[str, Formula] = {
     "add.Tensor add.Scalar": lambda x, y, alpha=1: x + _scaled(y, alpha),
-    "sub.Tensor": lambda x, y, alpha=1: x - _scaled(y, alpha),
+    "sub.Tensor sub.Scalar": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "rsub.Scalar rsub.Tensor": lambda x, y, alpha=1: y - _scaled(x, alpha),
     "mul.Tensor mul.Scalar": operator.mul,
     "div.Tensor div.Scalar": operator.truediv,
     "pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar": xp.power,
+    "lerp.Scalar lerp.Tensor": _lerp,
     "addcmul": _addcmul,
     "addcdiv": lambda x, y, z, value=1: x + _scaled(y, value) / z,
     "clamp clamp.Tensor clamp_min": _clamp,
     "clamp_max": xp.minimum,
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
-    "bitwise_and.Tensor": operator.and_,
-    "bitwise_or.Tensor": operator.or_,
-    "bitwise_xor.Tensor": operator.xor,
+    "bitwise_and.Tensor bitwise_and.Scalar": operator.and_,
+    "bitwise_or.Tensor bitwise_or.Scalar": operator.or_,
+    "bitwise_xor.Tensor bitwise_xor.Scalar": operator.xor,
     "bitwise_not": operator.invert,
     "neg": operator.neg,
+    "atan2": xp.arctan2,
     "sign sgn": _sign,
     "relu": lambda x: xp.maximum(x, 0),
     "leaky_relu": lambda x, slope=0.01: xp.where(x > 0, x, x * slope),
     "hardsigmoid": lambda x: _clamp(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * _clamp(x + 3, 0, 6) / 6,
+    "celu": lambda x, alpha=1: activations.elu(x, alpha, 1, 1 / alpha),
+    "glu": _glu,
     "silu": lambda x: x / (1 + xp.exp(-x)),
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
@@ -62,13 +78,16 @@ _FORMULAS: dict[str, Formula] = {
     "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
     **{
         name: getattr(activations, name)
-        for name in ("rsqrt", "erf", "sigmoid", "softplus", "silu_backward", "gelu", "gelu_backward")
+        for name in (
+            *("rsqrt", "erf", "sigmoid", "softplus", "mish", "elu"),
+            *("silu_backward", "gelu", "gelu_backward"),
+        )
     },
     **{
         name: getattr(xp, name)
         for name in (
-            *("abs", "maximum", "minimum", "reciprocal", "sqrt"),
-            *("exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "tanh", "sin", "cos"),
+            *("abs", "maximum", "minimum", "reciprocal", "sqrt", "hypot"),
+            *("exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "tanh", "sin", "cos", "tan"),
             *("logical_and", "logical_or", "logical_xor", "logical_not"),
         )
     },

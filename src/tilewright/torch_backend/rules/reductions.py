@@ -41,6 +41,20 @@ translates("any", "any.dim")(lambda c, x, *args: _reduce(xp.any, c, x != 0, *arg
 translates("all", "all.dim")(lambda c, x, *args: _reduce(xp.all, c, x != 0, *args))
 
 
+@translates("logsumexp")
+def _logsumexp(c: Context, x: Tracer, dim: Dims, keepdim: bool = False) -> Tracer:
+    result = norms.logsumexp(c.wide(x), axes := _axes(x, dim))
+    return result if keepdim else result.squeeze(axes)
+
+
+@translates("linalg_vector_norm")
+def _vector_norm(
+    c: Context, x: Tracer, order: float = 2, dim: Dims = None, keepdim: bool = False, **_: object
+) -> Tracer:
+    result = norms.vector_norm(c.wide(x), axes := _axes(x, dim), order)
+    return result if keepdim else result.squeeze(axes)
+
+
 def _moderating_scale(x: Tracer, axes: Axes) -> Tracer:
     """For each row, a power of two that brings it near enough to 1 for float32 to hold its squares."""
     peak = xp.max(abs(x), axes, keepdims=True)
@@ -62,10 +76,10 @@ def _spread(
     """The variance or its root, and the mean. PyTorch takes them in float64, which some targets lack."""
     axes, values = _axes(x, dim), c.wide(x)
     scale = _moderating_scale(values, axes) if x.size and x.dtype in (FLOAT32, BFLOAT16) else 1
-    values = values * scale
+    values, inverse = values * scale, 1 / scale  # a target's division may flush a tiny quotient to 0
     variance = xp.var(values, axes, ddof=1 if correction is None else correction, keepdims=True)
-    spread = xp.sqrt(variance) if is_root else variance / scale
-    results = spread / scale, xp.mean(values, axes, keepdims=True) / scale
+    spread = xp.sqrt(variance) if is_root else variance * inverse
+    results = spread * inverse, xp.mean(values, axes, keepdims=True) * inverse
     return results if keepdim else [result.squeeze(axes) for result in results]
 
 
