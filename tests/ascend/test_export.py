@@ -199,6 +199,34 @@ def test_no_name_breaks_the_source(name, names, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["project"]
 
 
+def test_the_users_names_for_arrays_survive(tmp_path):
+    def gated(hidden, params, *, gate):
+        return hidden * params["gain"] + params["shifts"][1] * gate
+
+    x, row = tw.spec((8, 64), "float32"), tw.spec((64,), "float32")
+    params = {"gain": row, "shifts": [None, row]}
+    plan = tw.plan(tw.fuse(gated), x, params, gate=x, out=x, target="ascend950")
+    names = ["hidden", "params_gain", "params_shifts_1", "gate", "out"]
+    assert set(re.findall(r"GlobalTensor<float> (\w+);", plan.source())) == set(names)
+    header = (plan.export(tmp_path) / "gated_launch.h").read_text()
+    assert re.findall(r"void\* (\w+)", header.partition("gated_launch(")[2]) == [
+        *names,
+        "workspace",
+        "stream",
+    ]
+
+
+def test_no_argument_name_breaks_the_source(tmp_path):
+    def total(workspace, int, tiling, tiling0, cache, Muls, 权重, more):
+        return workspace + int + tiling + tiling0 + cache + Muls + 权重 + sum(more.values())
+
+    *arrays, a, b = (random_floats((3, 64), "float32", seed) for seed in range(9))
+    args = (*arrays, {'*/ "\n\\': a, "": b})
+    plan = tw.plan(tw.fuse(total), *args, target="ascend950")
+    project = host_model.check_arithmetic(plan, tmp_path, args, total(*args).astype(np.float64))
+    assert "权重" in (project / "op_launch.h").read_text()
+
+
 @pytest.mark.parametrize(
     ("target", "calls"),
     [

@@ -6,6 +6,8 @@
 #include "acl/acl.h"
 #include "internal.h"
 
+void* model_last_stream;
+
 namespace model {
 namespace {
 

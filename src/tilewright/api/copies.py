@@ -16,7 +16,7 @@ from tilewright.ir.layout import Layout, Shape, as_integers
 from tilewright.ir.program import Buffer, Draft, Program, Role
 from tilewright.ir.view import View
 from tilewright.passes.aliasing import add_aliased_copy, read_first, set_aside
-from tilewright.runtime.arrays import Array
+from tilewright.runtime.arrays import Array, npu_of
 
 _DST, _SRC = 0, 1  # the buffer numbers of `copy`'s and `view_copy`'s first two arrays
 
@@ -66,7 +66,7 @@ def view_copy(
     metadata = (dst_size, dst_stride, dst_storage_offset, src_size, src_stride, src_storage_offset)
     index_dtype = _index_dtype(metadata)
     # The host can read them now, and a direct call has no plan to keep general.
-    if device_metadata and (target is CAPTURE or not backend_for(target).is_host):
+    if device_metadata and (target is CAPTURE or not backend_for(target, npu_of([dst, src])).is_host):
         arrays = [_as_index_array(*x, index_dtype) for x in zip(METADATA_NAMES, metadata, strict=True)]
         return _METADATA_COPY((dst, src, *arrays), (), (), out, target)
     return _VIEW_COPY((dst, src), tuple(map(as_integers, METADATA_NAMES, metadata)), (), out, target)

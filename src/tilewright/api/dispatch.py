@@ -17,7 +17,7 @@ from tilewright.ir.backend import Options
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentTypeError, TraceError
 from tilewright.ir.program import Scalar
-from tilewright.runtime.arrays import Array, is_tensor, layout_of, take_in
+from tilewright.runtime.arrays import Array, is_tensor, layout_of, npu_of, take_in
 from tilewright.runtime.executable import Alias, Executable
 
 # Given as `target=`, this makes any operator return its `Call` instead of running it. That is how
@@ -42,8 +42,9 @@ class Call(NamedTuple):
         return Request(inputs, outs, self.statics, tuple(map(pinned, self.scalars)), aliases)
 
     def build(self, request: Request, target: Target, options: Options) -> Executable:
-        compiled = compile_request(self.operator.front_end, request, backend_for(target), options)
-        return compiled.executable(as_tensor=bool(self.inputs) and is_tensor(self.inputs[0]))
+        npu = npu_of(self.inputs + self.outs)
+        compiled = compile_request(self.operator.front_end, request, backend_for(target, npu), options)
+        return compiled.executable(as_tensor=any(map(is_tensor, self.inputs[:1])) or bool(npu), npu=npu)
 
 
 class Operator:

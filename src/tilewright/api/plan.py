@@ -13,6 +13,7 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from tilewright.api.dispatch import Call, capture
+from tilewright.api.names import argument_names
 from tilewright.api.samples import take_sample
 from tilewright.compiler.cache import Executables
 from tilewright.compiler.pipeline import compile_request
@@ -23,7 +24,7 @@ from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
-from tilewright.runtime.arrays import layout_of, take_in
+from tilewright.runtime.arrays import layout_of, npu_of, take_in
 from tilewright.runtime.executable import Alias, Executable
 
 
@@ -39,7 +40,8 @@ def plan(
 ) -> "Plan":
     """Plan `op(*args, **op_kwargs)` without running it. Any array may be a `tw.spec`.
 
-    `op` is an operator or a fused function. `target` defaults to the fused function's own, or "cpu".
+    `op` is an operator or a fused function. `target` defaults to the fused function's own, or "cpu"; or to
+    the chip of the NPU that the tensors are on.
     `template` forces one that is eligible. `disable` turns off optimisations by name.
     `precision` defaults to the fused function's own. If `op` has a parameter of that name, it goes to `op`.
     """
@@ -48,7 +50,10 @@ def plan(
     precision = getattr(op, "precision", None) if precision is ... else as_precision(precision)
     call = capture(op, args, op_kwargs)
     disabled = as_optimisations(disable) | getattr(op, "disable", frozenset())
-    target = getattr(op, "target", "cpu") if target is None else target
+    if target is None:
+        target = getattr(op, "target", "cpu")
+        if npu := npu_of(call.inputs + call.outs):
+            target = backend_for(target, npu).name if isinstance(target, str) else target
     return Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision))
 
 
@@ -88,6 +93,7 @@ class Plan:
     ) -> None:
         self._op = op
         self._specs = _as_specs(call, (args, {"out": op_kwargs["out"]} if "out" in op_kwargs else {}))
+        self._labels = argument_names(op, args, op_kwargs, call.inputs + call.outs)
         self._target = target
         self._op_kwargs = {name: value for name, value in op_kwargs.items() if name != "out"}
         self._operator = call.operator
@@ -113,6 +119,10 @@ class Plan:
         handles, layouts = take_in(arrays)
 
         def build(aliases: tuple[Alias, ...]) -> Executable:
+            if self._backend.is_host and (npu := npu_of(arrays)):
+                raise ArgumentTypeError(
+                    f"this plan is for the CPU, and the tensors are on {npu}: make another"
+                )
             request = replace(self._as_planned(call.request()), aliases=aliases)
             return call.build(request, self._target, self._options)
 
@@ -202,7 +212,7 @@ class Plan:
 
     def source(self) -> str:
         """The kernels as LLVM IR, or as Ascend C."""
-        return self._backend.source(self._schedule, self._operator.name)
+        return self._backend.source(self._schedule, self._operator.name, self._labels)
 
     def dump(self) -> str:
         """The graph and the program after each pass, and then each fused kernel after each of its own."""
@@ -256,6 +266,7 @@ class Plan:
             Path(folder),
             name=self._operator.name if name is None else name,
             scalars=scalars,
+            labels=self._labels,
             given=given,
             expected=results,
             overwrite=overwrite,

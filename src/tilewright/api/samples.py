@@ -13,7 +13,7 @@ from tilewright.ir.backend import Options
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program, Role, Scalar
-from tilewright.runtime.arrays import Array, NDArray, bytes_at, layout_of, take_in
+from tilewright.runtime.arrays import Array, NDArray, bytes_at, layout_of, npu_of, take_in
 
 
 class Sample(NamedTuple):
@@ -68,6 +68,10 @@ def _blank(layout: Layout) -> NDArray:
 
 def _snapshot(array: Array) -> NDArray:
     """A copy that keeps the strides, and the bytes in the gaps."""
+    if npu := npu_of([array]):
+        raise ArgumentTypeError(
+            f"an export's data are read on the host, and a tensor is on {npu}: use .cpu()"
+        )
     (handle,), _ = take_in([array])
     layout = layout_of(array)
     copy = _blank(layout)

@@ -1,11 +1,13 @@
-"""An Ascend chip as a target: each kind of work goes to its family's planner, and runs on the simulator."""
+"""An Ascend chip as a target: work goes to its family's planner, and runs on the simulator or on an NPU."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, assert_never, cast
 
 from tilewright.ascend.chips import Chip, chip, find_chip, names_like
+from tilewright.ascend.device.linking import LinkedJob
+from tilewright.ascend.device.npu import Npu
 from tilewright.ascend.export import project
 from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES
 from tilewright.ascend.kernels.copy.overlap import split_overlapping
@@ -27,7 +29,8 @@ from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Draft, Program, Step
-from tilewright.runtime.linking import link_in_python, undone_on_error
+from tilewright.runtime.linking import link_in_python, picker, undone_on_error
+from tilewright.runtime.tensors import Device
 
 _TEMPLATES: dict[type, Collection[str]] = {Matmul: MATMUL_TEMPLATES, MapReduce: FUSED_TEMPLATES}
 
@@ -37,6 +40,8 @@ class AscendBackend:
     chip: Chip
     is_host: bool = False
     alignment_bytes: int = GM_ALIGNMENT_BYTES
+    npu: Npu | None = None
+    """Where its kernels run, if not on the simulator."""
 
     @property
     def name(self) -> str:
@@ -85,8 +90,13 @@ class AscendBackend:
         )
 
     def link(self, schedule: Schedule) -> Launcher:
-        """The simulator may give up half way, as when it is over its budget."""
-        return undone_on_error(link_in_python(schedule), schedule.program)
+        program = schedule.program
+        if self.npu is None:  # the simulator may give up half way, as when it is over its budget
+            return undone_on_error(link_in_python(schedule), program)
+        linked = LinkedJob(job_of_schedule(schedule, self.chip, "plan", None), self.npu)
+        parameters = program.parameters
+        pick = picker([position for position, x in enumerate(parameters) if x not in program.weights])
+        return lambda *operands: linked(pick(operands), operands[len(parameters) :])
 
     def profile(self, schedule: Schedule, **options: Any) -> Profile:
         kernels = cast(tuple[AscendKernel, ...], schedule.kernels)
@@ -95,15 +105,18 @@ class AscendBackend:
             raise ArgumentError(f"data holds {unknown}, and this plan's time depends only on {names}")
         return Profile.chain(kernel.profile(**options) for kernel in kernels)
 
-    def source(self, schedule: Schedule, name: str) -> str:
-        return project.source(job_of_schedule(schedule, self.chip, name, None))
+    def source(self, schedule: Schedule, name: str, labels: Sequence[str] = ()) -> str:
+        return project.source(job_of_schedule(schedule, self.chip, name, None, labels))
 
     def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
-        job = job_of_schedule(schedule, self.chip, options.pop("name"), options.pop("scalars"))
+        job = job_of_schedule(schedule, self.chip, *map(options.pop, ("name", "scalars", "labels")))
         return project.export(job, folder, **options)
 
 
-def backend(target: str | Chip) -> AscendBackend:
+def backend(target: str | Chip | None, device: Device | None = None) -> AscendBackend:
+    """Without a target, the chip is the device's own."""
     if isinstance(target, str) and find_chip(target) is None:
         raise ArgumentError(f"target={target!r} is not one of cpu, {names_like(target)}")
-    return AscendBackend(chip(target))
+    if device is None:
+        return AscendBackend(chip(cast(str | Chip, target)))
+    return AscendBackend(Npu(device).chip_for(target), npu=Npu(device))

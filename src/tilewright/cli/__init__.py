@@ -6,6 +6,7 @@ import typer
 
 import tilewright as tw
 from tilewright.cli.demo import demo
+from tilewright.cli.device import check_device
 from tilewright.cli.machine import cache, targets
 from tilewright.cli.planning import export, plan, run
 from tilewright.cli.profiling import profile
@@ -44,5 +45,6 @@ app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(plan))
 app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(profile))
 app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(run))
 app.command(context_settings=_TAKES_A_CALL)(reporting_mistakes(export))
+app.command()(reporting_mistakes(check_device))
 app.command()(reporting_mistakes(targets))
 app.command()(reporting_mistakes(cache))

@@ -16,6 +16,7 @@ from tilewright.ir.program import Program
 from tilewright.passes.in_place import update_in_place
 from tilewright.passes.memory import plan_memory
 from tilewright.runtime.executable import Convention, Executable
+from tilewright.runtime.tensors import Device
 
 # An operator's meaning for one request: a graph that it has traced, or the steps themselves.
 FrontEnd: TypeAlias = Callable[[Request], Traced | Program]
@@ -33,9 +34,9 @@ class Compiled(NamedTuple):
     backend: Backend
     convention: Convention
 
-    def executable(self, *, as_tensor: bool) -> Executable:
+    def executable(self, *, as_tensor: bool, npu: Device | None = None) -> Executable:
         """Its first run makes the machine code and links it."""
-        return Executable(*self, as_tensor=as_tensor)
+        return Executable(*self, as_tensor=as_tensor, npu=npu)
 
 
 def compile_request(

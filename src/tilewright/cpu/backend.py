@@ -1,5 +1,6 @@
 """The CPU as a target: each kind of work goes to its family's planner."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -65,7 +66,7 @@ class CpuBackend:
         may_refuse_late = any(isinstance(kernel, DeferredKernel) for kernel in schedule.kernels[1:])
         return undone_on_error(launch, schedule.program) if may_refuse_late else launch
 
-    def source(self, schedule: Schedule, name: str) -> str:
+    def source(self, schedule: Schedule, name: str, labels: Sequence[str] = ()) -> str:
         return "\n".join(cast(CpuKernel | DeferredKernel, kernel).source() for kernel in schedule.kernels)
 
     def profile(self, schedule: Schedule, **options: Any) -> Any:

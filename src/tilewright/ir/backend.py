@@ -83,7 +83,8 @@ class Backend(Protocol):
     def link(self, schedule: Schedule) -> Launcher:
         """The launcher takes the program's parameters and scalars, and finds its own arena."""
 
-    def source(self, schedule: Schedule, name: str) -> str: ...
+    def source(self, schedule: Schedule, name: str, labels: Sequence[str] = ()) -> str:
+        """`labels` are the user's names for the caller's buffers; one may be empty."""
 
     def profile(self, schedule: Schedule, **options: Any) -> Any: ...
 

@@ -13,7 +13,7 @@ from tilewright.ir.dtypes import UINT8, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout
 from tilewright.runtime.dlpack import from_dlpack
-from tilewright.runtime.tensors import require_eager_mode, require_strided, tensor_address
+from tilewright.runtime.tensors import Device, require_eager_mode, require_strided, tensor_address
 
 NDArray: TypeAlias = np.ndarray[Any, Any]
 Array: TypeAlias = Any  # a NumPy array, a torch tensor, or anything that converts to the former
@@ -72,7 +72,7 @@ def take_in(arrays: Sequence[Array]) -> tuple[list[Handle], list[Hashable]]:
             if is_tensor(array):
                 has_tensor = True
                 handles.append(tensor_address(array))
-                key += array.shape, array.stride(), array.dtype
+                key += array.shape, array.stride(), array.dtype, array.is_cpu or array.device
                 continue
             array = as_numpy(array)
         handles.append(array)
@@ -80,6 +80,16 @@ def take_in(arrays: Sequence[Array]) -> tuple[list[Handle], list[Hashable]]:
     if has_tensor:
         require_eager_mode()
     return handles, key
+
+
+def npu_of(arrays: Sequence[Array]) -> Device | None:
+    """The NPU that the tensors among these are on, if any."""
+    devices = {array.device for array in arrays if is_tensor(array)}
+    npus: list[Device] = [device for device in devices if device.type == "npu"]
+    if npus and len(devices) > 1:
+        places = " and ".join(sorted(map(str, devices)))
+        raise ArgumentTypeError(f"the tensors are on {places}: move them to one device")
+    return next(iter(npus), None)
 
 
 def layout_of(array: Array) -> Layout:
@@ -143,7 +153,7 @@ def array_at(handle: Handle, layout: Layout) -> NDArray:
     return np.ndarray(layout.shape, layout.dtype, bytes_at(handle, start, stop).data, -start, layout.strides)
 
 
-def allocator(layout: Layout, as_tensor: bool = False) -> Callable[[], Array]:
+def allocator(layout: Layout, as_tensor: bool = False, npu: Device | None = None) -> Callable[[], Array]:
     """A function that returns a fresh array or tensor without gaps, or raises MemoryError."""
     if as_tensor:
         torch = sys.modules["torch"]
@@ -151,7 +161,8 @@ def allocator(layout: Layout, as_tensor: bool = False) -> Callable[[], Array]:
         if not isinstance(dtype, torch.dtype):
             raise ArgumentTypeError(f"the result would be a tensor, and torch has no dtype {layout.dtype}")
         strides = [stride // layout.dtype.itemsize for stride in layout.strides]
-        empty = partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=torch.device("cpu"))
+        device = npu or torch.device("cpu")
+        empty = partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=device)
         return partial(_empty_tensor, empty)
     if layout.nbytes < _ALIGN_FROM_BYTES:
         return partial(np.empty, layout.shape, layout.dtype)

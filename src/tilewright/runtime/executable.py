@@ -11,6 +11,7 @@ from tilewright.ir.backend import Backend, Launcher, Schedule
 from tilewright.ir.errors import AllocationError
 from tilewright.ir.program import Role, Scalar
 from tilewright.runtime.arrays import Array, Handle, address_of, allocator, claim_for_writing
+from tilewright.runtime.tensors import Device
 
 
 class Alias(NamedTuple):
@@ -34,7 +35,13 @@ class Executable:
     """A schedule made ready to run. It holds no state between calls, so any thread may run it."""
 
     def __init__(
-        self, schedule: Schedule, backend: Backend, convention: Convention, *, as_tensor: bool
+        self,
+        schedule: Schedule,
+        backend: Backend,
+        convention: Convention,
+        *,
+        as_tensor: bool,
+        npu: Device | None = None,
     ) -> None:
         self.schedule = schedule
         self._backend = backend
@@ -46,7 +53,7 @@ class Executable:
         self._makers: list[Callable[[], Array]] = [
             program.weights[x].view
             if x in program.weights
-            else allocator(program.buffers[x].layout, as_tensor)
+            else allocator(program.buffers[x].layout, as_tensor, npu)
             for x in program.with_role(Role.RESULT, Role.WEIGHT)
         ]
         self._destinations = program.with_role(Role.STATE)

@@ -6,7 +6,7 @@ torch is never imported here. If an argument is a tensor, the user has imported 
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 
@@ -15,7 +15,16 @@ if TYPE_CHECKING:
 
 # A tensor without memory reports its offset from address 0. Most real ones lie above any such offset.
 _MAX_OFFSET_BYTES = 1 << 44
+# NCHW, NHWC, ND and NCDHW. In torch_npu's other formats, the strides do not describe the memory.
+_PLAIN_NPU_FORMATS = (0, 1, 2, 30)
 _USE_THE_BACKEND = 'use torch.compile(model, backend="tilewright") on PyTorch\'s own operators'
+
+
+class Device(Protocol):
+    """The `torch.device` of an NPU."""
+
+    @property
+    def index(self) -> int: ...
 
 
 def tensor_address(tensor: Tensor) -> int:
@@ -30,7 +39,7 @@ def tensor_address(tensor: Tensor) -> int:
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise ArgumentError("a dual tensor would lose its tangent: pass .detach(), or use PyTorch's operator")
     if not tensor.is_cpu:
-        raise ArgumentTypeError(f"a tensor is on device {tensor.device}: move it with .cpu()")
+        _require_plain_npu_tensor(tensor)
     if tensor.is_neg() or tensor.is_conj():
         raise ArgumentError("a tensor is lazily negated or conjugated: call .resolve_conj().resolve_neg()")
     kind = type(tensor)
@@ -45,6 +54,16 @@ def tensor_address(tensor: Tensor) -> int:
         if tensor.numel() and address <= tensor.storage_offset() * tensor.element_size():
             raise ArgumentTypeError(f"a {kind.__name__} has no data in memory")
     return address
+
+
+def _require_plain_npu_tensor(tensor: Tensor) -> None:
+    if tensor.device.type != "npu":
+        raise ArgumentTypeError(f"a tensor is on device {tensor.device}: move it with .cpu()")
+    if (code := int(sys.modules["torch_npu"].get_npu_format(tensor))) not in _PLAIN_NPU_FORMATS:
+        raise ArgumentTypeError(
+            f"a tensor is in the NPU's private format {code}: call torch_npu.npu_format_cast(x, 2), or set "
+            "torch.npu.config.allow_internal_format = False"
+        )
 
 
 def require_strided(tensor: Tensor) -> None:

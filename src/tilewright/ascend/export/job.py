@@ -27,6 +27,8 @@ class Array(NamedTuple):
     is_given: bool
     """Whether it has contents before the launch."""
     is_result: bool
+    label: str = ""
+    """What the user calls it, if that is known."""
 
 
 class Region(NamedTuple):
@@ -51,6 +53,8 @@ class Call(NamedTuple):
     pointers: tuple[Pointer, ...]
     """One for each GM tensor."""
     summary: str = ""
+    scalars: Mapping[str, int] = {}
+    """The tiling parameters that take a call's scalars, with their positions among those."""
 
 
 @dataclass

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, Call, Job, Pointer, Region
 from tilewright.ascend.export.kernels import KernelFiles, KernelPrinter
+from tilewright.ascend.export.names import Namespace, identifier
 from tilewright.ascend.export.text import block, c_header, comment, function, render
 from tilewright.ir.dtypes import unsigned
 
@@ -20,7 +21,8 @@ class LauncherFiles:
         self.source_name = f"{job.name}_launch.cpp"
         self.workspace_macro = f"{job.name.upper()}_WORKSPACE_BYTES"
         self.statuses = [region for region in job.regions if region.faults]
-        arrays = [f"{'' if array.is_result else 'const '}void* {array.name}" for array in job.arrays]
+        self._parameters = _parameter_names(job, kernels)
+        arrays = [f"{'' if x.is_result else 'const '}void* {self._parameters[x.name]}" for x in job.arrays]
         self._prepare = f"int {job.name}_prepare(void* workspace)"
         self._launch = f"int {job.name}_launch({', '.join([*arrays, 'void* workspace', 'void* stream'])})"
         self._fault = f"const char* {job.name}_fault(void* workspace)"
@@ -38,7 +40,7 @@ class LauncherFiles:
                 f"element, and is fastest with its lowest byte on a {GM_ALIGNMENT_BYTES} B boundary. An "
                 "array that is written must share no memory with another. Strides are in bytes."
             ),
-            *(line for array in job.arrays for line in _describe(array)),
+            *(line for array in job.arrays for line in _describe(array, self._parameters[array.name])),
             f"{self._launch};",
             "",
         ]
@@ -87,7 +89,8 @@ class LauncherFiles:
             size = status.size_bytes
             yield from _checked(f"aclrtMemsetAsync({_address(status)}, {size}, 0, {size}, stream)")
         for number, call in enumerate(self._job.calls):
-            yield from _launch(call, self._kernels.printers[call.binding.program], f"tiling{number}")
+            printer = self._kernels.printers[call.binding.program]
+            yield from _launch(call, printer, f"tiling{number}", self._parameters)
         yield "return ACL_SUCCESS;"
 
     def _fault_body(self) -> Iterator[str]:
@@ -102,13 +105,24 @@ class LauncherFiles:
         yield "return nullptr;"
 
 
-def _describe(array: Array) -> list[str]:
-    return comment(f"- {array.name}: {array.layout}{', written' if array.is_result else ''}")
+def _parameter_names(job: Job, kernels: KernelFiles) -> dict[str, str]:
+    """By each array's own name: the user's, unless the launch function needs that for something else."""
+    taken = ["workspace", "stream", "error", *(f"tiling{number}" for number in range(len(job.calls)))]
+    taken += [f"{region.name}_offset" for region in job.regions]
+    taken += [printer.launcher for printer in kernels.printers.values()]
+    names = Namespace(taken=[*taken, "aclrtMemsetAsync", "aclError"])
+    return {array.name: names.fresh(identifier(array.label) or array.name) for array in job.arrays}
 
 
-def _launch(call: Call, printer: KernelPrinter, tiling: str) -> Iterator[str]:
+def _describe(array: Array, parameter: str) -> list[str]:
+    others = [name for name in (array.label, array.name) if name not in ("", parameter)]
+    aside = f" ({', '.join(others)})" if others else ""
+    return comment(f"- {parameter}{aside}: {array.layout}{', written' if array.is_result else ''}")
+
+
+def _launch(call: Call, printer: KernelPrinter, tiling: str, parameters: Mapping[str, str]) -> Iterator[str]:
     binding = call.binding
-    arguments = [str(binding.blocks), "stream", *map(_pointer, call.pointers)]
+    arguments = [str(binding.blocks), "stream", *(_pointer(pointer, parameters) for pointer in call.pointers)]
     yield from comment(call.summary)
     if binding.tiling:
         fields = (f"{_value(printer, v)},  // {printer.name(name)}" for name, v in binding.tiling.items())
@@ -121,9 +135,9 @@ def _value(printer: KernelPrinter, value: Any) -> str:
     return f"{{{', '.join(map(printer, value))}}}" if isinstance(value, tuple) else printer(value)
 
 
-def _pointer(pointer: Pointer) -> str:
+def _pointer(pointer: Pointer, parameters: Mapping[str, str]) -> str:
     base, offset_bytes = pointer
-    start = _address(base) if isinstance(base, Region) else base.name
+    start = _address(base) if isinstance(base, Region) else parameters[base.name]
     return f"At({start}, {offset_bytes})" if offset_bytes else start
 
 

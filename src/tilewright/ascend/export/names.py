@@ -26,6 +26,11 @@ def project_name(text: str) -> str:
     return name if name[:1].isalpha() else f"op_{name}".rstrip("_")
 
 
+def identifier(text: str) -> str:
+    """What C can keep of a user's name for an array, which may be nothing."""
+    return "_".join(re.findall("[A-Za-z0-9]+", text))[:_MAX_PROJECT_NAME].rstrip("_")
+
+
 def camel_case(name: str) -> str:
     """Underscores before digits stay, so that different names stay different."""
     return re.sub("(?:^|_)([a-z])", lambda match: match[1].upper(), name)

@@ -77,3 +77,7 @@ class DeadlockError(SyncError):
 
 class BudgetError(UnsupportedError):
     """A simulation would take more instructions than its budget."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A kernel cannot be built for a real chip, or launched on it. A compiler's output is given whole."""

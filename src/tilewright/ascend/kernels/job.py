@@ -15,14 +15,22 @@ from tilewright.ir.program import Role, Scalar, Step
 from tilewright.runtime.arrays import bytes_at
 
 
-def job_of_schedule(schedule: Schedule, chip: Chip, name: str, scalars: Sequence[Scalar] | None) -> Job:
-    """Without `scalars`, the tilings keep the values that the planner left in their place."""
+def job_of_schedule(
+    schedule: Schedule, chip: Chip, name: str, scalars: Sequence[Scalar] | None, labels: Sequence[str] = ()
+) -> Job:
+    """Without `scalars`, the tilings keep the values that the planner left in their place.
+
+    `labels` are the user's names for the first buffers.
+    """
     program = schedule.program
     names = {buffer: f"input{buffer}" for buffer in program.with_role(Role.INPUT)}
     outputs = dict.fromkeys([*program.results, *program.with_role(Role.STATE)])
     names |= {buffer: f"output{number}" for number, buffer in enumerate(outputs)}
+    known = dict(enumerate(labels))
     arrays = {
-        buffer: Array(names[buffer], layout, role is not Role.RESULT, role is not Role.INPUT)
+        buffer: Array(
+            names[buffer], layout, role is not Role.RESULT, role is not Role.INPUT, known.get(buffer, "")
+        )
         for buffer, (layout, role, _) in enumerate(program.buffers)
         if buffer in names
     }
@@ -50,9 +58,10 @@ def _call(
     scalars: Sequence[Scalar] | None,
 ) -> Call:
     binding = kernel.launch.binding
-    if scalars is not None and kernel.scalars:
-        values = zip(kernel.scalars, (scalars[index] for index in step.scalars), strict=True)
-        binding = bind(binding.program, binding.blocks, {**binding.tiling, **dict(values)})
+    positions = dict(zip(kernel.scalars, step.scalars, strict=True))
+    if scalars is not None and positions:
+        values = {name: scalars[position] for name, position in positions.items()}
+        binding = bind(binding.program, binding.blocks, {**binding.tiling, **values})
     pointers = []
     for tensor, argument in zip(binding.program.tensors, kernel.arguments, strict=True):
         size_bytes = binding.places[tensor].size_bytes
@@ -66,4 +75,4 @@ def _call(
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes, faults=faults)))
             case Scratch():
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes)))
-    return Call(binding, tuple(pointers), f"{kernel.template}: {step}")
+    return Call(binding, tuple(pointers), f"{kernel.template}: {step}", positions)

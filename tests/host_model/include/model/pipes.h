@@ -4,6 +4,8 @@
 
 enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL };
 
+extern "C" void* model_last_stream;
+
 namespace model {
 
 struct Work {
@@ -35,8 +37,9 @@ void Barrier(pipe_t pipe);
 
 // What the tests put in place of `kernel<<<blocks, 0, stream>>>(arguments)`, which is not C++.
 template <int architecture, typename... Arguments>
-void Launch(void (*kernel)(Arguments...), uint32_t blocks, int, void*, Arguments... arguments)
+void Launch(void (*kernel)(Arguments...), uint32_t blocks, int, void* stream, Arguments... arguments)
 {
+    model_last_stream = stream;
     RunBlocks(architecture, blocks, WorkOf([=] { kernel(arguments...); }));
 }
 
