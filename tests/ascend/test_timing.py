@@ -42,9 +42,67 @@ def test_l2_serves_what_is_read_again_only_if_it_fits():
     assert read_rate_tb_per_s(copy(64, 400, passes=50, store=False)) <= CHIP.timing.hbm_tb_per_s
 
 
-def test_misaligned_rows_cost_bandwidth():
-    aligned, misaligned = (copy(64, 500, tile=1024, offset=n, store=False).profile() for n in (0, 2))
-    assert misaligned.time_us > 1.05 * aligned.time_us
+@pytest.mark.parametrize(("target", "least"), [("ascend950", 1.03), ("ascend910b", 1.4)])
+def test_misaligned_rows_cost_bandwidth(target, least):
+    launches = (copy(48, 500, tile=1024, offset=n, store=False, target=target) for n in (0, 2))
+    aligned, misaligned = (launch.profile().bandwidths["HBM"] for launch in launches)
+    assert misaligned > least * aligned
+
+
+def read_rows(row_bytes, gap_bytes, *, passes=1, blocks=1, target="ascend910b"):
+    rows, tiles, pitch = 256, 64, row_bytes + gap_bytes
+    with asc.Builder("rows", target) as k:
+        x = k.input("x", np.uint8, blocks * tiles * rows * pitch)
+        buffer = k.buffer("buffer", np.uint8, rows * row_bytes)
+        with k.loop("sweep", passes), k.loop("i", tiles) as i:
+            start = (k.block_index * tiles + i) * (rows * pitch)
+            asc.data_copy_pad(buffer, x[start], row_bytes, block_count=rows, src_stride=gap_bytes)
+    return asc.Launch(k.build(), blocks).profile()
+
+
+def test_short_rows_go_at_the_pace_of_the_latency_and_so_faster_from_l2():
+    timing, rows = asc.ASCEND910B.timing, 256 * 64
+
+    def row_cycles(passes):
+        return read_rows(128, 896, passes=passes).pipes["MTE2"] * 1850 / rows / passes
+
+    assert row_cycles(1) == pytest.approx(timing.load_latency_cycles / timing.requests_in_flight, rel=0.02)
+    assert row_cycles(200) == pytest.approx(timing.hit_latency_cycles / timing.requests_in_flight, rel=0.02)
+
+
+def test_rows_that_lie_end_to_end_share_their_sectors():
+    assert read_rows(32, 0).l2.missed_bytes == 32 * 256 * 64
+    assert read_rows(32, 96).l2.missed_bytes == 128 * 256 * 64
+
+
+def test_an_empty_launch_is_cheaper_than_the_quickest_whole_operators():
+    # CANN's Add of a few elements on one core, and its Mul of 4096 x 64 on forty, as profiled on a 910B4.
+    empty = asc.Builder("empty", "Ascend910B4").build()
+    assert asc.Launch(empty, 1).profile().time_us < 1.28
+    assert asc.Launch(empty, 40).profile().time_us < 3.22
+
+
+def vector_cycles(a, b, dst):
+    with asc.Builder("add", "ascend910b") as k:
+        at = {place: k.buffer(f"at{place}", np.float32, 4096, address=place) for place in {a, b, dst}}
+        asc.add(at[dst], at[a], at[b], 4096)
+    return asc.Launch(k.build(), 1).profile().pipes["V"] * 1850
+
+
+@pytest.mark.parametrize(
+    ("b", "dst", "conflicts"),
+    [(0x10100, 0x20000, 0), (0x10000, 0x20000, 1), (0x10020, 0x20000, 1), (0x10100, 0x4020, 1), (0, 0, 0)],
+)
+def test_operands_in_one_bank_are_served_in_turn(b, dst, conflicts):
+    assert vector_cycles(0, b, dst) == pytest.approx(36 + 64 * (1 + conflicts), rel=0.05)
+
+
+def test_a_profile_says_where_its_kernel_is_unlike_anything_measured():
+    assert copy(64, 500).profile().caveats == ()
+    assert "shorter than" in copy(1, 1).profile().caveats[0]
+    assert "Ascend910B3" in copy(40, 500, target="Ascend910B3").profile().caveats[0]
+    assert copy(48, 500, target="Ascend910B1").profile().caveats == ()
+    assert "rows under 128 B" in str(read_rows(32, 96, blocks=48))
 
 
 def test_blocks_beyond_the_cores_wait_their_turn():

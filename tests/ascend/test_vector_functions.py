@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import BFLOAT16, random_floats
 
-from benchmarks.ascend import published_vf
+from benchmarks.ascend.published import functions
 from tilewright import ascend as asc
 
 X = random_floats(512, np.float32)
@@ -33,7 +33,7 @@ def in_vf(body):
     return compute
 
 
-@pytest.mark.parametrize("published", published_vf.RUNS[5:], ids=lambda run: run.name)
+@pytest.mark.parametrize("published", functions.RUNS[-4:], ids=lambda run: run.name)
 def test_the_published_softmax_kernels_compute_softmax(published):
     x = random_floats((128, 128), np.float32)
     y = np.empty_like(x)
@@ -41,9 +41,10 @@ def test_the_published_softmax_kernels_compute_softmax(published):
     np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
 
 
-def test_the_model_is_near_the_published_runs():
-    errors = [abs(modelled / run.published[metric] - 1) for run, metric, modelled in published_vf.compare()]
-    assert statistics.median(errors) < 0.05 and max(errors) < 0.15
+def test_the_model_is_near_the_published_times_of_pipe_v():
+    runs = [run for run in functions.RUNS if run.chip is asc.ASCEND950]
+    errors = [abs(run.launch(run.chip).profile().pipes["V"] / run.pipes_us["V"] - 1) for run in runs]
+    assert statistics.median(errors) < 0.07 and max(errors) < 0.15
 
 
 def test_a_masked_tail_keeps_the_accumulator_and_ignores_what_lies_beyond():

@@ -55,8 +55,17 @@ void Multiply(const Local& c, const Local& a, const Local& b, const Local* bias,
 void CheckMmad(const Local& c, const Local& a, const Local& b, const MmadParams& p)
 {
     REQUIRE(IsAt(c, TPosition::CO1, 1024) && IsAt(a, TPosition::A2, 512) && IsAt(b, TPosition::B2, 512));
-    REQUIRE(p.m <= 4095 && p.n <= 4095 && p.k <= 4095 && p.unitFlag == 0 && !p.cmatrixSource);
+    REQUIRE(p.m <= 4095 && p.n <= 4095 && p.k <= 4095 && !p.cmatrixSource);
     REQUIRE(Is950() ? !p.kDirectionAlign : !p.disableGemv);
+}
+
+template <typename Function>
+void IssueMmad(const Local& c, const MmadParams& p, Function multiply)
+{
+    Issue(PIPE_M, [=] {
+        PassUnitFlags(PIPE_M, p.unitFlag, c.address, RoundUp(p.m, 16) * RoundUp(p.n, 16) * 4);
+        multiply();
+    });
 }
 
 }  // namespace
@@ -142,23 +151,23 @@ void LoadData(const Local& dst, const Local& src, const ImageToColumn& p)
 void Mmad(const Local& c, const Local& a, const Local& b, const MmadParams& p)
 {
     CheckMmad(c, a, b, p);
-    Issue(PIPE_M, [=] { Multiply(c, a, b, nullptr, p); });
+    IssueMmad(c, p, [=] { Multiply(c, a, b, nullptr, p); });
 }
 
 void Mmad(const Local& c, const Local& a, const Local& b, const Local& bias, const MmadParams& p)
 {
     CheckMmad(c, a, b, p);
     REQUIRE(IsAt(bias, TPosition::C2, 128));
-    Issue(PIPE_M, [=] { Multiply(c, a, b, &bias, p); });
+    IssueMmad(c, p, [=] { Multiply(c, a, b, &bias, p); });
 }
 
 // Both chips take this struct, check it by A2's limits, and pass its fields on unscaled.
 void FixpipeToRows(const Global& dst, const Local& src, const FixpipeParamsV220& p)
 {
-    REQUIRE(p.mSize <= 8192 && !p.reluEn && p.unitFlag == 0);
+    REQUIRE(p.mSize <= 8192 && !p.reluEn);
     REQUIRE(p.ndNum <= 1 || (1 <= p.srcNdStride && p.srcNdStride <= 512));
     const FixpipeRows rows{
-        p.nSize, p.mSize, p.srcStride, p.dstStride, p.quantPre, {p.ndNum, p.srcNdStride, p.dstNdStride}};
+        p.nSize, p.mSize, p.srcStride, p.dstStride, p.quantPre, p.unitFlag, {p.ndNum, p.srcNdStride, p.dstNdStride}};
     FixpipeToRows(dst, src, rows);
 }
 
@@ -172,6 +181,10 @@ void FixpipeToRows(const Global& dst, const Local& src, const FixpipeRows& p)
     const int64_t src_pitch = matrices.srcNdStride * (Is950() ? 64 : 1024) / 4;
     Issue(PIPE_FIX, [=] {
         for (int64_t i = 0; i < matrices.ndNum; ++i) {
+            for (int64_t n = 0; n < p.nSize; n += 16) {
+                const int64_t first = i * src_pitch + Nz(0, n, 16, p.srcStride);
+                PassUnitFlags(PIPE_FIX, p.unitFlag, src.address + first * 4, p.mSize * 64);
+            }
             ForEach(p.mSize, p.nSize, [&](int64_t m, int64_t n) {
                 const double value = src.Get(i * src_pitch + Nz(m, n, 16, p.srcStride));
                 dst.Set(i * matrices.dstNdStride + m * p.dstStride + n, value);

@@ -19,6 +19,7 @@ bool Is950();
 void ResetMemory();
 bool IsInUb(const void* address, int64_t size);
 bool HasDirtyScalars();
+void PassUnitFlags(pipe_t pipe, uint8_t mode, int64_t address, int64_t size);
 bool IsCubeCore();
 
 inline int64_t RoundUp(int64_t value, int64_t multiple)

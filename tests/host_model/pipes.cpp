@@ -20,6 +20,7 @@ struct Core {
     bool is_running[PIPE_ALL] = {};
     Signal flags[64][6];  // static-tensor kernels may use ids 0 to 5
     Signal mutexes[28];
+    bool unit_flags[256] = {};  // of L0C's fractals
     bool is_initialised = false;
 };
 
@@ -71,6 +72,9 @@ void CheckExit()
     for (const Signal& mutex : core.mutexes) {
         REQUIRE(mutex.holder == PIPE_ALL);
     }
+    for (const bool is_set : core.unit_flags) {
+        REQUIRE(!is_set);
+    }
     REQUIRE(!HasDirtyScalars());
 }
 
@@ -103,6 +107,19 @@ void RunBlocks(int npu_arch, uint32_t blocks, const Work& kernel)
         ResetMemory();
         kernel.Run();
         CheckExit();
+    }
+}
+
+// Mmad waits for a fractal's flag to be clear, and Fixpipe for it to be set. Mode 3 then flips it.
+void PassUnitFlags(pipe_t pipe, uint8_t mode, int64_t address, int64_t size)
+{
+    REQUIRE(mode == 0 || mode == 2 || mode == 3);
+    for (int64_t fractal = address / 1024; mode && fractal * 1024 < address + size; ++fractal) {
+        REQUIRE(fractal < 256);
+        while (core.unit_flags[fractal] == (pipe == PIPE_M)) {
+            Step(pipe == PIPE_M ? PIPE_FIX : PIPE_M);
+        }
+        core.unit_flags[fractal] ^= mode == 3;
     }
 }
 

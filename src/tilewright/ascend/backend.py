@@ -21,6 +21,7 @@ from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.kernels.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
 from tilewright.ascend.kernels.matmul.planner import plan_matmul
 from tilewright.ascend.kernels.matmul.staging import stage_product
+from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.copy import Copy, MetadataCopy
@@ -28,7 +29,7 @@ from tilewright.ir.errors import ArgumentError, InternalError, UnsupportedError
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.program import Draft, Program, Step
+from tilewright.ir.program import Draft, Program, Role, Step
 from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
@@ -103,7 +104,16 @@ class AscendBackend:
         names = [name for kernel in kernels for name in kernel.sample_data]
         if unknown := sorted(set(options.get("data") or ()).difference(names)):
             raise ArgumentError(f"data holds {unknown}, and this plan's time depends only on {names}")
-        return Profile.chain(kernel.profile(**options) for kernel in kernels)
+        l2, pairs = L2(), zip(schedule.program.steps, kernels, strict=True)
+        # Temporaries at one place in the arena are the same lines of L2.
+        places = [
+            ("arena", buffer.offset_bytes) if buffer.role is Role.TEMPORARY else number
+            for number, buffer in enumerate(schedule.program.buffers)
+        ]
+        return Profile.chain(
+            kernel.profile(l2=l2, buffers=[places[number] for number in step.buffers], **options)
+            for step, kernel in pairs
+        )
 
     def source(self, schedule: Schedule, name: str, labels: Sequence[str] = ()) -> str:
         return project.source(job_of_schedule(schedule, self.chip, name, None, labels))

@@ -9,6 +9,7 @@ INI   hicann/runtime, the file for each chip in src/platform/platform_config
 MSOP  the msopmodeling 1.0.9 package, tilesim/core/config/arc_config
 PTO   hw-native-sys/pto-isa, the cost model
 FIT   fitted to published profiler readings by benchmarks/ascend/fit.py
+READ  read off a few of those readings
 GUESS no figure is published; docs/timing-model.md lists these
 """
 
@@ -93,30 +94,39 @@ class Timing:
     launch_us: float
     """From the launch to the first instruction."""
     core_launch_us: float
-    block_launch_us: float = 0.0095  # FIT: the slope of the empty kernels on the 950
+    block_launch_us: float = 0.0095  # READ: the slope of the empty kernels on the 950
     """What each core in use, and each block, adds to that."""
     hbm_tb_per_s: float
     l2_tb_per_s: float
     """The two bandwidths that all cores share."""
-    idle_credit: float = 0.58  # FIT, on the 950
+    idle_credit: float = 0.58  # GUESS: about the 950's
     """How much of the bandwidth that a core leaves idle it gets back later: 0 in lockstep with the others."""
     load_bytes_per_cycle: float
     store_bytes_per_cycle: float
     """One core's ports to GM."""
     load_latency_cycles: float
     store_latency_cycles: float
-    """From a copy's last byte leaving the port until a waiting pipe may go on."""
+    hit_latency_cycles: float = 300
+    """From a request to its answer: for a load from HBM, for a store, and for a load that L2 serves."""
+    requests_in_flight: float = 64
+    """How many a core's port may have unanswered. A request is a row, or 512 B of a longer one."""
     copy_cycles: float
-    row_cycles: float = 5  # GUESS
+    row_cycles: float = 1  # GUESS: a request a cycle
     """The least time for which a copy, and each of its rows, holds the port."""
     sector_bytes: int = 128
     """GM is moved in whole sectors (ARCH)."""
     misaligned_row_bytes: float
     """The most bandwidth that a row loses by starting inside a sector."""
+    hbm_row_bytes: float = 16
+    """The bandwidth that HBM loses by going to another row."""
+    hbm_turnaround: float = 0.5
+    """What it loses by changing between reads and writes, for each byte of whichever there are fewer."""
     uncached_row_bytes: float
     """The least bandwidth that a row takes when it bypasses L2, which would keep the rest of the burst."""
     same_address_slowdown: float
     """How much longer a read past L2 takes when all blocks make it at once, and are served in turn."""
+    pairs_share_reads: bool = False
+    """Whether the two vector cores beside a cube core take one turn then, so that cubes fare no better."""
     vector_start_cycles: float
     vector_drain_cycles: float = 12  # PTO
     second_source_cycles: float
@@ -144,8 +154,8 @@ class Timing:
     bt_bytes_per_cycle: float = 32  # API
     l1_latency_cycles: float
     """The three ways out of L1, and the time from a load's last byte until the cube may use it."""
-    mmad_start_cycles: float = 9  # FIT: what the Mmad pipelines keep the cube busy beyond their arithmetic
-    mmad_latency_cycles: float = 85  # FIT: the same on the 950 when each Mmad runs alone
+    mmad_start_cycles: float = 9  # READ: what the Mmad pipelines keep the cube busy beyond their arithmetic
+    mmad_latency_cycles: float = 85  # READ: the same on the 950 when each Mmad runs alone
     float32_depth_per_cycle: int
     """How far along k the cube takes 16 x 16 sums in a cycle. For the 16-bit floats it is 16."""
 
@@ -241,28 +251,37 @@ ASCEND950 = Chip(
     bias_dtypes=("float16", "bfloat16", "float32"),
     bias_unit_bytes=32,
     timing=Timing(
-        launch_us=2.3,  # FIT: what the read-only runs take beyond their MTE2 time
-        core_launch_us=0,  # FIT: the empty kernels grow with their blocks alone
-        hbm_tb_per_s=1.58,  # FIT
-        l2_tb_per_s=5.64,  # FIT
-        load_bytes_per_cycle=110,  # GUESS: as on the 910B, like the next two
-        store_bytes_per_cycle=86,
-        store_latency_cycles=227,
-        load_latency_cycles=651,  # FIT
-        copy_cycles=39.4,  # FIT
-        misaligned_row_bytes=128,  # GUESS: one more sector
-        uncached_row_bytes=128,  # FIT: no run shows a loss
-        same_address_slowdown=1.02,  # FIT: one shared read against its rotated twin
+        launch_us=2.3,  # READ: what the read-only runs take beyond their MTE2 time
+        core_launch_us=0,  # READ: the empty kernels grow with their blocks alone
+        hbm_tb_per_s=1.66,  # FIT
+        l2_tb_per_s=5.47,  # FIT
+        load_bytes_per_cycle=105,  # FIT
+        store_bytes_per_cycle=100,  # INI
+        store_latency_cycles=227,  # GUESS: about the 910B's
+        load_latency_cycles=588,  # FIT
+        copy_cycles=39.5,  # FIT
+        misaligned_row_bytes=63.1,  # FIT
+        uncached_row_bytes=128,  # READ: no run shows a loss
+        same_address_slowdown=1.02,  # READ: one shared read against its rotated twin
+        pairs_share_reads=True,  # READ: that read takes as long on 32 cube cores as on 64 vector cores
+        requests_in_flight=255,  # FIT
+        hit_latency_cycles=530,  # FIT
         vector_start_cycles=23,  # PTO
-        second_source_cycles=0.99,  # FIT
+        second_source_cycles=0.99,  # READ: the vector time of the adds
         bank_period_bytes=0,  # ARCH
-        scalar_ub_cycles=10.3,  # GUESS: as on the 910B
+        scalar_ub_cycles=9.01,  # FIT
         transcendental_lanes=32,  # API: 16 on each of two ports
         reduce_repeat_cycles=1,  # API
         gather_bytes_per_cycle=128,  # API
         l0b_bytes_per_cycle=256,  # API
-        l1_latency_cycles=74,  # FIT: the MTE1 time of the Mmad pipeline
+        l1_latency_cycles=41.9,  # FIT
         float32_depth_per_cycle=1,  # API
+        hbm_turnaround=0.442,  # FIT
+        hbm_row_bytes=18.2,  # FIT
+        mmad_latency_cycles=83,  # FIT
+        idle_credit=0.674,  # FIT
+        vf_window_instructions=193,  # FIT
+        vf_loop_cycles=6.27,  # FIT
     ),
 )
 
@@ -289,18 +308,18 @@ ASCEND910B = Chip(
     bias_dtypes=("float16", "float32"),
     bias_unit_bytes=64,
     timing=Timing(
-        launch_us=0.47,  # FIT: what the runs on one core take beyond that core's time
-        core_launch_us=0.033,  # FIT: the least that a run on all cores takes beyond their mean time
-        hbm_tb_per_s=1.58,  # FIT
-        l2_tb_per_s=5.2,  # the samples of asc-devkit
-        load_bytes_per_cycle=110,  # INI
+        launch_us=0.47,  # READ: what the runs on one core take beyond that core's time
+        core_launch_us=0.033,  # READ: the least that a run on all cores takes beyond their mean time
+        hbm_tb_per_s=1.44,  # FIT
+        l2_tb_per_s=5.14,  # FIT
+        load_bytes_per_cycle=79.8,  # FIT
         store_bytes_per_cycle=86,  # INI
-        store_latency_cycles=227,  # FIT
-        load_latency_cycles=531,  # FIT
-        copy_cycles=20.7,  # FIT
-        misaligned_row_bytes=757,  # FIT
-        uncached_row_bytes=283,  # FIT: the rate of the rotated read into L1
-        same_address_slowdown=1.23,  # FIT
+        store_latency_cycles=205,  # FIT
+        load_latency_cycles=439,  # FIT
+        copy_cycles=21.1,  # FIT
+        misaligned_row_bytes=605,  # FIT
+        uncached_row_bytes=200,  # FIT
+        same_address_slowdown=1.66,  # FIT
         vector_start_cycles=24,  # PTO
         second_source_cycles=0,  # API
         bank_period_bytes=512,  # ARCH: 16 bank groups of 32 B
@@ -309,8 +328,13 @@ ASCEND910B = Chip(
         reduce_repeat_cycles=7,  # API
         gather_bytes_per_cycle=20,  # API: 5 elements
         l0b_bytes_per_cycle=128,  # API
-        l1_latency_cycles=110,  # FIT: the MTE1 time of the Mmad pipeline
+        l1_latency_cycles=77.9,  # FIT
         float32_depth_per_cycle=4,  # API
+        hbm_turnaround=0.561,  # FIT
+        hbm_row_bytes=16.6,  # FIT
+        hit_latency_cycles=166,  # FIT
+        mmad_latency_cycles=55.1,  # FIT
+        requests_in_flight=56,  # FIT
     ),
 )
 

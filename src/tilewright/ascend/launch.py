@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,31 @@ from numpy.typing import NDArray
 
 from tilewright.ascend.export import project
 from tilewright.ascend.export.job import job_of_launch
-from tilewright.ascend.ir.binding import bind
+from tilewright.ascend.ir.binding import Binding, bind
 from tilewright.ascend.ir.errors import BudgetError, KernelError
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import Global, Storage
 from tilewright.ascend.model.budget import Budget
 from tilewright.ascend.model.simulator.core import simulate
+from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile, model
-from tilewright.ascend.model.timing.recorder import record, record_first
+from tilewright.ascend.model.timing.recorder import Data, Recording, record, record_first
+from tilewright.ascend.model.timing.survey import Use, survey
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 
 _ESTIMATE_STEPS = 400_000
 """How long to look for the size of a run before leaving the matter to the count kept while it runs."""
+
+
+def _observe(binding: Binding, data: Data, exact: bool) -> tuple[Recording, Mapping[Global, Use]]:
+    recording = record(binding, data, Budget(), exact=exact)
+    return recording, survey(binding, recording, data, exact=recording.is_exact)
+
+
+@functools.lru_cache(maxsize=32)
+def _observe_blind(binding: Binding, exact: bool) -> tuple[Recording, Mapping[Global, Use]]:
+    """A model runs the same launch in each of its layers."""
+    return _observe(binding, {}, exact)
 
 
 class Launch:
@@ -60,6 +74,17 @@ class Launch:
         `get_value` gives 0, unless it reads a GM tensor whose contents `data` holds under the tensor's name.
         `exact` records every instruction, however long that takes.
         """
+        return self.profile_after(L2(), {}, data=data, exact=exact)
+
+    def profile_after(
+        self,
+        l2: L2,
+        arrays: Mapping[Global, Hashable],
+        *,
+        data: Mapping[str, NDArray[Any]] | None = None,
+        exact: bool = False,
+    ) -> Profile:
+        """As one of several launches. `l2` holds what the earlier ones left, under the names in `arrays`."""
         tensors = {tensor.name: tensor for tensor in self.program.tensors}
         known: dict[Storage, NDArray[Any]] = {}
         for name, array in (data or {}).items():
@@ -68,7 +93,10 @@ class Launch:
                     f"{self.program.name} has the GM tensors {list(tensors)}, and no {name!r}"
                 )
             known[tensors[name]] = self._flatten(tensors[name], array)
-        return model(self.binding, record(self.binding, known, Budget(), exact=exact))
+        recording, uses = (
+            _observe(self.binding, known, exact) if known else _observe_blind(self.binding, exact)
+        )
+        return model(self.binding, recording, uses, l2.serve(self.binding, uses, arrays))
 
     def source(self) -> str:
         """The program as Ascend C. It is the same for every tiling."""
@@ -113,7 +141,9 @@ class Launch:
 
     def estimate_us(self) -> float:
         """The modelled time if every block were like the first. That is quick, for a planner's search."""
-        return model(self.binding, record_first(self.binding, Budget())).time_us
+        recording = record_first(self.binding, Budget())
+        uses = survey(self.binding, recording, {}, first_only=True)
+        return model(self.binding, recording, uses, L2().serve(self.binding, uses, {})).time_us
 
     def _flatten(self, tensor: Global, array: NDArray[Any]) -> NDArray[Any]:
         if not isinstance(array, np.ndarray) or array.dtype != tensor.dtype:

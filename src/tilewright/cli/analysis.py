@@ -96,6 +96,8 @@ class Part(NamedTuple):
         cause = _largest({name: busy_us[name] for name in _ADVICE if name in busy_us})
         if is_saturated and busy_us[cause] >= _CLOSE * busy_us[unit]:
             unit = cause
+        elif is_saturated and unit == "MTE2" and _fetching_us(profile) >= _CLOSE * busy_us[unit]:
+            unit = _largest(profile.bandwidths)
         load = (
             f"{unit} ({UNITS[unit]}), busy for {units.share(busy_us[unit], running_us)} of the running time."
         )
@@ -106,6 +108,11 @@ class Part(NamedTuple):
 
     def _advice(self, unit: str) -> str:
         profile = self.profile
+        if profile.l2.is_too_small and unit in (*profile.bandwidths, "MTE2"):
+            return (
+                f"L2 loses {units.size(profile.l2.refetched_bytes)} before it is used again, which comes "
+                "from HBM once more. An order blocked for L2 would help."
+            )
         if unit in profile.bandwidths:
             moved_bytes = sum(moved for path, moved in profile.traffic.items() if "gm" in path)
             taken_bytes = profile.bandwidths["L2"] * self.kernel.launch.program.chip.timing.l2_tb_per_s * 1e6
@@ -131,7 +138,8 @@ class Analysis:
         """`template` and `disabled` are what the planner was asked for."""
         kernels = cast(tuple[AscendKernel, ...], plan.kernels)
         works = [described["work"] for described in plan.to_dict()["kernels"]]
-        parts = (Part(n, works[n], kernel, kernel.profile(exact=exact)) for n, kernel in enumerate(kernels))
+        profiles = plan.profile(exact=exact).launches
+        parts = (Part(n, works[n], kernel, profiles[n]) for n, kernel in enumerate(kernels))
         if len(kernels) == 1:
             label = f"{plan.template} on {plan.target}"
         else:
@@ -192,7 +200,14 @@ def busy_times_us(profile: Profile) -> dict[str, float]:
 
 def caveats(profile: Profile) -> list[str]:
     """Why its figures deserve less trust than the model's usual ones, a sentence each."""
-    return [] if profile.is_exact else ["Extrapolated from a sample; --exact models every instruction."]
+    sampled = [] if profile.is_exact else ["Extrapolated from a sample; --exact models every instruction."]
+    return [*profile.caveats, *sampled]
+
+
+def _fetching_us(profile: Profile) -> float:
+    """Misses wait for HBM and hits for L2, so loads can fill the two together and neither alone."""
+    hit_share = 1 - profile.l2.missed_bytes / max(1, profile.l2.read_bytes)
+    return profile.bandwidths["HBM"] + hit_share * profile.bandwidths["L2"]
 
 
 def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, object]:
@@ -203,6 +218,7 @@ def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, object]:
         "bandwidths": dict(profile.bandwidths),
         "pipes": dict(profile.pipes),
         "traffic": dict(profile.traffic),
+        "l2": profile.l2._asdict(),
         "instructions": dict(profile.instructions),
         "is_exact": profile.is_exact,
         "caveats": caveats(profile),

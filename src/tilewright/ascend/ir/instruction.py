@@ -111,8 +111,12 @@ class Machine(Protocol):
     def flush_scalar_cache(self) -> None: ...
 
 
+COSTED_ADDRESS_BITS = dict.fromkeys(Memory, 0x1FF) | {Memory.UB: 0x3E1FF}
+"""The bits of an address on which a cost may depend: its place in a sector, and roughly its UB bank."""
+
+
 class Cost(NamedTuple):
-    """What one execution takes, if its core has GM to itself."""
+    """What one execution takes, if its core has GM to itself and L2 holds everything."""
 
     cycles: float
     """For how long it holds its pipe."""
@@ -121,8 +125,24 @@ class Cost(NamedTuple):
     path: str = ""
     moved_bytes: int = 0
     """Its entry in `Profile.traffic`, such as "gm_to_ub"."""
+    requests: float = 0
+    sector_bytes: int = 0
+    """What a transfer asks of L2, and the room that its bytes take there."""
     bus_bytes: float = 0
-    """What it takes from the bandwidth that all cores share. Its GM operand says whether L2 can serve it."""
+    hbm_bytes: float = 0
+    """What it takes from the bandwidth of L2, and from that of HBM if all of it misses."""
+    unit_flags: int | None = None
+    """The L0C address through whose unit flags it follows another pipe's instruction, block by block."""
+    unmeasured: str = ""
+    """What about it no published run covers, such as "Gather"."""
+
+
+class UnitFlag(enum.IntEnum):
+    """How an instruction uses the flags of L0C, by Ascend C's `unitFlag`."""
+
+    OFF = 0
+    KEEP = 2
+    HAND_OVER = 3
 
 
 class SignalKind(enum.IntEnum):
@@ -177,11 +197,16 @@ class Instruction:
         """Whether the hardware orders it after earlier instructions of its pipe without a barrier."""
         return False
 
+    @property
+    def uses_unit_flags(self) -> bool:
+        """Whether L0C's own flags order its accesses there, as its operand `unit_flag` says."""
+        return False
+
     def signal(self, a: Operands) -> Signal | None:
         return None
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        """It may depend on addresses only through their remainders by 512."""
+        """It may depend on addresses only through `COSTED_ADDRESS_BITS`."""
         raise NotImplementedError
 
     def spell(self, c: Speller) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from tilewright.ascend.ir.tensors import Global
 from tilewright.ascend.launch import Launch
 from tilewright.ascend.model.simulator.local import POISON
+from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.errors import ArgumentError
 from tilewright.runtime.arrays import bytes_at
@@ -64,12 +65,24 @@ class AscendKernel:
     def load(self) -> Callable[..., object]:
         return self._simulate
 
-    def profile(self, *, data: Mapping[str, ArrayLike] | None = None, exact: bool = False) -> Profile:
-        """`data` replaces entries of `sample_data`."""
+    def profile(
+        self,
+        *,
+        data: Mapping[str, ArrayLike] | None = None,
+        exact: bool = False,
+        l2: L2 | None = None,
+        buffers: Sequence[Hashable] = (),
+    ) -> Profile:
+        """`data` replaces entries of `sample_data`. `l2` knows the step's operands as `buffers`."""
         given = data or {}
         samples = self.sample_data.items()
         known = {name: np.array(given.get(name, array), array.dtype, ndmin=1) for name, array in samples}
-        return self.launch.profile(data=known, exact=exact)
+        arrays = {
+            tensor: buffers[argument.operand]
+            for tensor, argument in zip(self.launch.program.tensors, self.arguments, strict=True)
+            if buffers and isinstance(argument, Window)
+        }
+        return self.launch.profile_after(l2 or L2(), arrays, data=known, exact=exact)
 
     def _simulate(self, *operands: Any) -> None:
         launch = self.launch

@@ -65,6 +65,7 @@ struct FixpipeRows {
     uint16_t nSize = 0, mSize = 0, srcStride = 0;
     uint32_t dstStride = 0;
     QuantMode_t quantPre = NoQuant;
+    uint8_t unitFlag = 0;
     struct {
         uint16_t ndNum = 1, srcNdStride = 0;
         uint32_t dstNdStride = 0;

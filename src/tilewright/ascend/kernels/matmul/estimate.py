@@ -8,7 +8,8 @@ from tilewright.ascend.ir.instruction import Access, Cost, Ref
 from tilewright.ascend.ir.tensors import Storage
 from tilewright.ascend.kernels.matmul.product import Operand
 from tilewright.ascend.kernels.matmul.tiling import Tiling
-from tilewright.ascend.language.isa.cube_dma import MAX_PITCH, matrices_cost
+from tilewright.ascend.language.isa.cube_dma import MAX_PITCH
+from tilewright.ascend.language.isa.dma import gm_cost
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS, mmad_cycles
 from tilewright.ir.dtypes import UINT8
@@ -88,7 +89,7 @@ def _transfer(tiling: Tiling, operand: Operand, matrices: int, rows: int, column
     itemsize = operand.dtype.itemsize
     dims = ((matrices, operand.batch_strides[tiling.group_axis] * itemsize), (rows, operand.pitch * itemsize))
     is_write = operand is tiling.product.out
-    return matrices_cost(tiling.chip, Access(_SOMEWHERE_IN_GM, is_write, columns * itemsize, dims), "")
+    return gm_cost(tiling.chip, Access(_SOMEWHERE_IN_GM, is_write, columns * itemsize, dims), "")
 
 
 def _bus_cycles(tiling: Tiling, cost: Cost, from_hbm: float) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -23,6 +22,7 @@ from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.isa.cube_loads import call_with_fields
 from tilewright.ascend.language.isa.dma import gm_cost
 from tilewright.ascend.language.isa.fractals import CUBE_DTYPES, FRACTAL_ROWS, fractal_width
+from tilewright.ascend.language.isa.units import UsesUnitFlags
 from tilewright.ascend.language.tracing import current, emitter
 from tilewright.ir.dtypes import FLOAT32, UINT8
 from tilewright.ir.integers import ceil_div
@@ -35,16 +35,6 @@ MAX_L1_PITCH = 16384
 MAX_OUT_PITCH = 2**32 - 1
 ACCUMULATOR_ROW_BYTES = FRACTAL_ROWS * FLOAT32.itemsize
 ACCUMULATOR_FRACTAL_BYTES = FRACTAL_ROWS * ACCUMULATOR_ROW_BYTES
-
-
-def matrices_cost(chip: Chip, access: Access, path: str) -> Cost:
-    """The port handles each row apart, but rows that lie end to end in GM share their sectors."""
-    rows = math.prod(count for count, _ in access.dims)
-    run_bytes, dims = access.run_bytes, [dim for dim in access.dims if dim[0] != 1]
-    while dims and dims[-1][1] == run_bytes:
-        run_bytes *= dims.pop()[0]
-    cost = gm_cost(chip, access._replace(run_bytes=run_bytes, dims=tuple(dims)), path)
-    return cost._replace(cycles=max(cost.cycles, rows * chip.timing.row_cycles))
 
 
 def _require_disjoint(name: str, access: Access) -> None:
@@ -136,7 +126,7 @@ class Nd2Nz(Instruction):
             blocks[:, :, whole, rest:] = 0
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return matrices_cost(chip, self.accesses(a)[0], "gm_to_l1")
+        return gm_cost(chip, self.accesses(a)[0], "gm_to_l1")
 
     def spell(self, c: Speller) -> str:
         source = (self.matrices, self.rows, self.columns, self.src_matrix_pitch, self.src_row_pitch)
@@ -148,11 +138,11 @@ _ROUNDINGS = {"float32": "NoQuant", "float16": "F322F16", "bfloat16": "F322BF16"
 
 
 @dataclass(frozen=True, eq=False)
-class Fixpipe(Instruction):
+class Fixpipe(UsesUnitFlags):
     """Store `matrices` results of `rows` x `columns` from L0C to GM, row-major and rounded to `dst`'s dtype.
 
     `src_rows` is the Mmad's m rounded up to 16, and `src_matrix_pitch` counts fractals of 1024 B.
-    Destination pitches count elements.
+    Destination pitches count elements. `unit_flag` is as for `mmad`.
     """
 
     dst: Tensor
@@ -165,6 +155,7 @@ class Fixpipe(Instruction):
     matrices: Scalar = 1
     src_matrix_pitch: Scalar = 0
     dst_matrix_pitch: Scalar = 0
+    unit_flag: Scalar = 0
     is_arch3510: bool = field(init=False, default_factory=lambda: current().chip.architecture == 3510)
 
     reads = ("src",)
@@ -179,11 +170,12 @@ class Fixpipe(Instruction):
         self.require_memory(Memory.L0C, "src")
         is_known = self.src.dtype == FLOAT32 and self.dst.dtype.name in _ROUNDINGS
         self.require_support(is_known, chip, f"from {self.src.dtype} to {self.dst.dtype}")
-        self.require_integers("rows", "columns", "src_rows", "dst_row_pitch")
+        self.require_integers("rows", "columns", "src_rows", "dst_row_pitch", "unit_flag")
         self.require_integers("matrices", "src_matrix_pitch", "dst_matrix_pitch")
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_aligned(ACCUMULATOR_ROW_BYTES, a.src)
+        self.check_unit_flag(a)
         least = int(self.is_arch3510)  # CheckFixpipeParams in dav_3510/kernel_operator_fixpipe_impl.h
         self.require_range("rows", a.rows, least, 8192)
         self.require_range("columns", a.columns, least, 4095)
@@ -221,7 +213,8 @@ class Fixpipe(Instruction):
             result[..., split:] = machine.values(rest)
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return matrices_cost(chip, self.accesses(a)[-1], "l0c_to_gm")
+        cost = gm_cost(chip, self.accesses(a)[-1], "l0c_to_gm")
+        return cost._replace(unit_flags=self.flagged_address(a, a.src))
 
     def spell(self, c: Speller) -> str:
         function = f"Fixpipe<{c.type(self.dst.dtype)}, float, CFG_ROW_MAJOR>"
@@ -243,6 +236,7 @@ class Fixpipe(Instruction):
             "params.srcNdStride": c.cast("uint16_t", as_int(self.src_matrix_pitch) * FRACTAL_ROWS),
             "params.dstNdStride": c.cast("uint32_t", self.dst_matrix_pitch),
         }
+        fields |= {"unitFlag": c.cast("uint8_t", self.unit_flag)} if self.uses_unit_flags else {}
         struct = "FixpipeParamsArch3510<CO2Layout::ROW_MAJOR>"
         return call_with_fields(struct, fields, function, [c(self.dst), c(self.src)])
 
@@ -254,7 +248,7 @@ class Fixpipe(Instruction):
             f"QuantMode_t::{_ROUNDINGS[self.dst.dtype.name]}",
             "0",  # deqScalar
             *(c.cast("uint16_t", n) for n in (self.matrices, self.src_matrix_pitch, self.dst_matrix_pitch)),
-            "0",  # unitFlag
+            c.cast("uint8_t", self.unit_flag),
         ]
         return f"{function}({c(self.dst)}, {c(self.src)}, FixpipeParamsV220{{{', '.join(fields)}}})"
 

@@ -23,9 +23,13 @@ from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Global, Tensor
 from tilewright.ascend.language.isa.scalar import as_element
 from tilewright.ascend.language.tracing import emitter
+from tilewright.ir.integers import ceil_div, round_up
 
 MAX_ROWS = 4095
 MAX_ROW_BYTES = 2**21 - 1
+REQUEST_BYTES = 512
+"""The most of a row that one request to L2 covers."""
+_SHORT_ROWS = ("loads of rows under 128 B", "stores of rows under 512 B")
 
 
 def max_gm_gap_bytes(chip: Chip) -> int:
@@ -34,25 +38,42 @@ def max_gm_gap_bytes(chip: Chip) -> int:
 
 
 def gm_cost(chip: Chip, access: Access, path: str) -> Cost:
-    """The cost of any DMA instruction, from its access to GM."""
+    """The cost of any DMA instruction, from its access to GM.
+
+    The port handles each row apart, but rows that lie end to end in GM share their sectors.
+    """
     timing = chip.timing
     if not access.size_bytes:
         return Cost(timing.copy_cycles, 0, path)
     rows = math.prod(count for count, _ in access.dims)
-    sector = timing.sector_bytes
-    port_row_bytes = -(-access.run_bytes // sector) * sector
-    # Rows start at every multiple of `step` within a sector, shifted by the first address.
-    step = math.gcd(sector, *(pitch for count, pitch in access.dims if count > 1))
+    run_bytes, dims = access.run_bytes, [dim for dim in access.dims if dim[0] != 1]
+    while dims and dims[-1][1] == run_bytes:
+        run_bytes *= dims.pop()[0]
+    runs, sector = access.size_bytes // run_bytes, timing.sector_bytes
+    sector_bytes = runs * round_up(run_bytes, sector)
+    # Runs start at every multiple of `step` within a sector, shifted by the first address.
+    step = math.gcd(sector, *(pitch for _, pitch in dims))
     misaligned_share = 1.0 if access.ref.address % step else 1 - step / sector
-    bus_row_bytes = port_row_bytes + misaligned_share * min(port_row_bytes, timing.misaligned_row_bytes)
+    bus_bytes = sector_bytes + misaligned_share * min(sector_bytes, runs * timing.misaligned_row_bytes)
+    hbm_bytes = bus_bytes + runs * timing.hbm_row_bytes
     if isinstance(access.ref.storage, Global) and access.ref.storage.bypass_l2:
-        bus_row_bytes = max(bus_row_bytes, timing.uncached_row_bytes)
+        hbm_bytes = max(hbm_bytes, runs * timing.uncached_row_bytes)
     if access.is_write:
         rate, latency = timing.store_bytes_per_cycle, timing.store_latency_cycles
     else:
-        rate, latency = timing.load_bytes_per_cycle, timing.load_latency_cycles
-    cycles = max(timing.copy_cycles, rows * max(timing.row_cycles, port_row_bytes / rate))
-    return Cost(cycles, latency, path, access.size_bytes, rows * bus_row_bytes)
+        rate, latency = timing.load_bytes_per_cycle, timing.hit_latency_cycles
+    is_short = access.run_bytes < (REQUEST_BYTES if access.is_write else sector)
+    return Cost(
+        max(timing.copy_cycles, rows * timing.row_cycles, sector_bytes / rate),
+        latency,
+        path,
+        access.size_bytes,
+        requests=rows * ceil_div(access.run_bytes, REQUEST_BYTES),
+        sector_bytes=sector_bytes,
+        bus_bytes=bus_bytes,
+        hbm_bytes=hbm_bytes,
+        unmeasured=_SHORT_ROWS[access.is_write] if is_short else "",
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tilewright.ascend.chips import Chip, Memory, Pipe
 from tilewright.ascend.ir.errors import ParameterError
 from tilewright.ascend.ir.expr import Scalar, as_int, constant
-from tilewright.ascend.ir.instruction import Access, Cost, Instruction, Machine, Operands, State, reading
+from tilewright.ascend.ir.instruction import Access, Cost, Machine, Operands, State, reading
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.language.isa.cube_loads import call_with_fields
@@ -26,11 +26,13 @@ from tilewright.ascend.language.isa.fractals import (
     set_matrix,
     whole_element,
 )
+from tilewright.ascend.language.isa.units import UsesUnitFlags
 from tilewright.ascend.language.tracing import current, emit
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import ceil_div, round_up
 
 MAX_EXTENT = 4095
+_LEAST_MEASURED = 64**3
 ORDERED_FROM_FRACTALS = 10
 """With at least so many whole fractals in the result, an Mmad waits by itself for the one before it."""
 
@@ -44,7 +46,7 @@ def mmad_cycles(chip: Chip, dtype: DType, m: int, n: int, k: int) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class Mmad(Instruction):
+class Mmad(UsesUnitFlags):
     """`a_layout` is the chip's layout of L0A."""
 
     dst: Tensor
@@ -57,6 +59,7 @@ class Mmad(Instruction):
     accumulate: Scalar
     align_k: bool
     a_layout: str
+    unit_flag: Scalar
 
     reads = ("a", "b", "bias", "dst")
     writes = ("dst",)
@@ -69,7 +72,7 @@ class Mmad(Instruction):
         for field, memory in (("dst", Memory.L0C), ("a", Memory.L0A), ("b", Memory.L0B)):
             self.require_memory(memory, field)
         self.require_same_dtype("a", "b")
-        self.require_integers("m", "n", "k", "accumulate")
+        self.require_integers("m", "n", "k", "accumulate", "unit_flag")
         is_known = self.a.dtype.name in CUBE_DTYPES and self.dst.dtype == FLOAT32
         self.require_support(is_known, chip, f"from {self.a.dtype} to {self.dst.dtype}")
         self.require_support(self.a_layout == "ZZ" or not self.align_k, chip, "with kDirectionAlign")
@@ -82,6 +85,7 @@ class Mmad(Instruction):
     def check(self, a: Operands, chip: Chip) -> None:
         for field in ("m", "n", "k"):
             self.require_range(field, getattr(a, field), 0, MAX_EXTENT)
+        self.check_unit_flag(a)
         for ref in filter(None, (a.dst, a.a, a.b, a.bias)):
             self.require_aligned(ref.storage.memory.alignment_bytes, ref)
 
@@ -124,7 +128,13 @@ class Mmad(Instruction):
         return bool((a.m // FRACTAL_ROWS) * (a.n // FRACTAL_ROWS) >= ORDERED_FROM_FRACTALS)
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return Cost(mmad_cycles(chip, self.a.dtype, a.m, a.n, a.k), chip.timing.mmad_latency_cycles)
+        is_small = a.m * a.n * a.k < _LEAST_MEASURED
+        return Cost(
+            mmad_cycles(chip, self.a.dtype, a.m, a.n, a.k),
+            chip.timing.mmad_latency_cycles,
+            unit_flags=self.flagged_address(a, a.dst),
+            unmeasured="float32 products" if self.a.dtype == FLOAT32 else "products under 64^3" * is_small,
+        )
 
     def spell(self, c: Speller) -> str:
         tensors = [c(tensor) for tensor in self.tensors(("dst", "a", "b", "bias"))]
@@ -133,12 +143,13 @@ class Mmad(Instruction):
             from_zero = c(~as_int(self.accumulate))
         else:
             from_zero = str(self.bias is None and not constant(self.accumulate)).lower()
+        unit_flag = c.cast("uint8_t", self.unit_flag)
         if self.align_k:
+            fields |= {"unitFlag": unit_flag} if self.uses_unit_flags else {}
             fields |= {"cmatrixInitVal": from_zero, "kDirectionAlign": "true"}
             return call_with_fields("MmadParams", fields, "Mmad", tensors)
-        return (
-            f"Mmad({', '.join(tensors)}, MmadParams{{{', '.join(fields.values())}, 0, false, {from_zero}}})"
-        )
+        params = ", ".join([*fields.values(), unit_flag, "false", from_zero])
+        return f"Mmad({', '.join(tensors)}, MmadParams{{{params}}})"
 
 
 def _operand(
@@ -163,6 +174,7 @@ def mmad(
     bias: Tensor | None = None,
     accumulate: Scalar = False,
     align_k: bool = False,
+    unit_flag: Scalar = 0,
 ) -> None:
     """`dst = a @ b` in float32, plus the row `bias` or, if `accumulate` is not 0, plus `dst` itself.
 
@@ -171,5 +183,8 @@ def mmad(
     the rows of a float32 `a` in ZZ to 16 elements, as a transposing load leaves them.
 
     An Mmad that accumulates onto fewer than 10 whole fractals needs `pipe_barrier(Pipe.M)` before it.
+
+    `unit_flag` lets Fixpipe drain the sums while they are still computed, with no other synchronisation: it
+    is 2 until the last Mmad of a sum, and 3 there and in the Fixpipe.
     """
-    emit(Mmad(dst, a, b, m, n, k, bias, accumulate, align_k, current().chip.l0a_layout))
+    emit(Mmad(dst, a, b, m, n, k, bias, accumulate, align_k, current().chip.l0a_layout, unit_flag))

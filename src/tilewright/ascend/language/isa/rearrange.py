@@ -189,7 +189,8 @@ class Gather(Move):
     def cost(self, a: Operands, chip: Chip) -> Cost:
         # A lane is 16 bits wide at least in a VF, and 32 bits elsewhere.
         lane_bytes = max(self.dst.dtype.itemsize, 2 if chip.has_vector_registers else 4)
-        return vector_cost(chip, a.count * lane_bytes / chip.timing.gather_bytes_per_cycle)
+        cost = vector_cost(chip, a.count * lane_bytes / chip.timing.gather_bytes_per_cycle)
+        return cost._replace(unmeasured="Gather")
 
     def spell(self, c: Speller) -> str:
         scalars = f"{c.cast('uint32_t', self.base)}, {c.cast('uint32_t', self.count)}"

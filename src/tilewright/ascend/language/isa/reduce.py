@@ -92,7 +92,9 @@ class ReduceRepeat(VectorCall):
         destination[...] = reducer(self.kind).of_lanes(source)[:, 0]
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return vector_cost(chip, a.times * chip.timing.reduce_repeat_cycles)
+        return vector_cost(chip, a.times * chip.timing.reduce_repeat_cycles)._replace(
+            unmeasured="ReduceRepeat"
+        )
 
     def spell(self, c: Speller) -> str:
         mask, times = f"static_cast<int32_t>({c(self.mask)})", c.cast("int32_t", self.times)

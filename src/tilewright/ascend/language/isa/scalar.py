@@ -41,8 +41,9 @@ class ScalarAccess(Instruction):
         self.require_memory(Memory.GM if in_gm else Memory.UB, "tensor")
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        in_gm = self.tensor.memory is Memory.GM
-        return Cost(chip.timing.scalar_gm_cycles if in_gm else chip.timing.scalar_ub_cycles)
+        if self.tensor.memory is Memory.GM:
+            return Cost(chip.timing.scalar_gm_cycles, unmeasured="scalar access to GM")
+        return Cost(chip.timing.scalar_ub_cycles)
 
     def spell_method(self, c: Speller, *arguments: str) -> str:
         start = Tensor(self.tensor.storage, self.tensor.dtype, slot_index=self.tensor.slot_index)

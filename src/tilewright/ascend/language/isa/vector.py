@@ -26,6 +26,7 @@ from tilewright.ascend.ir.instruction import (
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.isa import floats
+from tilewright.ascend.language.isa.banks import Stream, repeat_cycles
 from tilewright.ascend.language.isa.scalar import as_element
 from tilewright.ascend.language.tracing import emit
 
@@ -131,12 +132,11 @@ class Arithmetic(VectorCall):
             function = floats.flushing(function)
         return function(*operands, *scalar)
 
-    def cost_of(self, times: int, a: Operands, chip: Chip) -> Cost:
-        timing, cycles = chip.timing, 1.0
-        if len(a.sources) == 2:
-            apart, period = a.sources[0].address - a.sources[1].address, timing.bank_period_bytes
-            shares_banks = period and apart and apart % period == 0
-            cycles += timing.second_source_cycles + (1 if shares_banks else 0)
+    def cost_of(self, times: int, streams: Sequence[Stream], chip: Chip) -> Cost:
+        """`streams` are those of the destination and of the sources."""
+        timing = chip.timing
+        cycles = repeat_cycles(timing.bank_period_bytes, times, *streams)
+        cycles += timing.second_source_cycles * (len(self.sources) - 1)
         if self.operation.is_transcendental:
             cycles = max(cycles, REPEAT_BYTES / self.dst.dtype.itemsize / timing.transcendental_lanes)
         if self.operation.is_precise:
@@ -177,7 +177,8 @@ class Elementwise(Arithmetic):
         carry_filler(machine, destination, sources)
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return self.cost_of(repeats(a.count * self.dst.dtype.itemsize), a, chip)
+        streams = [Stream(ref.address) for ref in (a.dst, *a.sources)]
+        return self.cost_of(repeats(a.count * self.dst.dtype.itemsize), streams, chip)
 
     def spell(self, c: Speller) -> str:
         return self.spell_call(c, "<float, PRECISE_DIV>", c.cast("int32_t", self.count))
@@ -262,7 +263,12 @@ class Repeated(Arithmetic):
         machine.states(destination)[...] = states
 
     def cost(self, a: Operands, chip: Chip) -> Cost:
-        return self.cost_of(a.times, a, chip)
+        blocks = -(-a.mask * self.dst.dtype.itemsize // BLOCK_BYTES)
+        operands = zip((a.dst, *a.sources), a.repeat_strides, self.block_strides, strict=True)
+        streams = [
+            Stream(ref.address, stride, blocks if advances else 1) for ref, stride, advances in operands
+        ]
+        return self.cost_of(a.times, streams, chip)
 
     def spell(self, c: Speller) -> str:
         strides = ", ".join(c.cast("uint8_t", s) for s in (*self.block_strides, *self.repeat_strides))

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.ascend.chips import Pipe
+from tilewright.ascend.chips import Memory, Pipe
 from tilewright.ascend.ir.expr import Const, Expr
 from tilewright.ascend.ir.instruction import Instruction
 from tilewright.ascend.ir.program import Body, If, Program, Statement, assigned_names, instructions
@@ -34,6 +34,8 @@ class Resource:
         if self.buffers.isdisjoint(instruction.storages):  # as for most pairs, in a long kernel
             return []
         tensors = [tensor for tensor in instruction.tensors(fields) if tensor.storage in self.buffers]
+        if instruction.uses_unit_flags:
+            tensors = [tensor for tensor in tensors if tensor.memory is not Memory.L0C]
         return [tensor.slot_index if self.slots > 1 else Const(0) for tensor in tensors]
 
     def uses(self, body: Body) -> list[Use]:

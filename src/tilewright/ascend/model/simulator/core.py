@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tilewright.ascend.chips import Memory, Pipe
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.errors import BufferOverflowError, KernelError, OutOfBoundsError
-from tilewright.ascend.ir.instruction import Access, Operands, Signal
+from tilewright.ascend.ir.instruction import Access, Operands, Signal, UnitFlag
 from tilewright.ascend.ir.tensors import Global, Storage
 from tilewright.ascend.model.budget import Budget
 from tilewright.ascend.model.interpreter import Site, run_block
@@ -19,6 +19,7 @@ from tilewright.ascend.model.sequencer import Sequencer
 from tilewright.ascend.model.simulator.gm import AccessLog, ScalarCache
 from tilewright.ascend.model.simulator.local import LocalMemory
 from tilewright.ascend.model.simulator.order import Event, Order
+from tilewright.ascend.model.simulator.units import UnitFlags
 from tilewright.runtime.progress import counted
 
 
@@ -59,6 +60,7 @@ class _Core:
             sizes[buffer.memory] = max(sizes.get(buffer.memory, 0), binding.end(buffer))
         self._memories = {memory: LocalMemory(size_bytes) for memory, size_bytes in sizes.items()}
         self._order = Order(block)
+        self._unit_flags = UnitFlags()
         self._cache = ScalarCache(log)
         self._sequencer = Sequencer(self._execute)
 
@@ -78,6 +80,7 @@ class _Core:
     def finish(self) -> None:
         self._sequencer.finish()
         self._order.finish()
+        self._unit_flags.finish()
         self._cache.finish()
 
     def values(self, access: Access) -> NDArray[Any]:
@@ -107,9 +110,13 @@ class _Core:
         for access in touched:
             _check_bounds(instruction.name, access)
         if self._checks:
-            self._check(
-                touched, self._order.step(site, follows_its_pipe=instruction.follows_its_pipe(operands))
-            )
+            event = self._order.step(site, follows_its_pipe=instruction.follows_its_pipe(operands))
+            if instruction.uses_unit_flags and (flag := UnitFlag(operands.unit_flag)):
+                in_l0c = [access for access in touched if access.ref.storage.memory is Memory.L0C]
+                self._check(in_l0c, self._unit_flags.pass_through(in_l0c, event, flag))
+                self._check([access for access in touched if access not in in_l0c], event)
+            else:
+                self._check(touched, event)
         result = instruction.execute(operands, accesses, self)
         for access in touched:
             memory = access.ref.storage.memory

@@ -12,8 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright.ascend.ir.binding import Binding
+from tilewright.ascend.ir.tensors import Global
+from tilewright.ascend.model.timing.caveats import caveats
+from tilewright.ascend.model.timing.l2 import L2Traffic, Outcome
 from tilewright.ascend.model.timing.memory import MemorySystem
 from tilewright.ascend.model.timing.recorder import Recording, Repeat, Step, Steps
+from tilewright.ascend.model.timing.survey import Use
 from tilewright.ascend.model.timing.timeline import Bus, Span, Timeline
 
 
@@ -50,6 +54,11 @@ class Profile:
     is_exact: bool
     """False if counts were extrapolated from a sample of the iterations or blocks."""
     tracks: tuple[Track, ...] = field(default=(), repr=False, compare=False)
+    l2: L2Traffic = field(default_factory=L2Traffic)
+    caveats: tuple[str, ...] = ()
+    """A sentence for each way in which the kernel is unlike the runs that the model was checked against."""
+    launches: tuple[Profile, ...] = field(default=(), repr=False, compare=False)
+    """The profiles that `chain` joined. In a plan's, each finds in L2 what the one before it left."""
 
     @staticmethod
     def chain(profiles: Iterable[Profile]) -> Profile:
@@ -68,6 +77,9 @@ class Profile:
             traffic=_add(part.traffic for part in parts),
             is_exact=all(part.is_exact for part in parts),
             tracks=tuple(tracks),
+            l2=functools.reduce(L2Traffic.then, (part.l2 for part in parts), L2Traffic()),
+            caveats=tuple(dict.fromkeys(caveat for part in parts for caveat in part.caveats)),
+            launches=tuple(parts),
         )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
@@ -82,7 +94,8 @@ class Profile:
             "traffic": [f"{path} {moved:,} B" for path, moved in self.traffic.items()],
         }
         head = f"{self.time_us:.2f} us (modelled{'' if self.is_exact else ', extrapolated from a sample'})"
-        return "\n".join([head, *(f"  {name}: {', '.join(items)}" for name, items in rows.items() if items)])
+        lines = [f"  {name}: {', '.join(items)}" for name, items in rows.items() if items]
+        return "\n".join([head, *lines, *(f"  caveat: {caveat}" for caveat in self.caveats)])
 
 
 def _add(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -97,7 +110,7 @@ def _events(process: int, track: Track) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": track.label}}
     for pipe in sorted({span.pipe for span in spans}):
         yield {"ph": "M", "pid": process, "tid": pipe + 1, "name": "thread_name", "args": {"name": pipe.name}}
-    for pipe, start, end, step in spans:
+    for pipe, start, end, step, *_ in spans:
         name, args = "steady state (extrapolated)", {}
         if step is not None and step.site is not None:
             name, args = (
@@ -110,7 +123,7 @@ def _events(process: int, track: Track) -> Iterator[dict[str, Any]]:
         yield {"ph": "X", "pid": process, "tid": pipe + 1, "name": name, **timing, "args": args}
 
 
-def model(binding: Binding, recording: Recording) -> Profile:
+def model(binding: Binding, recording: Recording, uses: Mapping[Global, Use], outcome: Outcome) -> Profile:
     program = binding.program
     chip, timing = program.chip, program.chip.timing
     cores = min(binding.blocks, chip.cores(program.core))
@@ -143,13 +156,17 @@ def model(binding: Binding, recording: Recording) -> Profile:
         competitors = sum(demands) / max(demands) if any(demands) else 1
         return [each * competitors for each in cycles]
 
-    memory = MemorySystem(binding, recording)
+    memory = MemorySystem(binding, recording, uses, outcome)
     bandwidths = {"HBM": memory.hbm_cycles, "L2": memory.l2_cycles}
-    shares = [core_cycles(chip_cycles) for chip_cycles in bandwidths.values()]
+    shares = [core_cycles(chip_cycles) for chip_cycles in (memory.fetch_cycles, memory.l2_cycles)]
+    items = [
+        item if isinstance(item, Repeat) else item._replace(cost=memory.cost(item))
+        for item in recording.items
+    ]
 
     def lay_out(steps: Steps, *, traced: bool = False) -> Timeline:
         buses = [Bus(cycles, timing.idle_credit) for cycles in shares]
-        timeline = Timeline(recording.items, buses, timing.scalar_cycles, traced=traced)
+        timeline = Timeline(items, buses, timing.scalar_cycles, traced=traced)
         timeline.run(steps)
         return timeline
 
@@ -159,8 +176,21 @@ def model(binding: Binding, recording: Recording) -> Profile:
     timelines = {steps: lay_out(steps) for steps in like_blocks}
     start_us = timing.launch_us + timing.core_launch_us * cores + timing.block_launch_us * binding.blocks
     calls = [(step, step.site, count) for step, count in recording.totals if step.site is not None]
+    time_us = start_us + cycle_us * max(by_core({steps: line.end for steps, line in timelines.items()}))
+    unmeasured_us = _add(
+        {
+            step.cost.unmeasured: cycle_us
+            * count
+            * max(memory.cost(step).cycles / cores, memory.hbm_cycles(step))
+        }
+        for step, _, count in calls
+        if step.cost.unmeasured
+    )
+    traffic = _add(
+        {step.cost.path: count * step.cost.moved_bytes} for step, _, count in calls if step.cost.path
+    )
     return Profile(
-        time_us=start_us + cycle_us * max(by_core({steps: line.end for steps, line in timelines.items()})),
+        time_us=time_us,
         launch_us=start_us,
         bandwidths={
             name: cycle_us * sum(count * chip_cycles(step) for step, count in recording.totals)
@@ -172,9 +202,9 @@ def model(binding: Binding, recording: Recording) -> Profile:
         },
         instructions=_add({site.instruction.name: count} for _, site, count in calls),
         pipe_instructions=_add({step.pipe.name: count} for step, _, count in calls if step.signal is None),
-        traffic=_add(
-            {step.cost.path: count * step.cost.moved_bytes} for step, _, count in calls if step.cost.path
-        ),
+        traffic=traffic,
+        l2=outcome.traffic,
+        caveats=tuple(caveats(chip, time_us, unmeasured_us, traffic)),
         is_exact=recording.is_exact,
         tracks=tuple(
             Track(

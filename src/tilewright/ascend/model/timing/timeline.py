@@ -24,6 +24,10 @@ class Span(NamedTuple):
     start: float
     end: float
     step: Step | None
+    usable: float
+    """When its result can be used."""
+    busy: float
+    """What it adds to the time for which its pipe has work in flight."""
 
 
 class Bus:
@@ -95,16 +99,23 @@ class Timeline:
             if step.signal is not None:
                 free[pipe] = self._synchronise(pipe, start, *step.signal)
                 continue
+            # Unit flags let Mmad and Fixpipe overlap on one tile, but neither overtake the other.
+            if (tile := step.cost.unit_flags) is not None:
+                start = max(start, self._released["start", tile])
             end = start + step.cost.cycles
             if step.gm is not None:
                 quiet_since = max(bus.free for bus in self._buses)
                 end = max(end, *[bus.serve(index, start, quiet_since) for bus in self._buses])
+            if tile is not None:
+                end = max(end, self._released["end", tile])
+                self._released["start", tile], self._released["end", tile] = start, end
             usable = end + step.cost.latency_cycles
-            self.busy[pipe] += max(0, usable - max(start, finished[pipe]))
+            busy = max(0, usable - max(start, finished[pipe]))
+            self.busy[pipe] += busy
             finished[pipe] = max(finished[pipe], usable)
             free[pipe] = usable if pipe is Pipe.S else end
             if self.spans is not None and step.site is not None:
-                self.spans.append(Span(pipe, start, end, step))
+                self.spans.append(Span(pipe, start, end, step, usable, busy))
 
     def _synchronise(self, pipe: Pipe, now: float, kind: SignalKind, key: tuple[int, ...]) -> float:
         """When the pipe may go on."""
@@ -122,21 +133,26 @@ class Timeline:
 
     def _repeat(self, repeat: Repeat) -> None:
         tables = (self.busy, self._free, self._finished)
-        for _ in range(min(repeat.times, _SETTLING_ROUNDS)):
+        rounds = 1 if repeat.is_long else _SETTLING_ROUNDS
+        for _ in range(min(repeat.times, rounds)):
             before, released = [list(table) for table in tables], dict(self._released)
             buses_free = [bus.free for bus in self._buses]
             self.run(repeat.body)
-        if (left := repeat.times - _SETTLING_ROUNDS) <= 0:
+        if (left := repeat.times - rounds) <= 0:
             return
-        starts = list(self._free)
+        starts, busy = list(self._free), list(self.busy)
         for table, old in zip(tables, before, strict=True):
             table[:] = [now + left * (now - then) for now, then in zip(table, old, strict=True)]
         for bus, then in zip(self._buses, buses_free, strict=True):
             bus.skip(left * (bus.free - then))
         for key, now in self._released.items():
-            self._released[key] = now + left * (now - released[key])
+            self._released[key] = now + left * (now - released.get(key, now))
         if self.spans is not None:
-            self.spans += [Span(p, starts[p], self._free[p], None) for p in Pipe if self._free[p] > starts[p]]
+            self.spans += [
+                Span(pipe, starts[pipe], end, None, end, self.busy[pipe] - busy[pipe])
+                for pipe in Pipe
+                if (end := self._free[pipe]) > starts[pipe]
+            ]
 
 
 _OTHERS = {pipe: [other for other in Pipe if other is not pipe] for pipe in Pipe}

@@ -2,7 +2,7 @@
 
 The vector unit runs instructions out of order, so a loop goes at the pace of the slowest of three things:
 the ports, the window in which instructions wait for their operands, and the start of its inner loops.
-docs/ascend-fusion.md compares this with the published runs.
+docs/timing-model.md compares this with the published runs.
 """
 
 from __future__ import annotations
@@ -14,6 +14,9 @@ from tilewright.ascend.chips import Timing
 from tilewright.ascend.ir.expr import evaluate
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vf.statements import Accumulate, Barrier, Body, Loop, Register, Unit, walk
+
+_FORWARDING_CYCLES = 4
+"""How much sooner than its latency a sum or a product reaches the next one, by pto-isa's cost model."""
 
 
 class _Estimate(NamedTuple):
@@ -63,9 +66,10 @@ def _estimate_loop(loop: Loop, scalars: dict[str, Any], timing: Timing) -> _Esti
         return _Estimate(trips * max(busy, latency), 0, trips * instructions)
     pace = max(busy, min(instructions * latency / timing.vf_window_instructions, busy + latency))
     # An accumulator waits for its own last update, and falls behind if the loop is faster than that.
-    carried = [s.demand.latency_cycles for s in loop.body if isinstance(s, Accumulate) and s.is_carried]
+    updates = [s for s in loop.body if isinstance(s, Accumulate) and s.is_carried]
+    carried = [update.demand.latency_cycles - _FORWARDING_CYCLES for update in updates]
     backlog = (trips - 1) * (max([pace, *carried]) - pace)
-    return _Estimate(trips * pace, latency + backlog, trips * instructions)
+    return _Estimate((trips - 1) * pace + busy, latency + backlog, trips * instructions)
 
 
 def _port_cycles(issued: Counter[Unit], timing: Timing) -> float:

@@ -1,20 +1,16 @@
-"""Published timings of vector code on the Ascend 950, each with its kernel rebuilt in the tile language.
+"""Vector arithmetic, in plain calls and in VFs.
 
-The figures are single profiler readings from the READMEs of cannmirror/asc-devkit, under
-examples/01_simd_cpp_api/05_best_practices/02_reg_compute. Names end in the README's number for the case.
-
-    python -m benchmarks.ascend.published_vf    the error on each, as docs/ascend-fusion.md lists it
+From cannmirror/asc-devkit: gelu_high_performance, gelu_eltwise_high_performance, softmax_high_performance,
+and the GELU that matmul_gelu_high_performance runs apart.
 """
 
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 import tilewright.ascend as asc
-from tilewright.ascend import ASCEND950
+from benchmarks.ascend.published.run import Run
 
 LANES = 64
 SIDE, BLOCK_COLUMNS, TILE = 8192, 4096, 8192
@@ -62,18 +58,21 @@ def in_vf(*loops: Sequence[Callable], lanes: int = LANES) -> Callable:
 
 
 def stream(compute: Callable, chip: asc.Chip) -> asc.Launch:
-    """8192 x 8192 float32 in and out. Each core has 256 rows of 4096, and takes two at a time."""
+    """8192 x 8192 float32 in and out. Each core has a band of rows of 4096, and takes two at a time."""
     row_bytes, gap_bytes = 4 * BLOCK_COLUMNS, 4 * (SIDE - BLOCK_COLUMNS)
+    bands = chip.vector_cores // 2
+    pairs = asc.ceil_div(SIDE // 2, bands)
     with asc.Builder("stream", chip) as k:
         x, y = k.input("x", np.float32, SIDE * SIDE), k.output("y", np.float32, SIDE * SIDE)
-        xs, ys = (k.buffer(name, np.float32, TILE + LANES, slots=2) for name in ("xs", "ys"))
-        corner = k.let("corner", k.block_index % 32 * 256 * SIDE + k.block_index // 32 * BLOCK_COLUMNS)
-        with k.loop("turn", 128) as turn:
-            start = k.let("start", corner + turn * 2 * SIDE)
-            asc.data_copy_pad(xs.slot(turn), x[start], row_bytes, block_count=2, src_stride=gap_bytes)
-            compute(ys.slot(turn), xs.slot(turn))
-            asc.data_copy_pad(y[start], ys.slot(turn), row_bytes, block_count=2, dst_stride=gap_bytes)
-    return asc.Launch(k.build(), 64)
+        spare = LANES * chip.has_vector_registers  # a VF that uses half of its lanes still loads them all
+        xs, ys = (k.buffer(name, np.float32, TILE + spare, slots=2) for name in ("xs", "ys"))
+        first = k.let("first", k.block_index % bands * pairs)
+        with k.loop("pair", first, asc.minimum(first + pairs, SIDE // 2)) as pair:
+            start = k.let("start", pair * 2 * SIDE + k.block_index // bands * BLOCK_COLUMNS)
+            asc.data_copy_pad(xs.slot(pair), x[start], row_bytes, block_count=2, src_stride=gap_bytes)
+            compute(ys.slot(pair), xs.slot(pair))
+            asc.data_copy_pad(y[start], ys.slot(pair), row_bytes, block_count=2, dst_stride=gap_bytes)
+    return asc.Launch(k.build(), chip.vector_cores)
 
 
 def _reduce_row(v, kind, row):
@@ -152,68 +151,29 @@ def softmax(compute: Callable, chip: asc.Chip) -> asc.Launch:
     return asc.Launch(k.build(), 1)
 
 
-class Run(NamedTuple):
-    name: str
-    description: str
-    launch: Callable[[asc.Chip], asc.Launch]
-    published: dict[str, float]
-    """By metric."""
+def _stream(name: str, description: str, compute: Callable, time_us: float, vector_us: float) -> Run:
+    return Run(name, description, partial(stream, compute), time_us, {"V": vector_us})
 
 
-def _stream(name, description, compute, time_us, vector_us) -> Run:
-    published = {"duration, µs": time_us, "pipe V, µs": vector_us}
-    return Run(name, description, partial(stream, compute), published)
+def _softmax(case: str, description: str, compute: Callable, cycles: int) -> Run:
+    pipes_us = {"V": cycles / asc.ASCEND950.clock_ghz / 1e3}
+    return Run(f"softmax-950-{case}", description, partial(softmax, compute), None, pipes_us)
 
 
-def _softmax(case, description, compute, cycles) -> Run:
-    published = {"pipe V, cycles": cycles}
-    return Run(f"softmax-950-{case}", description, partial(softmax, compute), published)
-
+_LONG_CHAIN = [gelu, after_gelu]
 
 RUNS = (
+    _stream("gelu-a2-apart", "8 plain calls", gelu_in_calls, 369.827, 236.506),
+    _stream("gelu-950-apart", "one loop of 8", in_vf([gelu]), 348.868, 66.277),
     _stream("gelu-950-c0", "8 plain calls", gelu_in_calls, 351.525, 147.895),
     _stream("gelu-950-c2", "one loop of 8", in_vf([gelu]), 344.436, 63.655),
     _stream(
-        "gelu_eltwise-950-c0",
-        "one loop of 13, half lanes",
-        in_vf([gelu, after_gelu], lanes=32),
-        334.437,
-        244.299,
+        "gelu-950-eltwise0", "one loop of 13, half lanes", in_vf(_LONG_CHAIN, lanes=32), 334.437, 244.299
     ),
-    _stream("gelu_eltwise-950-c1", "one loop of 13", in_vf([gelu, after_gelu]), 324.862, 125.203),
-    _stream("gelu_eltwise-950-c3", "loops of 8 and 5", in_vf([gelu], [after_gelu]), 324.748, 94.339),
+    _stream("gelu-950-eltwise1", "one loop of 13", in_vf(_LONG_CHAIN), 324.862, 125.203),
+    _stream("gelu-950-eltwise3", "loops of 8 and 5", in_vf([gelu], [after_gelu]), 324.748, 94.339),
     _softmax("c0", "7 plain calls a row", softmax_in_calls, 44113),
     _softmax("c1", "7 steps a row, with barriers", softmax_in_steps, 31894),
     _softmax("c2", "two passes", partial(softmax_in_passes, together=1), 3413),
     _softmax("c5", "two passes, two rows at once", partial(softmax_in_passes, together=2), 1785),
 )
-
-
-def compare() -> list[tuple[Run, str, float]]:
-    """Each run and metric, with the modelled figure."""
-    rows = []
-    for run in RUNS:
-        profile = run.launch(ASCEND950).profile()
-        modelled = {
-            "duration, µs": profile.time_us,
-            "pipe V, µs": profile.pipes["V"],
-            "pipe V, cycles": profile.pipes["V"] * ASCEND950.clock_ghz * 1e3,
-        }
-        rows += [(run, metric, modelled[metric]) for metric in run.published]
-    return rows
-
-
-def main() -> None:
-    print("| Run | Kernel | Metric | Published | Modelled | Error |\n|---|---|---|---:|---:|---:|")
-    errors = []
-    for run, metric, modelled in compare():
-        published = run.published[metric]
-        errors.append(modelled / published - 1)
-        figures = f"{published:.1f} | {modelled:.1f} | {errors[-1]:+.1%}"
-        print(f"| `{run.name}` | {run.description} | {metric} | {figures} |")
-    sizes = list(map(abs, errors))
-    print(f"\nMedian error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}.")
-
-
-if __name__ == "__main__":
-    main()
