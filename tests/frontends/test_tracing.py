@@ -21,8 +21,9 @@ ANY_UFUNCS = """add multiply minimum maximum fmin fmax less less_equal greater g
     logical_and logical_or logical_xor logical_not absolute isnan isinf isfinite divide floor_divide remainder
     fmod square floor ceil trunc"""
 NUMBER_UFUNCS = "subtract negative positive sign"
-FLOAT_UFUNCS = "sqrt rint copysign reciprocal log2 log10 exp2 tan logaddexp sinh cosh signbit"
-BIT_UFUNCS = "bitwise_and bitwise_or bitwise_xor invert"
+FLOAT_UFUNCS = """sqrt rint copysign reciprocal log2 log10 exp2 tan logaddexp sinh cosh signbit
+    arctan arcsin arccos arcsinh arccosh arctanh arctan2 hypot deg2rad rad2deg heaviside logaddexp2"""
+BIT_UFUNCS = "bitwise_and bitwise_or bitwise_xor invert left_shift right_shift"
 
 
 def values_of(dtype):
@@ -410,11 +411,11 @@ def assigns_a_dtype(x):
     [
         (lambda x: np.sort(x), "sort cannot be traced"),
         (lambda x: np.fft.fft(x), "fft.fft cannot be traced"),
-        (lambda x: x.cumsum(), r"\.cumsum cannot be traced"),
+        (lambda x: x.argsort(), r"\.argsort cannot be traced"),
         (lambda x: x if x.sum() > 0 else -x, "branch on an array's value"),
         (lambda x: math.sqrt(x.sum()), "no value"),
         (lambda x: np.r_[x], "has no data"),
-        (lambda x: x[x > 0], "indexing by an array"),
+        (lambda x: x[x > 0], "number of elements that is not known"),
         (lambda x: x.sum(weights=1), "unexpected keyword argument 'weights'"),
         (lambda x: x.max(where=x > 0), "needs initial="),
         (lambda x: np.einsum("ii", x), "two extents"),
@@ -432,3 +433,54 @@ def test_what_cannot_be_traced_points_at_the_users_line(function, message):
         tw.fuse(function)(np.ones((2, 3), np.float32))
     line = function.__code__.co_firstlineno + (function.__name__ != "<lambda>")
     assert f"{__file__}:{line}," in str(caught.value)
+
+
+def test_products_and_diagonals():
+    def function(x, y, n):
+        return (
+            *(np.inner(x, y), np.tensordot(x, y, ([1, 0], [1, 0])), np.tensordot(x, y.T, 1), np.dot(x, 2)),
+            *(np.dot(x, np.stack([y.T, y.T])), np.vdot(x, y), np.kron(x, y[0]), np.cross(x[:, :3], y[:, 1:])),
+            *(np.linalg.multi_dot([x[0], y.T, x]), n @ n.T, n[0] @ n.T, np.add.outer(x[0], y)),
+            *(np.diag(x), np.diag(x, 2), np.diag(x[0], -1), np.diag(x[0], 2), np.trace(x, -1)),
+            *(np.diagonal(x.T), np.einsum("ii->i", x[:, :3]), np.einsum("ii", x[:, 1:])),
+        )
+
+    check(
+        function,
+        random_floats((3, 4), np.float64),
+        random_floats((3, 4), np.float64, 1),
+        np.eye(2, 3, dtype=int),
+    )
+
+
+def test_more_composite_functions():
+    def function(x):
+        windows = np.lib.stride_tricks.sliding_window_view
+        return (
+            *(np.average(x), np.average(x, 1, x[0] ** 2), *np.average(x, weights=x * x, returned=True)),
+            *(
+                np.isclose(x, x + 1e-9),
+                np.isclose(x, 0.1, 0.5, 0.3),
+                np.allclose(x, -x),
+                np.array_equal(x, x),
+            ),
+            *(windows(x, (2, 3)), windows(x * 2, 3, -1)[:, ::2].sum(-1), windows(x, (2, 2)).reshape(6, 4)),
+            *(np.pad(x, ((0, 7), (9, 2)), mode) for mode in ("edge", "reflect", "symmetric", "wrap")),
+            *(
+                np.pad(x, 1, constant_values=((1, 2), (3, 4))),
+                np.diff(x, prepend=0),
+                np.rot90(x),
+                np.flipud(x),
+            ),
+            *(np.column_stack([x[0], x.T]), np.dstack([x, x]), np.append(x, 1), *np.meshgrid(x[0], x[:, 1])),
+            *(np.select([x > 1, x > 0], [x, -x], 5), np.polyval(x[0], x), np.sinc(x), *divmod(x, 0.25)),
+            *(
+                np.resize(x, (5, 3)),
+                x.ravel("F"),
+                x.reshape(2, 6, order="F"),
+                np.round(x, 1),
+                np.float_power(x, 2),
+            ),
+        )
+
+    check(function, random_floats((3, 4), np.float64))

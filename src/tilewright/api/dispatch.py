@@ -120,13 +120,15 @@ def _trace_formula(formula: Formula, request: Request) -> Traced:
     return trace_function(build, request.inputs, request.scalars)
 
 
-def capture(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def capture(
+    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], target: Target = None
+) -> Call:
     """The call that `op(*args, **kwargs)` would make."""
     if isinstance(op, MethodType):
-        return capture(op.__func__, (op.__self__, *args), kwargs)
+        return capture(op.__func__, (op.__self__, *args), kwargs, target)
     bind = getattr(op, "_bind", None)  # a fused function's keywords are all the user's own
     is_ours = str(getattr(op, "__module__", "")).startswith("tilewright.api.")
     if bind is None and not (is_ours and any(operator.name == op.__name__ for operator in list(_operators))):
         raise ArgumentTypeError(f"{op!r} is not a Tilewright operator: wrap a function in tw.fuse first")
-    call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs)
+    call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs, target)
     return call

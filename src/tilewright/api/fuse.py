@@ -10,7 +10,7 @@ from tilewright.api.dispatch import CAPTURE, Call, Operator
 from tilewright.api.plan import as_optimisations, as_precision, has_parameter
 from tilewright.compiler.cache import Table
 from tilewright.compiler.request import Request
-from tilewright.compiler.targets import Target
+from tilewright.compiler.targets import Target, backend_for
 from tilewright.frontends.numpy import Symbol, Tracer
 from tilewright.frontends.numpy.formulas import Traced
 from tilewright.frontends.numpy.indexing import assign
@@ -20,7 +20,7 @@ from tilewright.frontends.numpy.state.mirror import Lessons
 from tilewright.frontends.numpy.tape import Miss
 from tilewright.frontends.numpy.trees import flatten
 from tilewright.ir.backend import Options, Precision
-from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError, TraceError
 
 
 @overload
@@ -87,41 +87,42 @@ class Fused(Transparent):
         out = kwargs.pop("out", None) if kwargs and not self._owns_out else None
         call = self._latest
         if call is None or type(reading := call.read(args, kwargs)) is Miss:
-            if (found := self._find(args, kwargs)) is None:
+            if (found := self._find(args, kwargs, self.target)) is None:
                 return self._call_in_trace(args, kwargs if out is None else kwargs | {"out": out})
             call, reading = found
+            self._latest = call
         inputs, scalars, kept = reading  # type: ignore[misc]
         results = self._operator(inputs, call, scalars, out, self.target, self._options)
         return results if call.finish is None else call.finish(results, kept)
 
-    def _bind(self, args: Arguments, kwargs: Keywords) -> Call:
+    def _bind(self, args: Arguments, kwargs: Keywords, target: Target) -> Call:
         """The call that would be made."""
         kwargs = dict(kwargs)
         out = None if self._owns_out else kwargs.pop("out", None)
-        call, (inputs, scalars, kept) = self._find(args, kwargs) or self._trace((), args, kwargs)
+        if (found := self._find(args, kwargs, self.target if target is None else target)) is None:
+            raise TraceError("a plan cannot be made or run inside a fused function: call the function itself")
+        call, (inputs, scalars, kept) = found
         bound: Call = self._operator(inputs, call, scalars, out, CAPTURE)
         finish = call.finish
         return bound if finish is None else bound._replace(finish=lambda results: finish(results, kept))
 
-    def _find(self, args: Arguments, kwargs: Keywords) -> tuple[TracedCall, Reading] | None:
+    def _find(self, args: Arguments, kwargs: Keywords, target: Target) -> tuple[TracedCall, Reading] | None:
         """The trace that holds for this call, made if need be. None if the call is itself being traced."""
-        key: tuple[Hashable, ...] = ()
+        is_host = target == "cpu" or backend_for(target).is_host
+        key: tuple[Hashable, ...] = (is_host,)
         while (call := self._traces.get(key)) is not None:
             if type(reading := call.read(args, kwargs)) is not Miss:
-                self._latest = call
                 return call, reading  # type: ignore[return-value]
             key += (reading,)
-        return None if _stand_ins(args, kwargs) else self._trace(key, args, kwargs)
-
-    def _trace(self, key: Hashable, args: Arguments, kwargs: Keywords) -> tuple[TracedCall, Reading]:
+        if _stand_ins(args, kwargs):
+            return None
         known = self._lessons.count
-        call, reading = trace_call(self._function, args, kwargs, self._lessons)
+        call, reading = trace_call(self._function, args, kwargs, self._lessons, is_host)
         if self._lessons.count > known:  # earlier traces took for steady what is not, and hold on to it
             self._traces.clear()
             self._operator.forget_plans()
-            key = ()
-        self._latest = self._traces.remember(key, call)
-        return call, reading
+            key = key[:1]
+        return self._traces.remember(key, call), reading
 
     def _call_in_trace(self, args: Arguments, kwargs: Keywords) -> object:
         tracers = [x for x in _stand_ins(args, kwargs) if type(x) is Tracer]

@@ -48,7 +48,7 @@ def plan(
     if precision is not ... and has_parameter(op, "precision"):
         op_kwargs["precision"], precision = precision, ...
     precision = getattr(op, "precision", None) if precision is ... else as_precision(precision)
-    call = capture(op, args, op_kwargs)
+    call = capture(op, args, op_kwargs, target)
     disabled = as_optimisations(disable) | getattr(op, "disable", frozenset())
     if target is None:
         target = getattr(op, "target", "cpu")
@@ -114,7 +114,7 @@ class Plan:
         if len(args) != len(self._specs[0]):
             args, op_kwargs = self._spelled_as_planned(args, op_kwargs)
         kwargs = self._op_kwargs | op_kwargs | ({} if out is None else {"out": out})
-        call = capture(self._op, args, kwargs)
+        call = capture(self._op, args, kwargs, self._target)
         arrays = call.inputs + call.outs
         handles, layouts = take_in(arrays)
 
@@ -253,7 +253,7 @@ class Plan:
             )
         scalars, given, results = self._request.scalars, None, None
         if args is not None:
-            call = capture(self._op, tuple(args), self._op_kwargs | dict(kwargs or {}))
+            call = capture(self._op, tuple(args), self._op_kwargs | dict(kwargs or {}), self._target)
             self._as_planned(call.request())
             scalars = call.scalars
             given, results = take_sample(

@@ -57,7 +57,7 @@ def compile_request(
         for rewrite in GRAPH_PASSES:
             passed(rewrite.__name__, graph := rewrite(graph))
         program = lower_safely(partial(_partition, meaning._replace(graph=graph)), request)
-        convention = Convention(meaning.compute_scalars, meaning.pack_results)
+        convention = Convention(meaning.compute_scalars, meaning.pack_results, meaning.written)
     else:
         program, convention = meaning, Convention()
     passed("lowering", program)

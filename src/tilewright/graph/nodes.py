@@ -27,9 +27,9 @@ class Indexing(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """`attribute` is an index (INPUT, ARRAY, SCALAR), a number (CONSTANT), an axis (CONCATENATE), the axes
-    (reductions, which keep them with extent 1), the permutation, a `range` per axis (SLICE, UPDATE), an
-    `Indexing` (GATHER, SCATTER), or a reduction and an axis (SCAN).
+    """`attribute` is an index (INPUT, ARRAY, SCALAR), a number (CONSTANT), an axis (CONCATENATE, WINDOWS),
+    the axes (reductions, which keep them with extent 1), the permutation, a `range` per axis (SLICE, UPDATE),
+    an `Indexing` (GATHER, SCATTER), or a reduction and an axis (SCAN).
     """
 
     op: Op
@@ -139,6 +139,11 @@ class Nodes:
         return self.slice(
             node, [chosen if i == axis else range(extent) for i, extent in enumerate(node.shape)]
         )
+
+    def windows(self, node: Node, axis: int, extent: int) -> Node:
+        """Every run of `extent` neighbours along an axis, on a new last axis."""
+        shape = (*node.shape[:axis], node.shape[axis] - extent + 1, *node.shape[axis + 1 :], extent)
+        return self.make(Op.WINDOWS, (node,), shape, node.dtype, axis)
 
     def concatenate(self, pieces: Sequence[Node], axis: int) -> Node:
         first, *rest = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]

@@ -119,7 +119,7 @@ class _Partitioner:
             self._visit_computed(node, uses)
 
     def _visit_view(self, node: Node, uses: list[Use]) -> None:
-        is_in_memory = self._views[node][0].op in _ALWAYS_IN_MEMORY
+        is_in_memory = self._views[node][0].op in _ALWAYS_IN_MEMORY or node.op is Op.WINDOWS
         for use in uses:
             if is_in_memory or not self._look_behind(use):
                 self._load(use)
@@ -284,6 +284,8 @@ def _through(node: Node, place: View) -> View | None:
             return place.broadcast_to(node.shape)
         case Op.SLICE:
             return place.sliced(node.attribute)
+        case Op.WINDOWS:
+            return place._replace(shape=node.shape, strides=(*place.strides, place.strides[node.attribute]))
         case Op.TRANSPOSE:
             return place.transposed(node.attribute)
     return place.reshaped(node.shape)

@@ -112,6 +112,7 @@ class Op(StrEnum):
     RESHAPE = "reshape", Kind.VIEW, 1
     TRANSPOSE = "transpose", Kind.VIEW, 1
     SLICE = "slice", Kind.VIEW, 1
+    WINDOWS = "windows", Kind.VIEW, 1  # they overlap, so what they view is always stored first
 
     # Graphs only.
     CONCATENATE = "concatenate", Kind.STORED, None

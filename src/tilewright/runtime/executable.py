@@ -29,6 +29,8 @@ class Convention(NamedTuple):
     compute_scalars: Callable[[Sequence[Any]], Sequence[Scalar]] | None = None
     # From the result arrays to what the caller gets, if that is not the only one.
     pack_results: Callable[[Sequence[Any]], Any] | None = None
+    # The written inputs, if the front end has seen to it that they meet no other input and no weight.
+    kept_apart: Sequence[int] = ()
 
 
 class Executable:
@@ -46,7 +48,7 @@ class Executable:
         self.schedule = schedule
         self._backend = backend
         self._program = program = schedule.program
-        self._compute_scalars, self._pack_results = convention
+        self._compute_scalars, self._pack_results, kept_apart = convention
         positions = {buffer: position for position, buffer in enumerate(program.parameters)}
         self._results = [positions[buffer] for buffer in program.results]
         self._tensors = [positions[buffer] for buffer in program.with_role(Role.RESULT) if as_tensor]
@@ -57,7 +59,8 @@ class Executable:
             for x in program.with_role(Role.RESULT, Role.WEIGHT)
         ]
         self._destinations = program.with_role(Role.STATE)
-        self._byte_ranges = [x.layout.byte_range for x in program.buffers] if self._destinations else []
+        self._exposed = [buffer for buffer in self._destinations if buffer not in kept_apart]
+        self._byte_ranges = [x.layout.byte_range for x in program.buffers] if self._exposed else []
         self._launch: Launcher | None = None
 
     def claim(
@@ -65,12 +68,13 @@ class Executable:
     ) -> tuple[Alias, ...]:
         """Check the destinations. If one shares memory with another buffer, this program must not run."""
         for buffer in self._destinations:
-            claim_for_writing("dst" if buffer < input_count else "out", arrays[buffer], handles[buffer])
-        return tuple(alias for buffer in self._destinations for alias in self._aliases_of(buffer, handles))
+            name = "out" if buffer >= input_count else "dst" if self._exposed else "an array that is written"
+            claim_for_writing(name, arrays[buffer], handles[buffer])
+        return tuple(alias for buffer in self._exposed for alias in self._aliases_of(buffer, handles))
 
     @property
     def may_write_its_weights(self) -> bool:
-        return bool(self._destinations and self._program.weights)
+        return bool(self._exposed and self._program.weights)
 
     def run(self, arrays: Sequence[Array], handles: list[Any], scalars: Sequence[Any]) -> Any:
         """Run with no checks. `handles` is extended."""

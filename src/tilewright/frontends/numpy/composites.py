@@ -10,7 +10,7 @@ from tilewright.frontends.numpy.elementwise import common_dtype
 from tilewright.frontends.numpy.shapes import along
 from tilewright.frontends.numpy.trace import RULES, Trace, require_traceable, traces
 from tilewright.frontends.numpy.tracer import Axes, Integers, Operand, Tracer
-from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64
 from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.layout import as_axes, as_integers, broadcast_shapes
 
@@ -142,8 +142,9 @@ def _triangle(is_lower: bool, trace: Trace, m: Tracer, k: int = 0) -> Tracer:
     if m.ndim == 0:
         raise ArgumentError("an array of rank 0 has no triangle")
     # Positions are floats where that is exact, since every target computes in those.
-    rows, columns = (np.arange(n, dtype=np.float32 if n < 2**24 else None) for n in (m.shape * 2)[-2:])
-    excess = trace.lift(columns) - rows[:, None]
+    sides = (m.shape * 2)[-2:]
+    rows, columns = (trace.iota(extent, FLOAT32 if max(sides) < 2**24 else INT64) for extent in sides)
+    excess = columns - rows[:, None]
     return trace.apply("where", excess <= k if is_lower else excess >= k, m, m.dtype.type(0))
 
 
@@ -187,12 +188,8 @@ def _trace(trace: Trace, a: Tracer, offset: int = 0, axis1: int = 0, axis2: int 
 def _fill_diagonal(trace: Trace, a: Tracer, val: Tracer) -> None:
     if a.ndim != 2:
         raise TraceError("fill_diagonal can be traced only for a matrix")
-    rows, columns = a.shape
-    flat = a.reshape(a.size)
-    flat[_on_diagonal(rows, columns, 0)] = trace.apply("resize", val, min(rows, columns))
-    if flat.storage is not a.storage:
-        a.storage.refusal = None
-        a[...] = flat.reshape(a.shape)
+    positions = trace.iota(min(a.shape))
+    a[positions, positions] = trace.apply("resize", val, positions.size)
 
 
 # Differences and statistics

@@ -1,12 +1,16 @@
 """Tracing rules that make arrays of traced values. NumPy itself makes those that are known."""
 
 import math
+import operator
 from functools import partial
 
-from tilewright.frontends.numpy.trace import RULES, Trace, traces
+import numpy as np
+
+from tilewright.frontends.numpy.scalars import Symbol, computed, is_number, pinned
+from tilewright.frontends.numpy.trace import MAX_TABLE_SIZE, RULES, Trace, require_traceable, traces
 from tilewright.frontends.numpy.tracer import DTypeLike, Integers, Tracer
-from tilewright.ir.dtypes import as_dtype
-from tilewright.ir.errors import ArgumentError
+from tilewright.ir.dtypes import BOOL, as_dtype
+from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.layout import as_integers
 
 
@@ -80,6 +84,37 @@ def _filled_like(
 
 
 RULES.update({f"{name}_like": partial(_filled_like, name == "ones") for name in ("zeros", "ones", "empty")})
+
+
+@traces("arange")
+def _arange(trace: Trace, *bounds: int | Symbol, dtype: DTypeLike | None = None) -> Tracer:
+    """Of integers, if it is long or moves, as `np.arange(pos, pos + 4)` does. NumPy makes the others."""
+    are_integers = all(is_number(x) and isinstance(x, int | np.signedinteger) for x in bounds)
+    if not are_integers or not 0 < len(bounds) <= 3:
+        raise TraceError("arange can be traced only for integers that do not depend on arrays")
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    count = pinned(computed(len, computed(range, start, stop, step)))
+    if count <= MAX_TABLE_SIZE and not (type(start) is type(stop) is Symbol):
+        raise TraceError("a short arange is for NumPy to make")
+    positions = trace.iota(count)
+    scaled = positions if pinned(step) == 1 else positions * operator.index(step)
+    shifted = scaled if type(start) is int and start == 0 else scaled + start
+    return shifted if dtype is None else shifted.astype(dtype)
+
+
+@traces("view")
+def _view(trace: Trace, a: Tracer, dtype: DTypeLike | None = None) -> Tracer:
+    if dtype is None or as_dtype(dtype) == a.dtype:
+        return a[...]
+    dtype = require_traceable(as_dtype(dtype))
+    if dtype.itemsize != a.itemsize or dtype == BOOL:
+        raise TraceError(
+            f"{a.dtype} can be viewed only as an integer or a float of the same width, not {dtype}"
+        )
+    convert = trace.nodes.cast if a.dtype == BOOL else trace.nodes.bitcast
+    bits = Tracer(trace, convert(a.rounded(), dtype), dtype)
+    bits.storage.pair_with(a.storage)
+    return bits
 
 
 @traces("resize")

@@ -203,6 +203,8 @@ _FORMULAS: dict[str, Op | Callable[..., _Term]] = {
     "bitwise_or": Op.OR,
     "bitwise_xor": Op.XOR,
     "invert": Op.NOT,
+    "left_shift": Op.LEFT_SHIFT,
+    "right_shift": Op.RIGHT_SHIFT,
     # These are not NumPy's, and promote as its exp does.
     "rsqrt": Op.RSQRT,
     "erf": Op.ERF,

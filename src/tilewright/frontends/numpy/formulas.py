@@ -49,10 +49,10 @@ def trace_function(
     results: list[Tracer] = []
     tree = flatten(returned, lambda value: type(value) is Tracer, results)
     compute_scalars = partial(_replay, tape.compile(list(trace.numbers.exports))) if scalars else None
+    written = {i: x for i, x in enumerate(trace.inputs) if x.storage.is_written}
     pack_results = None if tree is LEAF else partial(_pack, tree)
-    return Traced(
-        Graph([result.rounded() for result in results]), trace.arrays, compute_scalars, pack_results
-    )
+    graph = Graph([x.rounded() for x in (*results, *written.values())])
+    return Traced(graph, trace.arrays, compute_scalars, pack_results, written=tuple(written))
 
 
 def _replay(replay: Callable[..., Sequence[Scalar] | Miss], scalars: Sequence[object]) -> Sequence[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.frontends.numpy.trace import RULES, Trace, require_traceable, traces
 from tilewright.frontends.numpy.tracer import Axes, DTypeLike, Operand, Tracer
-from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, UINT64, DType, as_dtype, working_dtype
+from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT64, DType, as_dtype, working_dtype
 from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.layout import as_axes
 from tilewright.ir.ops import Op
@@ -94,6 +94,43 @@ _UFUNCS = {
 RULES.update({name: partial(_reduce, op) for name, op in _OPS.items()})
 RULES.update({"any": partial(_reduce_truth, Op.MAX), "all": partial(_reduce_truth, Op.MIN)})
 RULES.update({f"{ufunc}.reduce": partial(_ufunc_reduce, name) for ufunc, name in _UFUNCS.items()})
+
+
+def _position_of(
+    op: Op, trace: Trace, a: Tracer, axis: int | None = None, *, keepdims: bool = False
+) -> Tracer:
+    """That of the first extreme element, or of the first NaN."""
+    x, (position,) = (a.ravel(), (0,)) if axis is None else (a, as_axes(axis, a.ndim))
+    x, extent = Tracer(trace, x.rounded(), x.dtype), x.shape[position]
+    is_extreme = x == _reduce(op, trace, x, position, keepdims=True)
+    positions = trace.iota(extent, INT32 if extent < 2**31 else INT64)
+    spread = positions.reshape((extent,) + (1,) * (x.ndim - position - 1))
+    candidates = trace.apply(
+        "where", is_extreme | (x != x) if x.dtype in FLOATS else is_extreme, spread, extent
+    )
+    first = candidates.min(position, keepdims=keepdims).astype(INT64)
+    return first.reshape((1,) * a.ndim) if keepdims and axis is None else first
+
+
+RULES.update({"argmax": partial(_position_of, Op.MAX), "argmin": partial(_position_of, Op.MIN)})
+
+
+def _scan(op: Op, trace: Trace, a: Tracer, axis: int | None = None, dtype: DTypeLike | None = None) -> Tracer:
+    x, (position,) = (a.ravel(), (0,)) if axis is None else (a, as_axes(axis, a.ndim))
+    dtype = _result_dtype(op, x.dtype) if dtype is None else require_traceable(as_dtype(dtype))
+    op = {Op.SUM: Op.MAX, Op.PROD: Op.MIN}.get(op, op) if dtype == BOOL else op
+    return Tracer(trace, trace.nodes.scan(op, trace.node(x, dtype), position), dtype)
+
+
+def _accumulate(op: Op, trace: Trace, array: Tracer, axis: int = 0, dtype: DTypeLike | None = None) -> Tracer:
+    return _scan(op, trace, array, axis, dtype)
+
+
+RULES.update(dict.fromkeys(("cumsum", "cumulative_sum"), partial(_scan, Op.SUM)))
+RULES.update(dict.fromkeys(("cumprod", "cumulative_prod"), partial(_scan, Op.PROD)))
+RULES.update(
+    {f"{op.combiner.value}.accumulate": partial(_accumulate, op) for op in (Op.SUM, Op.PROD, Op.MAX, Op.MIN)}
+)
 
 
 class Moments(NamedTuple):

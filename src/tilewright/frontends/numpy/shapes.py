@@ -12,6 +12,7 @@ from tilewright.frontends.numpy.storage import (
     Broadcast,
     Reshaped,
     Transposed,
+    Windows,
     long_extents,
     reshapes_in_place,
 )
@@ -123,6 +124,22 @@ def _broadcast_to(trace: Trace, array: Tracer, shape: Integers) -> Tracer:
         raise ArgumentError(f"shape {list(extents)} has a negative extent")
     Layout.dense(array.shape, BOOL).broadcast_to(extents)
     return array.through(Broadcast(extents), extents)
+
+
+@traces("lib.stride_tricks.sliding_window_view")
+def _sliding_window_view(trace: Trace, x: Tracer, window_shape: Integers, axis: Axes = None) -> Tracer:
+    extents = as_integers("window_shape", window_shape)
+    axes = range(x.ndim) if axis is None else [as_axes(i, x.ndim)[0] for i in as_integers("axis", axis)]
+    if len(extents) != len(axes):
+        raise ArgumentError(
+            f"window_shape {window_shape} does not have one extent for each of axes {[*axes]}"
+        )
+    for position, extent in zip(axes, extents, strict=True):
+        if not 0 <= extent <= x.shape[position]:
+            raise ArgumentError(f"a window of {extent} does not fit an axis of extent {x.shape[position]}")
+        shape = (*x.shape[:position], x.shape[position] - extent + 1, *x.shape[position + 1 :], extent)
+        x = x.through(Windows(position, extent), shape)
+    return x
 
 
 @traces("tile")

@@ -9,16 +9,30 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from tilewright.frontends.numpy.tape import Slot
 from tilewright.graph.nodes import Node, Nodes
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.ops import Op
 from tilewright.runtime.arrays import NDArray
 
-Region: TypeAlias = tuple[range, ...]  # what is chosen along each axis
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Positions along an axis, counted from one that is known only at run time. All are within the axis."""
+
+    positions: range
+    offset: Node
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+Span: TypeAlias = range | Window
+Region: TypeAlias = tuple[Span, ...]  # what is chosen along each axis
 
 
 def whole(shape: Shape) -> Region:
@@ -29,6 +43,59 @@ def _as_slice(chosen: range) -> slice:
     return slice(chosen.start, None if chosen.stop < 0 else chosen.stop, chosen.step) if chosen else slice(0)
 
 
+def _affine(nodes: Nodes, x: Node, factor: int, term: Node | int) -> Node:
+    scaled = x if factor == 1 else nodes.elementwise(Op.MULTIPLY, x, nodes.constant(factor, INT64))
+    added = nodes.constant(term, INT64) if isinstance(term, int) else term
+    return scaled if term == 0 else nodes.elementwise(Op.ADD, scaled, added)
+
+
+def _within(nodes: Nodes, outer: Span, inner: Span) -> Span:
+    """What `inner` chooses of what `outer` has chosen."""
+    own, part = (x if isinstance(x, range) else x.positions for x in (outer, inner))
+    start, step = own.start + own.step * part.start, own.step * part.step
+    positions = range(start, start + step * len(part), step)
+    offset = outer.offset if isinstance(outer, Window) else None
+    if isinstance(inner, Window):
+        offset = _affine(nodes, inner.offset, own.step, offset or 0)
+    return positions if offset is None else Window(positions, offset)
+
+
+def _indices(nodes: Nodes, spans: Sequence[Span]) -> list[Node]:
+    """The positions that each span chooses, along an axis of its own."""
+    indices = []
+    for axis, span in enumerate(spans):
+        chosen = span if isinstance(span, range) else span.positions
+        start = nodes.constant(chosen.start, INT64)
+        if isinstance(span, Window):
+            start = _affine(nodes, span.offset, 1, chosen.start)
+        index = (
+            start if len(chosen) == 1 else _affine(nodes, nodes.iota(len(chosen), INT64), chosen.step, start)
+        )
+        indices.append(nodes.reshape(index, (len(chosen),) + (1,) * (len(spans) - axis - 1)))
+    return indices
+
+
+def _sliced(nodes: Nodes, node: Node, region: Region) -> Node:
+    fixed = [x if isinstance(x, range) else range(n) for x, n in zip(region, node.shape, strict=True)]
+    node, axes = nodes.slice(node, fixed), [axis for axis, x in enumerate(region) if isinstance(x, Window)]
+    if not axes:
+        return node
+    picked = nodes.gather(node, axes, _indices(nodes, [region[axis] for axis in axes]))
+    order = axes + [axis for axis in range(len(region)) if axis not in axes]
+    return nodes.transpose(picked, [order.index(axis) for axis in range(len(order))])
+
+
+def updated(nodes: Nodes, node: Node, region: Region, patch: Node) -> Node:
+    if region == whole(node.shape):
+        return patch
+    patch = nodes.cast(patch, node.dtype)
+    if len(ranges := [x for x in region if isinstance(x, range)]) == len(region):
+        return nodes.update(node, ranges, patch)
+    axes = [axis for axis, extent in enumerate(node.shape) if region[axis] != range(extent)]
+    values = nodes.transpose(patch, axes + [axis for axis in range(len(region)) if axis not in axes])
+    return nodes.scatter(node, axes, _indices(nodes, [region[axis] for axis in axes]), values)
+
+
 # Each step can view a node and an array, and can turn a write into the view into one into what it views.
 
 
@@ -37,13 +104,20 @@ class Sliced:
     region: Region
 
     def of_node(self, nodes: Nodes, node: Node) -> Node:
-        return nodes.slice(node, self.region)
+        return _sliced(nodes, node, self.region)
 
     def of_array(self, array: NDArray) -> NDArray:
-        return array[tuple(map(_as_slice, self.region))] if self.region else array[...]
+        """A window is taken at offset 0, which has the same strides."""
+        ranges = (
+            x
+            if isinstance(x, range)
+            else range((len(x) - 1) * abs(x.positions.step) + 1)[:: x.positions.step]
+            for x in self.region
+        )
+        return array[tuple(map(_as_slice, ranges))] if self.region else array[...]
 
     def behind(self, nodes: Nodes, source: Node, region: Region, patch: Node) -> tuple[Region, Node]:
-        return tuple(own[_as_slice(part)] for own, part in zip(self.region, region, strict=True)), patch
+        return tuple(_within(nodes, own, part) for own, part in zip(self.region, region, strict=True)), patch
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +168,48 @@ class Broadcast:
         raise TraceError("a broadcast array is read-only, as in NumPy: copy it first")
 
 
-Step: TypeAlias = Sliced | Transposed | Reshaped | Broadcast
+@dataclass(frozen=True, slots=True)
+class Windows:
+    """Every run of `extent` neighbours along an axis, on a new last axis."""
+
+    axis: int
+    extent: int
+
+    def of_node(self, nodes: Nodes, node: Node) -> Node:
+        return nodes.windows(node, self.axis, self.extent)
+
+    def of_array(self, array: NDArray) -> NDArray:
+        return sliding_window_view(array, self.extent, self.axis)
+
+    def behind(self, nodes: Nodes, source: Node, region: Region, patch: Node) -> tuple[Region, Node]:
+        raise TraceError("sliding windows are read-only, as in NumPy: copy them first")
+
+
+@dataclass(frozen=True, slots=True)
+class Picked:
+    """Any strided view of a flat array, by the position of each element."""
+
+    positions: Node
+    layout: Layout
+    start: int
+
+    def of_node(self, nodes: Nodes, node: Node) -> Node:
+        return nodes.gather(node, [0], [self.positions])
+
+    def of_array(self, array: NDArray) -> NDArray:
+        return as_strided(array[self.start :], self.layout.shape, self.layout.strides)
+
+    def behind(self, nodes: Nodes, source: Node, region: Region, patch: Node) -> tuple[Region, Node]:
+        chosen = _sliced(nodes, self.positions, region)
+        return whole(source.shape), nodes.scatter(source, [0], [chosen], nodes.cast(patch, source.dtype))
+
+
+Step: TypeAlias = Sliced | Transposed | Reshaped | Broadcast | Windows | Picked
+
+
+def moves(step: Step) -> bool:
+    """Whether it depends on the call which elements this step chooses."""
+    return isinstance(step, Sliced) and Window in map(type, step.region)
 
 
 def long_extents(shape: Shape) -> list[int]:
@@ -183,8 +298,8 @@ class Storage:
         self.node, self.known, self.lifted, self.is_written = node, None, None, True
         for twin in self.twins:
             twin.refusal = (
-                "this array may share memory with one that has been changed since, depending on how NumPy "
-                "lays them out: copy one of them, or use np.ascontiguousarray before reshaping"
+                "an array was changed that shares memory with this one as another dtype, or that may do so "
+                "by way of a reshape: copy one of the two"
             )
 
 
@@ -196,32 +311,3 @@ def written(nodes: Nodes, node: Node, steps: Sequence[Step], region: Region, pat
     for step, source in reversed(list(zip(steps, sources, strict=False))):
         region, patch = step.behind(nodes, source, region, patch)
     return updated(nodes, node, region, patch)
-
-
-def updated(nodes: Nodes, node: Node, region: Region, patch: Node) -> Node:
-    if region == whole(node.shape):
-        return patch
-    return _patched(nodes, node, region, nodes.cast(patch, node.dtype), 0)
-
-
-def _patched(nodes: Nodes, node: Node, region: Sequence[range], patch: Node, axis: int) -> Node:
-    """`node` with `patch` at `region`, as concatenations. Axes before `axis` are selected already."""
-    if axis == len(region):
-        return patch
-    chosen, extent = region[axis], node.shape[axis]
-    if chosen.step < 0:
-        chosen, patch = chosen[::-1], nodes.slice_axis(patch, axis, range(len(chosen))[::-1])
-    if len(chosen) == 1 or chosen.step == 1:
-        inner = _patched(nodes, nodes.slice_axis(node, axis, chosen), region, patch, axis + 1)
-        before, after = (
-            nodes.slice_axis(node, axis, r) for r in (range(chosen[0]), range(chosen[-1] + 1, extent))
-        )
-        return nodes.concatenate([before, inner, after], axis)
-    if len(chosen) * chosen.step != extent:
-        raise TraceError("assigning to a slice with a step cannot be traced, unless it spans the whole axis")
-    # Every n-th element is one column of the axis folded into rows of n.
-    before_axis, after_axis = node.shape[:axis], node.shape[axis + 1 :]
-    folded = nodes.reshape(node, (*before_axis, len(chosen), chosen.step, *after_axis))
-    column = nodes.reshape(patch, (*patch.shape[: axis + 1], 1, *patch.shape[axis + 1 :]))
-    selection = [*region[: axis + 1], range(chosen.start, chosen.start + 1), *region[axis + 1 :]]
-    return nodes.reshape(_patched(nodes, folded, selection, column, axis + 1), node.shape)

@@ -1,6 +1,7 @@
 """One run of a function on stand-ins, and the table of rules by which NumPy's functions extend its graph."""
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
@@ -11,11 +12,11 @@ import numpy as np
 from tilewright.frontends.numpy.scalars import Numbers, Symbol, checked_integer, is_number, pinned
 from tilewright.frontends.numpy.storage import Storage
 from tilewright.frontends.numpy.tape import Tape
-from tilewright.frontends.numpy.tracer import Operand, Tracer, leaves_in
+from tilewright.frontends.numpy.tracer import Operand, Tracer, leaves_in, tracers_in
 from tilewright.graph.nodes import Graph, Node, Nodes
-from tilewright.ir.dtypes import BOOL, FLOATS, DType, working_dtype
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, DType, working_dtype
 from tilewright.ir.errors import TraceError
-from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.layout import Layout, Shape, broadcast_shapes
 from tilewright.ir.ops import Op
 from tilewright.runtime.arrays import (
     NDArray,
@@ -55,8 +56,11 @@ _GIVE_ARRAYS = frozenset(
 )
 # These lay out their result in an order of their own. The others follow their operands.
 _SET_ORDER = frozenset({"array", "ascontiguousarray", "copy", "flatten", "getitem", "ravel", "reshape"})
+# A table of integers or a mask with more elements than this is a formula, unless its values are needed.
+MAX_TABLE_SIZE = 1 << 20
+TABLES = "tables"  # stands among the paths of state for all of those
 # Functions of numbers alone that are worth a trace for every value of those numbers.
-_BUILD_FROM_NUMBERS = frozenset({"arange", "array", "asarray", "full"})
+_BUILD_FROM_NUMBERS = frozenset({"array", "asarray", "full"})
 
 
 def traces(*names: str) -> Callable[[Rule], Rule]:
@@ -95,7 +99,10 @@ class NeedsValues(BaseException):
 
 
 class Trace:
-    def __init__(self, tape: Tape, inputs: Sequence[Layout] = ()) -> None:
+    def __init__(self, tape: Tape, inputs: Sequence[Layout] = (), *, is_host: bool = True) -> None:
+        # Other targets have neither 64-bit nor integer arithmetic, so NumPy does all of that which it can.
+        self.is_host = is_host
+        self.defers_tables = is_host
         self.nodes = Nodes()
         self.numbers = Numbers(tape)
         self.inputs: list[Tracer] = []
@@ -112,6 +119,10 @@ class Trace:
         self._watched: list[tuple[object, bytes]] = []
         for layout in inputs:
             self.add_input(layout)
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        """A tracer's attribute has the name of an array's method."""
+        raise TraceError("the method .trace() cannot be traced: write np.trace(x)")
 
     # Arrays from outside the graph
 
@@ -138,6 +149,12 @@ class Trace:
         storage.lay_out(Layout(array.shape, array.strides, array.dtype))
         return Tracer.of(self, storage)
 
+    def iota(self, extent: int, dtype: DType = INT64) -> Tracer:
+        """`np.arange(extent)`, as a formula."""
+        node = self.nodes.iota(extent, dtype)
+        self.sources[node] = frozenset([TABLES] if self.defers_tables and self.image_of else [])
+        return Tracer(self, node, dtype)
+
     def mark_as_state(self, tracer: Tracer, path: Hashable) -> None:
         self.hides_arrays = True
         self._state.add(tracer.storage)
@@ -163,7 +180,15 @@ class Trace:
         if same_bits(array, filled := np.broadcast_to(first, array.shape)) and not np.isnan(first).any():
             number = first.item() if array.dtype.kind in "biu" else float(first.reshape(()))
             return self.nodes.constant(number, array.dtype, array.shape), filled
-        return self.capture(copy := array.copy()).node, copy
+        copy = array.copy()
+        if (
+            self.is_host
+            and array.dtype == INT64
+            and array.ndim == 1
+            and same_bits(copy, np.arange(copy.size))
+        ):
+            return self.nodes.iota(copy.size, INT64), copy
+        return self.capture(copy).node, copy
 
     def lift(self, value: Operand) -> Tracer:
         """Any operand as a tracer, of the dtype that `np.asarray` would give it."""
@@ -223,12 +248,16 @@ class Trace:
 
     def demand_values(self, tracers: Iterable[Tracer], refusal: Exception) -> NoReturn:
         """Have the function traced again with the values of these arrays, if only its state goes in."""
-        graph = Graph([tracer.node for tracer in tracers if tracer.storage.known is None])
-        leaves = [node for node in graph.nodes if node.op in (Op.INPUT, Op.ARRAY, Op.SCALAR)]
-        paths = frozenset().union(*(self.sources.get(node, ()) for node in leaves))
-        if paths and all(node in self.sources for node in leaves if node.op is Op.INPUT):
+        if paths := self._paths_behind(tracers):
             raise NeedsValues(paths) from refusal
         raise refusal
+
+    def _paths_behind(self, tracers: Iterable[Tracer]) -> frozenset[Hashable]:
+        graph = Graph([tracer.node for tracer in tracers if not tracer.is_known])
+        paths = frozenset().union(*(self.sources.get(node, ()) for node in graph.nodes))
+        return (
+            paths if all(node in self.sources for node in graph.nodes if node.op is Op.INPUT) else frozenset()
+        )
 
     # NumPy's functions
 
@@ -236,15 +265,27 @@ class Trace:
         """A call of NumPy's `function`. Like `apply`, it may give something other than one array."""
         leaves = list(leaves_in((args, *kwargs.values())))
         tracers = [leaf for leaf in leaves if type(leaf) is Tracer]
-        is_known = all(tracer.storage.known is not None for tracer in tracers)
-        wants_rule = Symbol in map(type, leaves) and (bool(tracers) or name in _BUILD_FROM_NUMBERS)
-        if not is_known or wants_rule:
+        is_known = all(tracer.is_known for tracer in tracers)
+        has_symbols = Symbol in map(type, leaves) and (bool(tracers) or name in _BUILD_FROM_NUMBERS)
+        is_table = is_known and self.defers_tables and (name == "arange" or _is_large_table(name, leaves))
+        if not is_known or is_table or (has_symbols and self.is_host):
             try:
-                return self._finished(name, self.apply(name, *args, **kwargs), tracers)
+                result = self._finished(name, self.apply(name, *args, **kwargs), tracers)
             except TraceError as refusal:
                 if not is_known:
                     self.demand_values(tracers, refusal)
+            else:
+                if is_table:
+                    self.sources[result.node] = self.sources.get(result.node, frozenset()) | {TABLES}
+                elif not self.is_host and self.hides_arrays:
+                    self._leave_to_numpy([*tracers, *tracers_in(result)])
+                return result
         return cast(Tracer, self._evaluate(name, function, args, kwargs))
+
+    def _leave_to_numpy(self, tracers: Sequence[Tracer]) -> None:
+        is_wide = any(x.dtype != BOOL and working_dtype(x.dtype) != FLOAT32 for x in tracers)
+        if is_wide and (paths := self._paths_behind(tracers)):
+            raise NeedsValues(paths)
 
     def _finished(self, name: str, result: Tracer, operands: Sequence[Tracer]) -> Tracer:
         """Say of a new array what NumPy would have made it."""
@@ -329,6 +370,17 @@ class Trace:
             result = self.apply("where", where, result, target)
         target.overwrite(self.node(result, target.dtype, target.shape))
         return target
+
+
+def _is_large_table(name: str, operands: Sequence[object]) -> bool:
+    """As `i[:, None] >= j` is, beside its operands."""
+    arrays = [x for x in operands if type(x) is Tracer]
+    ufunc = vars(np).get(name)
+    if len(arrays) != 2 or not isinstance(ufunc, np.ufunc) or ufunc.signature or ufunc.nout > 1:
+        return False
+    size = arrays[0].size * arrays[1].size
+    is_outer = size > MAX_TABLE_SIZE and math.prod(broadcast_shapes(*(x.shape for x in arrays))) == size
+    return is_outer and all(x.dtype.kind in "iu" and x.size > 1 for x in arrays)
 
 
 _signature = cache(inspect.signature)

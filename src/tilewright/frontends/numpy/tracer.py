@@ -9,11 +9,14 @@ import numpy as np
 
 from tilewright.frontends.numpy.scalars import Number, Symbol, TracedArray
 from tilewright.frontends.numpy.storage import (
+    Picked,
     Region,
     Step,
     Storage,
     Transposed,
+    Windows,
     is_contiguous,
+    moves,
     viewed,
     whole,
     written,
@@ -92,6 +95,9 @@ class Tracer(TracedArray):
             storage, steps = Storage(self.node, (), self.dtype), ()
         return Tracer.__new__(Tracer)._fill(self.trace, storage, (*steps, step), shape)
 
+    def become(self, other: "Tracer") -> None:
+        self._fill(self.trace, other.storage, other.steps, other.shape)
+
     def as_scalar(self) -> "Tracer":
         scalar = Tracer(self.trace, self.node, self.dtype)
         _set(scalar, "is_scalar", True)
@@ -112,9 +118,13 @@ class Tracer(TracedArray):
     def rounded(self) -> Node:
         return self.trace.nodes.cast(self.node, self.dtype)
 
+    @property
+    def is_known(self) -> bool:
+        return self.storage.known is not None and not any(map(moves, self.steps))
+
     def value(self, refusal: str) -> NDArray:
         """The array itself, if it does not depend on the call's arrays."""
-        if self.storage.known is None:
+        if self.storage.known is None or not self.is_known:
             self.trace.demand_values([self], TraceError(refusal))
         self.storage.may_differ = True
         return viewed(self.storage.known, self.steps)
@@ -132,7 +142,7 @@ class Tracer(TracedArray):
 
     @property
     def is_row_major(self) -> bool:
-        return self.storage.is_row_major and Transposed not in map(type, self.steps)
+        return self.storage.is_row_major and {Transposed, Windows, Picked}.isdisjoint(map(type, self.steps))
 
     @property
     def is_contiguous(self) -> bool | None:
@@ -204,7 +214,7 @@ class Tracer(TracedArray):
         kind = np.ndarray if origin is None or not self.trace.is_state(self.storage) else type(origin.value)
         if name.startswith("_") or name == "mask" or not hasattr(kind, name):
             raise refusal
-        if self.storage.known is None:
+        if not self.is_known:
             self.trace.demand_values([self], refusal)
         if callable(getattr(kind, name)):
             return lambda *args, **kwargs: self._method(name, *args, **kwargs)
@@ -214,8 +224,7 @@ class Tracer(TracedArray):
         if name == "flat":
             self[...] = self.trace.apply("resize", value, self.shape)
         elif name == "shape" and self.storage.origin is None:
-            view = self.reshape(value, copy=False)  # type: ignore[arg-type]
-            self._fill(self.trace, view.storage, view.steps, view.shape)
+            self.become(self.reshape(value, copy=False))  # type: ignore[arg-type]
         else:
             raise UntraceableAttribute(f"assigning to the array attribute .{name} cannot be traced")
 
@@ -317,8 +326,7 @@ class Tracer(TracedArray):
         return round(self._number().item(), digits)
 
     def __format__(self, specification: str) -> str:
-        is_known = self.storage.known is not None
-        return format(self._number(), specification) if is_known else repr(self)
+        return format(self._number(), specification) if self.is_known else repr(self)
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype}{list(self.shape)}>"
@@ -329,6 +337,7 @@ _set = object.__setattr__
 # Those that take the arguments of NumPy's function of the same name.
 _METHODS = frozenset(
     {"all", "any", "astype", "clip", "dot", "fill", "flatten", "max", "mean", "min", "prod", "ravel"}
+    | {"argmax", "argmin", "cumprod", "cumsum", "put", "take", "view"}
     | {"conjugate", "diagonal", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "var"}
 )
 

@@ -2,18 +2,18 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from tilewright.frontends.numpy.formulas import Traced, at_users_line
 from tilewright.frontends.numpy.scalars import is_number
-from tilewright.frontends.numpy.state import code, containers, libraries
+from tilewright.frontends.numpy.state import aliases, code, containers, libraries
 from tilewright.frontends.numpy.state.effects import Effects
-from tilewright.frontends.numpy.state.mirror import External, Lessons, Mirror, is_array_argument
+from tilewright.frontends.numpy.state.mirror import Lessons, Mirror, is_array_argument
 from tilewright.frontends.numpy.state.sharing import Sharing
 from tilewright.frontends.numpy.tape import Miss, Slot, Tape
 from tilewright.frontends.numpy.trace import NeedsValues, Trace, contents_of
@@ -22,7 +22,7 @@ from tilewright.frontends.numpy.trees import flatten, is_container
 from tilewright.graph.nodes import Graph
 from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.overlap import may_overlap_itself
-from tilewright.runtime.arrays import Array, layout_of
+from tilewright.runtime.arrays import Array, claim_for_writing, layout_of, take_in
 
 Arguments: TypeAlias = tuple[object, ...]
 Keywords: TypeAlias = dict[str, object]
@@ -60,18 +60,21 @@ class TracedCall:
 
 
 def trace_call(
-    function: Callable[..., object], args: Arguments, kwargs: Keywords, lessons: Lessons
+    function: Callable[..., object], args: Arguments, kwargs: Keywords, lessons: Lessons, is_host: bool
 ) -> tuple[TracedCall, Reading]:
     """Each attempt may show that some state must be treated otherwise, and that takes another."""
-    aliases: dict[Hashable, Callable[[Mirror, Slot], Tracer]] = {}
+    groups: dict[Hashable, aliases.Group] = {}
+    written: set[Hashable] = set()
     failure: Exception | None = None
     before_draws: object = None
     while True:
-        mirror = Mirror(Trace(Tape(args, kwargs)), lessons, aliases, keeps_real_arrays=failure is not None)
+        mirror = Mirror(
+            Trace(Tape(args, kwargs), is_host=is_host), lessons, groups, keeps_real_arrays=failure is not None
+        )
         random_state = _random_state()
         try:
             with closing(mirror), at_users_line():
-                outcome = _attempt(mirror, function)
+                outcome = _attempt(mirror, function, written)
         except NeedsValues as need:
             if need.paths <= lessons.by_value:
                 raise failure or need.__cause__ or need from None
@@ -101,22 +104,24 @@ def _random_state() -> object:
     return [np.asarray(part).tobytes() for part in np.random.get_state(legacy=False)["state"].values()]
 
 
-def _attempt(mirror: Mirror, function: Callable[..., object]) -> tuple[TracedCall, Reading] | None:
+def _attempt(
+    mirror: Mirror, function: Callable[..., object], written_paths: set[Hashable]
+) -> tuple[TracedCall, Reading] | None:
+    """`written_paths` gathers the arrays that are written, while each is still traced on its own."""
     trace, tape = mirror.trace, mirror.tape
     positional, named = tape.arguments
     args = containers.reflect_items(mirror, positional, is_argument=True)
     tape.require_equal("tuple({})" if named.value else "len({})", named)
     kwargs = {x: mirror.reflect(tape.read("{}[{}]", named, x), is_argument=True) for x in named.value}
-    argument_count = len(mirror.inputs)
+    mirror.end_arguments()
     returned = mirror.image_of(function)(*args, **kwargs)
     trace.finish()
     mirror.finish()
 
-    written = [array for array in mirror.arrays if array.is_written and array.slot.path not in mirror.aliases]
-    if captured := [array.slot.path for array in written if array.position is None]:
-        mirror.lessons.varying.update(captured)
-        return None
-    if written and not _guard_sharing(mirror, written):
+    apart = [array for array in mirror.arrays if array.is_written and array.slot.path not in mirror.groups]
+    written_paths.update(array.slot.path for array in apart)
+    written = apart + [array for array in mirror.unions.values() if array.is_written]
+    if written_paths and not _guard_sharing(mirror, written_paths):
         return None
     if trace.has_written:  # whether a reshape is a view depends on strides
         for slot in mirror.inputs:
@@ -128,21 +133,19 @@ def _attempt(mirror: Mirror, function: Callable[..., object]) -> tuple[TracedCal
     effects = Effects(mirror, has_effects=bool(changes or written))
     result = effects.real(returned)
     returned_count = len(effects.outputs)
-    for array in written:
-        effects.write_back(array.slot, array.tracer)
     for _, change in changes:
         effects.apply(change)
 
-    is_bare = (
-        type(returned) is Tracer and len(effects.outputs) == returned_count == 1 and not effects.has_effects
-    )
+    is_bare = type(returned) is Tracer and len(effects.outputs) == returned_count == 1 and not changes
+    graph = Graph([*effects.outputs, *(array.tracer.rounded() for array in written)])
+    positions = tuple(cast(int, array.position) for array in written)
     lists = mirror.inputs, list(trace.numbers.exports), list(effects.keeps)
     call = TracedCall(
-        Traced(Graph(effects.outputs), trace.arrays, None, None if is_bare else list),
+        Traced(graph, trace.arrays, None, None if is_bare else list, written=positions),
         tape.compile(*lists),
         None if is_bare else effects.tape.compile(result, may_miss=False),
         returned_count,
-        argument_count,
+        cast(int, mirror.argument_count),
         _structure(positional.value, named.value),
         tuple(repr(x.value) for x in trace.numbers.pins if x.sources <= mirror.argument_numbers),
     )
@@ -150,33 +153,39 @@ def _attempt(mirror: Mirror, function: Callable[..., object]) -> tuple[TracedCal
     return call, (inputs, scalars, kept)
 
 
-def _guard_sharing(mirror: Mirror, written: Sequence[External]) -> bool:
-    """False if arrays that were traced as separate turn out to share memory with a written one."""
+def _guard_sharing(mirror: Mirror, written_paths: set[Hashable]) -> bool:
+    """False if the trace had as separate, or as captured, what must be written or shares memory with that."""
+    tape, changing = mirror.tape, written_paths | mirror.groups.keys()
     inputs = [array for array in mirror.arrays if array.position is not None]
     captured = [array for array in mirror.arrays if array.position is None]
-    for array in written:
-        if may_overlap_itself(layout_of(array.slot.value)):
-            raise TraceError(
-                f"the function writes into an array that overlaps itself: {layout_of(array.slot.value)}"
-            )
+    if paths := [array.slot.path for array in captured if array.slot.path in changing]:
+        if mirror.lessons.varying.issuperset(paths):
+            raise TraceError("the function writes into an array whose dtype cannot be fused")
+        mirror.lessons.varying.update(paths)
+        return False
     sharing = Sharing(
-        [array.position for array in written if array.position is not None],
+        [number for number, array in enumerate(inputs) if array.slot.path in changing],
         len(inputs),
         [*(contents_of(array.slot.value) for array in captured), *mirror.trace.loose_arrays],
     )
-    arrays, known = inputs + captured, len(mirror.aliases)
-    for position, other, distance_bytes in sharing(*(slot.value for slot in mirror.inputs)):
-        if other >= len(arrays):
-            raise TraceError("the function writes into an array that it also reads through compiled code")
-        first, second = sorted((arrays[position], arrays[other]), key=mirror.arrays.index)
-        if first.tracer.storage is second.tracer.storage:
-            continue
-        layouts = layout_of(first.slot.value), layout_of(second.slot.value)
-        if distance_bytes or layouts[0].dtype != layouts[1].dtype or not layouts[0].same_places(layouts[1]):
-            raise TraceError("the function writes into an array that partly overlaps another")
-        mirror.aliases[second.slot.path] = lambda mirror, _, path=first.slot.path: mirror.by_path[path]  # type: ignore[misc]
-    mirror.tape.require_equal("{}(" + "{}, " * len(inputs) + ")", sharing, *mirror.inputs)
-    return len(mirror.aliases) == known
+    overlaps = sharing(*(array.slot.value for array in inputs))
+    if any(overlap.other >= len(mirror.arrays) for overlap in overlaps):
+        raise TraceError("the function writes into an array that it also reaches through compiled code")
+    groups = aliases.groups_of(inputs + captured, overlaps)
+    if not groups.keys() <= mirror.groups.keys():
+        mirror.groups.update(groups)
+        return False
+    tape.require_equal("{}(" + "{}, " * len(inputs) + ")", sharing, *(array.slot for array in inputs))
+    for array in (x for x in inputs if x.slot.path in written_paths):
+        if may_overlap_itself(layout := layout_of(array.slot.value)):
+            raise TraceError(f"the function writes into an array that overlaps itself: {layout}")
+        if array.slot.path in groups:  # the kernels write through another array
+            tape.call(_claim, array.slot)
+    return True
+
+
+def _claim(array: Array) -> None:
+    claim_for_writing("an array that the function writes", array, take_in([array])[0][0])
 
 
 def _guard_distinct(mirror: Mirror, changed: set[Slot]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.frontends.numpy.scalars import Symbol
 from tilewright.frontends.numpy.state import code, containers, libraries
 from tilewright.frontends.numpy.state.mirror import Mirror
-from tilewright.frontends.numpy.storage import Step, Storage, viewed
+from tilewright.frontends.numpy.storage import Sliced, Step, Storage, Window, moves, viewed
 from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.frontends.numpy.trace import contents_of
 from tilewright.frontends.numpy.tracer import Tracer
@@ -50,11 +50,6 @@ class Effects:
         self.outputs.append(tracer.rounded())
         return self.tape.emit("{}[{}]", self.tape.arguments[0], len(self.outputs) - 1)
 
-    def write_back(self, slot: Slot, tracer: Tracer) -> None:
-        self.tape.emit(
-            "{}({}).__setitem__(..., {}({}))", contents_of, self._keep(slot), contents_of, self.output(tracer)
-        )
-
     def apply(self, change: containers.Change) -> None:
         self._call(change.function, *(self.real(operand, is_stored=True) for operand in change.operands))
 
@@ -85,11 +80,26 @@ class Effects:
 
     def _array(self, tracer: Tracer, is_stored: bool) -> Slot:
         storage = tracer.storage
-        if not is_stored and storage not in self._written:
+        if storage.refusal:
+            raise TraceError(storage.refusal)
+        is_moving = any(map(moves, tracer.steps))
+        if is_stored and is_moving:
+            refusal = TraceError("a view at a traced position cannot be stored: store a copy of it")
+            offsets = [
+                x.offset
+                for step in tracer.steps
+                if isinstance(step, Sliced)
+                for x in step.region
+                if isinstance(x, Window)
+            ]
+            tracer.trace.demand_values([Tracer(tracer.trace, x, x.dtype) for x in offsets], refusal)
+        if not is_stored and (is_moving or storage not in self._written):
             result = self.output(tracer)
             if not tracer.steps and storage.origin is None:
                 self._wholes.setdefault(storage, result)
             return result
+        if id(tracer) in self._mirror.originals:
+            return self._keep(self._mirror.originals[id(tracer)])
         if storage.origin is not None:
             whole = self._keep(storage.origin)
         elif (whole := self._wholes.get(storage)) is None:  # type: ignore[assignment]

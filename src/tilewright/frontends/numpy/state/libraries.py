@@ -20,7 +20,7 @@ import numpy as np
 
 from tilewright.frontends.numpy.scalars import Symbol, computed, is_number, pinned
 from tilewright.frontends.numpy.tape import Slot
-from tilewright.frontends.numpy.tracer import Tracer, numpy_name
+from tilewright.frontends.numpy.tracer import numpy_name
 from tilewright.ir.errors import TraceError
 
 if TYPE_CHECKING:
@@ -157,6 +157,8 @@ def _image_of_function(mirror: "Mirror", function: Any) -> Callable[..., object]
         return _seeded(function)
     if function is random.Random or function is random.SystemRandom:
         return _seeded(function) if function is random.Random else Refusing(DRAWS)
+    if function is np.ndarray and not mirror.keeps_real_arrays:
+        return _constructor(function, partial(mirror.trace.call, "ndarray", function))
     if isinstance(function, type):
         return None
     if any(function is query for query in _QUERIES):
@@ -168,24 +170,42 @@ def _image_of_function(mirror: "Mirror", function: Any) -> Callable[..., object]
     return None
 
 
-class _Seeded(type):
-    """Stands in for a class of random generators, in `isinstance` too."""
+class _Constructor(type):
+    """Stands in for a library's class, and makes its instances in a way of its own."""
 
-    make: Any
+    real: Any
+    make: Callable[..., object]
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls.make)
+        return isinstance(instance, cls.real)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return other is cls or issubclass(other, cls.real)
+
+    def __getattr__(cls, name: str) -> object:
+        return getattr(cls.real, name)
+
+    def __getitem__(cls, parameters: object) -> object:
+        return cls.real[parameters]
 
     def __call__(cls, *args: object, **kwargs: object) -> object:
+        return cls.make(*args, **kwargs)
+
+
+def _constructor(real: Callable[..., object], make: Callable[..., object]) -> Callable[..., object]:
+    return _Constructor(real.__name__, (), {"real": staticmethod(real), "make": staticmethod(make)})
+
+
+def _seeded(real: Callable[..., object]) -> Callable[..., object]:
+    """A generator that the function seeds itself gives the same numbers on every call."""
+
+    def make(*args: object, **kwargs: object) -> object:
         seed = next(iter((*args, *kwargs.values())), None)
         if seed is None or isinstance(seed, Refusing):
             raise TraceError(DRAWS)
-        return cls.make(*map(pinned, args), **{name: pinned(value) for name, value in kwargs.items()})
+        return real(*map(pinned, args), **{name: pinned(value) for name, value in kwargs.items()})
 
-
-def _seeded(make: Callable[..., object]) -> Callable[..., object]:
-    """A generator that the function seeds itself gives the same numbers on every call."""
-    return _Seeded(make.__name__, (), {"make": staticmethod(make)})
+    return _constructor(real, make)
 
 
 def _on_the_tape(function: Callable[..., object]) -> Callable[..., object]:
@@ -209,6 +229,5 @@ def builtin(mirror: "Mirror", value: Any) -> object:
 
 def _identity(mirror: "Mirror", image: object) -> int:
     """An optimiser may key its state by the `id` of each parameter."""
-    is_whole = type(image) is Tracer and not image.steps
-    slot = image.storage.origin if is_whole else mirror.originals.get(id(image))  # type: ignore[attr-defined]
+    slot = mirror.originals.get(id(image))
     return id(image if slot is None else mirror.fixed(slot).value)

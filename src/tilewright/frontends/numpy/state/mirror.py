@@ -1,6 +1,6 @@
 """From each real value to its image, and the guards under which that stands for it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Protocol
@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from tilewright.frontends.numpy.scalars import Symbol, is_number
-from tilewright.frontends.numpy.state import code, containers, libraries
+from tilewright.frontends.numpy.state import aliases, code, containers, libraries
 from tilewright.frontends.numpy.tape import Slot
-from tilewright.frontends.numpy.trace import Trace, contents_of, is_traceable, same_bits
+from tilewright.frontends.numpy.trace import TABLES, Trace, contents_of, is_traceable, same_bits
 from tilewright.frontends.numpy.tracer import Tracer
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout
@@ -79,13 +79,14 @@ class Mirror:
         self,
         trace: Trace,
         lessons: Lessons,
-        aliases: dict[Hashable, Callable[["Mirror", Slot], Tracer]],
+        groups: dict[Hashable, aliases.Group],
         *,
         keeps_real_arrays: bool,
     ) -> None:
         self.keeps_real_arrays = keeps_real_arrays  # which can then be read, but not be written
         self.trace = trace
         trace.image_of = self.image_of
+        trace.defers_tables &= TABLES not in lessons.by_value and not keeps_real_arrays
         self.tape = trace.numbers.tape
         self.lessons = lessons
         self.inputs: list[Slot] = []
@@ -94,10 +95,11 @@ class Mirror:
         self.holders: list[Holder] = []
         self.originals: dict[int, Slot] = {}  # by the id of an image
         self.namespaces: dict[int, object] = {}  # mirrored globals, and the attributes of each image, by id
-        # Another array's tracer, by the path of each array that is known to share its memory.
-        self.aliases = aliases
+        self.groups = groups  # of the arrays that are known to share memory with a written one, by path
+        self.unions: dict[aliases.Group, External] = {}
+        self.argument_count: int | None = None  # of arrays, once all have been reflected
         self._images: dict[int, tuple[Slot, object]] = {}  # by the id of the real object
-        self.by_path: dict[Hashable, Any] = {}  # the image of each array
+        self._arrays_by_path: dict[Hashable, object] = {}
         self._unwritable: list[tuple[object, NDArray]] = []
 
     def reflect(self, slot: Slot, *, is_argument: bool = False) -> Any:
@@ -112,9 +114,9 @@ class Mirror:
         elif isinstance(value, _COMPARED):
             tape.require_value(slot)
         elif is_array_argument(value) if is_argument else _is_array_state(value):
-            if slot.path not in self.by_path:
-                self.by_path[slot.path] = self._array(slot, is_argument)
-            return self.by_path[slot.path]
+            if slot.path not in self._arrays_by_path:
+                self._arrays_by_path[slot.path] = self._array(slot, is_argument)
+            return self._arrays_by_path[slot.path]
         elif isinstance(value, tuple | slice):
             return containers.reflect_immutable(self, slot, is_argument)
         elif (image := self.recall(slot)) is not None:
@@ -190,22 +192,34 @@ class Mirror:
         if is_input:
             tape.require_equal("{}.dtype", array)
 
-        position, snapshot = None, None
+        is_known = not is_argument and (is_needed or not is_traceable(layout.dtype))
         if is_input and (is_argument or is_traceable(layout.dtype)):
-            position, tracer = len(self.inputs), trace.add_input(layout)
-            self.inputs.append(slot)
-        if not is_argument and (is_needed or not is_traceable(layout.dtype)):
-            snapshot = self._require_contents(slot)
-            tracer = trace.known(snapshot.copy("K"))
-        elif not is_argument:
-            tracer = tracer if is_input else trace.capture(value)
-            trace.mark_as_state(tracer, slot.path)
-        if slot.path in self.aliases:
-            tracer, snapshot = self.aliases[slot.path](self, slot), None
+            external = self.add_input(slot)
         else:
-            tracer.storage.origin = slot
-        self.arrays.append(External(slot, tracer, position, snapshot))
-        return tracer
+            external = External(slot, trace.known(value) if is_known else trace.capture(value), None)
+        if is_known:
+            external.snapshot = self._require_contents(slot)
+            external.tracer = trace.known(external.snapshot.copy("K"))
+        elif not is_argument:
+            trace.mark_as_state(external.tracer, slot.path)
+        external.tracer.storage.origin = self.originals[id(external.tracer)] = slot
+        self.arrays.append(external)
+        if self.argument_count is not None and slot.path in self.groups:
+            aliases.join(self, external, self.groups[slot.path])
+        return external.tracer
+
+    def add_input(self, slot: Slot) -> External:
+        self.inputs.append(slot)
+        tracer = self.trace.add_input(layout_of(slot.value))
+        tracer.storage.origin = slot
+        return External(slot, tracer, len(self.inputs) - 1)
+
+    def end_arguments(self) -> None:
+        """Their arrays are the first inputs, in order, so nothing else could be made one until now."""
+        self.argument_count = len(self.inputs)
+        for array in self.arrays:
+            if array.slot.path in self.groups:
+                aliases.join(self, array, self.groups[array.slot.path])
 
     def _require_contents(self, slot: Slot) -> NDArray:
         snapshot = contents_of(slot.value).copy("K")
@@ -214,6 +228,9 @@ class Mirror:
         return snapshot
 
     def finish(self) -> None:
+        for array in self.arrays:
+            if refusal := array.tracer.storage.refusal:
+                raise TraceError(refusal)
         for image, snapshot in self._unwritable:
             if not _holds(image, snapshot):
                 raise TraceError(

@@ -20,7 +20,7 @@ class Overlap(NamedTuple):
     distance_bytes: int  # from the written array's first element to the other's
 
 
-class _Extent(NamedTuple):
+class Extent(NamedTuple):
     start: int
     stop: int
     number: int
@@ -28,13 +28,13 @@ class _Extent(NamedTuple):
     layout: Layout
 
 
-def _extent(number: int, array: object) -> _Extent:
+def extent_of(number: int, array: object) -> Extent:
     layout = layout_of(array)
     if isinstance(array, Layout):  # a spec has no memory to share
-        return _Extent(0, 0, number, 0, layout)
+        return Extent(0, 0, number, 0, layout)
     (handle,), _ = take_in([array])
     address, (start, stop) = address_of(handle), layout.byte_range
-    return _Extent(address + start, address + stop, number, address, layout)
+    return Extent(address + start, address + stop, number, address, layout)
 
 
 def _owners(arrays: Sequence[object]) -> list[int] | None:
@@ -53,12 +53,12 @@ def _owners(arrays: Sequence[object]) -> list[int] | None:
 class _Map:
     """Extents, sorted so that those near an address are found without looking at the others."""
 
-    def __init__(self, extents: Sequence[_Extent]) -> None:
+    def __init__(self, extents: Sequence[Extent]) -> None:
         self._extents = sorted(extents)
         self._starts = [extent.start for extent in self._extents]
         self._reaches = list(accumulate((extent.stop for extent in self._extents), max))
 
-    def overlaps(self, own: _Extent) -> list[Overlap]:
+    def overlaps(self, own: Extent) -> list[Overlap]:
         found, position = [], bisect_left(self._starts, own.stop)
         while position and self._reaches[position := position - 1] > own.start:
             other = self._extents[position]
@@ -77,7 +77,7 @@ class Sharing:
 
     def __init__(self, written: Sequence[int], input_count: int, captured: Sequence[NDArray]) -> None:
         self._written = written
-        self._captured = _Map([_extent(*numbered) for numbered in enumerate(captured, input_count)])
+        self._captured = _Map([extent_of(*numbered) for numbered in enumerate(captured, input_count)])
         owners = _owners(captured)
         self._captured_owners = None if owners is None else frozenset(owners)
 
@@ -86,6 +86,6 @@ class Sharing:
             distinct = set(owners)
             if len(distinct) == len(owners) and distinct.isdisjoint(self._captured_owners):
                 return ()
-        extents = [_extent(*numbered) for numbered in enumerate(inputs)]
+        extents = [extent_of(*numbered) for numbered in enumerate(inputs)]
         maps = _Map(extents), self._captured
         return tuple(sorted(x for i in self._written for side in maps for x in side.overlaps(extents[i])))
