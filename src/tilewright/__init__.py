@@ -20,6 +20,7 @@ from tilewright.ir.errors import (
     UnsupportedError,
 )
 from tilewright.ir.layout import spec
+from tilewright.ir.sizes import dim
 from tilewright.runtime.dynamo import hide_from_dynamo as _hide_from_dynamo
 
 __version__ = "0.1.0"
@@ -40,6 +41,7 @@ __all__ = [
     "cache_info",
     "contiguous",
     "copy",
+    "dim",
     "erf",
     "fuse",
     "get_num_threads",

@@ -243,9 +243,10 @@ _BROADCAST_TO = Operator(
     "broadcast_to",
     _lower_broadcast_to,
     lambda arrays, shape, _: np.broadcast_to(arrays[0], _broadcast_shape(arrays[0].shape, shape)).copy(),
+    has_sized_statics=True,
 )
 _TILE = Operator("tile", _lower_tile, lambda arrays, reps, _: np.tile(arrays[0], reps))
 _CONTIGUOUS = Operator("contiguous", _lower_contiguous, lambda arrays, *_: arrays[0].copy())
 _COPY = Operator("copy", _lower_copy)
-_VIEW_COPY = Operator("view_copy", _lower_view_copy)
+_VIEW_COPY = Operator("view_copy", _lower_view_copy, has_sized_statics=True)
 _METADATA_COPY = Operator("view_copy", _lower_metadata_copy)

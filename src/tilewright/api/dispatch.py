@@ -6,10 +6,11 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple, cast
 
-from tilewright.compiler.cache import Executables, Table
-from tilewright.compiler.pipeline import FrontEnd, compile_request
+from tilewright.compiler.cache import Table
+from tilewright.compiler.call_site import CallSite
+from tilewright.compiler.pipeline import FrontEnd
 from tilewright.compiler.request import Request
-from tilewright.compiler.targets import Target, backend_for
+from tilewright.compiler.targets import Target
 from tilewright.cpu.runtime import native
 from tilewright.frontends.numpy import Trace, Tracer, pinned
 from tilewright.frontends.numpy.formulas import Formula, Traced, trace_function
@@ -17,8 +18,8 @@ from tilewright.ir.backend import Options
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentTypeError, TraceError
 from tilewright.ir.program import Scalar
-from tilewright.runtime.arrays import Array, is_tensor, layout_of, npu_of, take_in
-from tilewright.runtime.executable import Alias, Executable
+from tilewright.runtime.arrays import Array, layout_of, npu_of, take_in
+from tilewright.runtime.executable import Executable
 
 # Given as `target=`, this makes any operator return its `Call` instead of running it. That is how
 # `tw.plan` reads the arguments of every operator without a second copy of its signature.
@@ -37,14 +38,10 @@ class Call(NamedTuple):
     scalars: tuple[Scalar, ...]
     finish: Callable[[Any], Any] | None = None  # from the executable's results to the caller's
 
-    def request(self, aliases: tuple[Alias, ...] = ()) -> Request:
+    def request(self) -> Request:
         inputs, outs = (tuple(map(layout_of, arrays)) for arrays in (self.inputs, self.outs))
-        return Request(inputs, outs, self.statics, tuple(map(pinned, self.scalars)), aliases)
-
-    def build(self, request: Request, target: Target, options: Options) -> Executable:
-        npu = npu_of(self.inputs + self.outs)
-        compiled = compile_request(self.operator.front_end, request, backend_for(target, npu), options)
-        return compiled.executable(as_tensor=any(map(is_tensor, self.inputs[:1])) or bool(npu), npu=npu)
+        scalars = tuple(map(pinned, self.scalars))
+        return Request(inputs, outs, self.statics, scalars, npu=npu_of(self.inputs + self.outs))
 
 
 class Operator:
@@ -53,11 +50,18 @@ class Operator:
     `formula` is what the operator means inside a fused function. Without `lower`, it is the front end too.
     """
 
-    def __init__(self, name: str, lower: FrontEnd | None = None, formula: Formula | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        lower: FrontEnd | None = None,
+        formula: Formula | None = None,
+        *,
+        has_sized_statics: bool = False,
+    ) -> None:
         self.name = name
         self.front_end: FrontEnd = lower or partial(_trace_formula, cast(Formula, formula))
         self._formula = formula
-        self._executables = Executables()
+        self._site = CallSite(self.front_end, has_sized_statics=has_sized_statics)
         # By fingerprint, the calls that need no checks: an executable, and the dtypes to keep alive.
         self._shortcuts = Table[tuple[Executable, list[DType]]]()
         _operators.add(self)
@@ -92,17 +96,18 @@ class Operator:
             return self._trace(inputs, statics, scalars, outs)
         handles, layouts = take_in(arrays)
         key = (target, statics, len(outs), *layouts)
-
-        def build(aliases: tuple[Alias, ...]) -> Executable:
-            return call.build(call.request(aliases), target, options)
-
-        safe = self._executables.safe_for(key, build, arrays, handles, len(inputs))
-        if shortcut is not None and safe is self._executables.get(key) and not safe.may_write_its_weights:
-            self._shortcuts.remember(shortcut, (safe, [array.dtype for array in arrays]))
-        return safe.run(arrays, handles, scalars)
+        executable, sizes = self._site.find(key, arrays, handles, call.request, options)
+        if (
+            shortcut
+            and not sizes
+            and self._site.is_plain(key, executable)
+            and not executable.may_write_its_weights
+        ):
+            self._shortcuts.remember(shortcut, (executable, [array.dtype for array in arrays]))
+        return executable.run(arrays, handles, scalars, sizes)
 
     def forget_plans(self) -> None:
-        self._executables.clear()
+        self._site.forget()
         self._shortcuts.clear()
 
     def _trace(self, inputs: tuple[Any, ...], statics: Hashable, scalars: Any, outs: tuple[Any, ...]) -> Any:

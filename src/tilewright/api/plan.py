@@ -5,27 +5,33 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, cast, get_args
 
 import numpy as np
 
+from tilewright.api import describing
 from tilewright.api.dispatch import Call, capture
 from tilewright.api.names import argument_names
 from tilewright.api.samples import take_sample
-from tilewright.compiler.cache import Executables
-from tilewright.compiler.pipeline import compile_request
+from tilewright.compiler.call_site import DeclaredCallSite
+from tilewright.compiler.family import Family
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
 from tilewright.frontends.numpy.state.calls import TracedCall
 from tilewright.frontends.numpy.trees import flatten, unflatten
+from tilewright.graph.nodes import Graph
 from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
-from tilewright.ir.layout import Layout
+from tilewright.ir.layout import as_integers
+from tilewright.ir.program import Program
+from tilewright.ir.sizes import MAX_DIM, Dim, Pattern, dims_of, substituted
 from tilewright.runtime.arrays import layout_of, npu_of, take_in
-from tilewright.runtime.executable import Alias, Executable
+
+_SHOWN_SIZE = 1024  # of a dimension without a maximum
+_MAX_SHOWN_RANGES = 40
 
 
 def plan(
@@ -100,14 +106,18 @@ class Plan:
         self._request = call.request()
         self._options = options
         self._dumps: list[tuple[str, Callable[[], str]]] = []
-        self._schedule, self._backend, self._convention = compile_request(
-            call.operator.front_end,
-            self._request,
-            backend_for(target),
-            options,
-            lambda stage, left: self._dumps.append((stage, left.listing)),
-        )
-        self._executables = Executables()
+        self._family = Family(call.operator.front_end, self._request, backend_for(target), options)
+        self._pattern = Pattern(self._request.sized)
+        # What the plan shows of itself is its choice for the largest sizes.
+        self._shown_sizes = {
+            x: x.max if x.max < MAX_DIM else max(x.min, _SHOWN_SIZE) for x in self._family.dims
+        }
+        shown = self._family.at(tuple(self._shown_sizes.values()), self._keep_dump)
+        self._schedule, self._backend, self._convention = shown.compiled
+        self._site = DeclaredCallSite(call.operator.front_end, self._family_for)
+
+    def _keep_dump(self, stage: str, left: Graph | Program) -> None:
+        self._dumps.append((stage, left.listing))
 
     def __call__(self, *args: Any, out: Any = None, **op_kwargs: Any) -> Any:
         """Run on real arrays. Other arguments that are not repeated here keep their planned values."""
@@ -115,20 +125,17 @@ class Plan:
             args, op_kwargs = self._spelled_as_planned(args, op_kwargs)
         kwargs = self._op_kwargs | op_kwargs | ({} if out is None else {"out": out})
         call = capture(self._op, args, kwargs, self._target)
+        if self._shown_sizes and type(call.statics) is tuple and dims_of(call.statics):  # left as planned
+            sizes = Pattern(self._request.inputs).read(tuple(map(layout_of, call.inputs))) or ()
+            values = dict(zip(dims_of(self._request.inputs), sizes, strict=False))
+            call = call._replace(statics=substituted(call.statics, values))
         arrays = call.inputs + call.outs
         handles, layouts = take_in(arrays)
-
-        def build(aliases: tuple[Alias, ...]) -> Executable:
-            if self._backend.is_host and (npu := npu_of(arrays)):
-                raise ArgumentTypeError(
-                    f"this plan is for the CPU, and the tensors are on {npu}: make another"
-                )
-            request = replace(self._as_planned(call.request()), aliases=aliases)
-            return call.build(request, self._target, self._options)
-
-        key = (call.statics, len(call.outs), *layouts)
-        executable = self._executables.safe_for(key, build, arrays, handles, len(call.inputs))
-        results = executable.run(arrays, handles, call.scalars)
+        key = (self._target, call.statics, len(call.outs), *layouts)
+        executable, sizes = self._site.find(
+            key, arrays, handles, lambda: self._as_planned(call.request()), self._options
+        )
+        results = executable.run(arrays, handles, call.scalars, sizes)
         return results if call.finish is None else call.finish(results)
 
     def _spelled_as_planned(
@@ -163,8 +170,12 @@ class Plan:
         return partial(plan, self._op, *args, **options, **self._op_kwargs, **out), ()
 
     def _as_planned(self, request: Request) -> Request:
-        """Check that only outs, scalars and a fused function's state differ."""
-        planned = self._request
+        """Check that only outs, scalars, a fused function's state and sizes within range differ."""
+        if self._backend.is_host and request.npu:
+            raise ArgumentTypeError(
+                f"this plan is for the CPU, and the tensors are on {request.npu}: make another"
+            )
+        planned = self._request.at(self._sizes_of(request))
         arguments = planned.inputs
         if isinstance(planned.statics, TracedCall):
             planned.statics.check_alike(cast(TracedCall, request.statics), self._operator.name)
@@ -184,6 +195,34 @@ class Plan:
                     f"array {position} is {given}, and was planned as {expected}: make another plan"
                 )
         return replace(request, inputs=(*arguments, *request.inputs[len(arguments) :]))
+
+    def _sizes_of(self, request: Request) -> dict[Dim, int]:
+        """None at all, if the call is built otherwise."""
+        inputs, outs, statics = request.sized
+        outs = outs or self._request.outs
+        found = dict(zip(self._family.dims, self._pattern.read((inputs, outs, statics)) or (), strict=False))
+        return self._within_ranges({dim: size for dim, size in found.items() if type(size) is int})
+
+    def _within_ranges(self, sizes: dict[Dim, int]) -> dict[Dim, int]:
+        for dim, size in sizes.items():
+            if not dim.min <= size <= dim.max:
+                raise ArgumentError(
+                    f"{dim} is {size} here, and this plan serves {dim.min} to {dim.max}: widen its tw.dim"
+                )
+        return sizes
+
+    def _family_for(self, request: Request) -> Family | None:
+        """A call on an NPU has a family of its own, and so has one with dense outs that were not planned."""
+        planned = self._request
+        outs = (*planned.outs, *describing.result_layouts(self._schedule)[len(planned.outs) :])
+        general = replace(planned, outs=outs[: len(request.outs)], npu=request.npu)
+        if not self._family.dims or dims_of(general.sized) != self._family.dims:
+            return None
+        if general == planned:
+            return self._family
+        return Family(
+            self._operator.front_end, general, backend_for(self._target, request.npu), self._options
+        )
 
     @property
     def target(self) -> str:
@@ -206,9 +245,8 @@ class Plan:
 
     @property
     def workspace_bytes(self) -> int:
-        """Memory needed besides the arguments and results: the arena, and the hungriest kernel's own."""
-        kernel_bytes = max((kernel.workspace_bytes for kernel in self.kernels), default=0)
-        return self._schedule.program.arena_bytes + kernel_bytes
+        """Memory needed besides the arguments and results; with named dimensions, at their largest."""
+        return substituted(describing.workspace_bytes(self._schedule), self._shown_sizes)
 
     def source(self) -> str:
         """The kernels as LLVM IR, or as Ascend C."""
@@ -227,8 +265,12 @@ class Plan:
         return "\n".join(sections)
 
     def profile(self, **options: Any) -> Any:
-        """Modelled time and traffic on an Ascend target. It needs no data."""
-        return self._backend.profile(self._schedule, **options)
+        """Modelled time and traffic on an Ascend target. It needs no data, but a value for each dimension."""
+        if missing := [dim.name for dim in self._family.dims if dim.name not in options]:
+            raise ArgumentError(f"a profile is of one size: call profile({'=..., '.join(missing)}=...)")
+        sizes = {dim: as_integers(dim.name, options.pop(dim.name))[0] for dim in self._family.dims}
+        member = self._family.at(tuple(self._within_ranges(sizes).values()))
+        return self._backend.profile(member.compiled.schedule, **options)
 
     def export(
         self,
@@ -274,39 +316,32 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as plain data, fit for JSON."""
-        program = self._schedule.program
+        dims = {dim.name: {"min": dim.min, "max": dim.max} for dim in self._family.dims}
         return {
             "version": 1,
             "operator": self._operator.name,
             "target": self.target,
-            "inputs": [_layout_to_dict(layout) for layout in self._request.inputs],
-            "outputs": [_layout_to_dict(program.buffers[buffer].layout) for buffer in program.results],
+            **({"dims": dims} if dims else {}),
+            "inputs": describing.as_json(self._request.inputs),
+            "outputs": describing.as_json(describing.result_layouts(self._schedule)),
             "template": self.template,
-            "tiling": self.tiling,
+            "tiling": describing.as_json(self.tiling),
             "workspace_bytes": self.workspace_bytes,
-            "kernels": [
-                {
-                    "work": str(step),
-                    "template": kernel.template,
-                    "tiling": dict(kernel.tiling),
-                    "notes": list(kernel.notes),
-                    "declined": dict(kernel.declined),
-                }
-                for step, kernel in zip(program.steps, self.kernels, strict=True)
-            ],
+            "kernels": describing.kernel_records(self._schedule),
         }
 
     def __str__(self) -> str:
-        program = self._schedule.program
-        results = ", ".join(str(program.buffers[buffer].layout) for buffer in program.results)
-        lines = [f"{self._heading()} -> {results}", f"workspace: {self.workspace_bytes} B"]
-        for number, (step, kernel) in enumerate(zip(program.steps, self.kernels, strict=True)):
-            lines.append(f"kernel {number}: {step}")
-            lines.append(f"  template {kernel.template}")
-            lines.append("  tiling " + ", ".join(f"{name}={value}" for name, value in kernel.tiling.items()))
-            lines += [f"  {note}" for note in kernel.notes]
-            lines += [f"  not {template}: {reason}" for template, reason in kernel.declined.items()]
-        return "\n".join(lines)
+        lines = [f"{self._heading()} -> {', '.join(map(str, describing.result_layouts(self._schedule)))}"]
+        if self._family.dims:
+            members = list(islice(self._family.members(), _MAX_SHOWN_RANGES + 1))
+            lines += [
+                "ranges:",
+                *(describing.range_line(x.compiled.schedule) for x in members[:_MAX_SHOWN_RANGES]),
+            ]
+            lines += ["  and more"] * (len(members) > _MAX_SHOWN_RANGES)
+            lines.append(f"for {self._schedule.program.region}:")
+        lines.append(f"workspace: {describing.workspace_bytes(self._schedule)} B")
+        return "\n".join([*lines, *describing.kernel_lines(self._schedule)])
 
     def __repr__(self) -> str:
         return f"<Plan {self._heading()}: {self.template}>"
@@ -322,7 +357,3 @@ def _as_specs(call: Call, arguments: Any) -> Any:
     arrays: list[Any] = []
     tree = flatten(arguments, lambda value: id(value) in identities, arrays)
     return unflatten(tree, map(layout_of, arrays))
-
-
-def _layout_to_dict(layout: Layout) -> dict[str, Any]:
-    return {"shape": list(layout.shape), "strides": list(layout.strides), "dtype": str(layout.dtype)}

@@ -30,6 +30,7 @@ from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Draft, Program, Role, Step
+from tilewright.ir.sizes import pinned
 from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
@@ -41,6 +42,7 @@ class AscendBackend:
     chip: Chip
     is_host: bool = False
     alignment_bytes: int = GM_ALIGNMENT_BYTES
+    doublings_per_range: int = 1
     npu: Npu | None = None
     """Where its kernels run, if not on the simulator."""
 
@@ -49,7 +51,7 @@ class AscendBackend:
         return self.chip.name
 
     def stage(self, program: Program) -> Program:
-        draft = Draft.without_steps(program)
+        draft = Draft.without_steps(program := pinned(program))
         for step in program.steps:
             if isinstance(step, Scatter | Scan) or step.may_fail_half_done:
                 what = "indexing by an array" if step.may_fail_half_done else step
@@ -97,7 +99,8 @@ class AscendBackend:
         linked = LinkedJob(job_of_schedule(schedule, self.chip, "plan", None), self.npu)
         parameters = program.parameters
         pick = picker([position for position, x in enumerate(parameters) if x not in program.weights])
-        return lambda *operands: linked(pick(operands), operands[len(parameters) :])
+        first_scalar = len(parameters) + len(program.region.dims)
+        return lambda *operands: linked(pick(operands), operands[first_scalar:])
 
     def profile(self, schedule: Schedule, **options: Any) -> Profile:
         kernels = cast(tuple[AscendKernel, ...], schedule.kernels)

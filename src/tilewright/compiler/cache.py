@@ -3,12 +3,8 @@
 import random
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from typing import Generic, TypeVar
-
-from tilewright.ir.errors import ArgumentTypeError
-from tilewright.runtime.arrays import Array, Handle
-from tilewright.runtime.executable import Alias, Executable
 
 T = TypeVar("T")
 
@@ -34,29 +30,6 @@ class Table(dict[Hashable, T], Generic[T]):
             _tables.append(weakref.ref(self))  # type: ignore[arg-type]
             self[key] = value
         return value
-
-
-class Executables(Table[Executable]):
-    def safe_for(
-        self,
-        key: Hashable,
-        build: Callable[[tuple[Alias, ...]], Executable],
-        arrays: Sequence[Array],
-        handles: Sequence[Handle],
-        input_count: int,
-    ) -> Executable:
-        """The executable for these layouts, or its variant for the way in which these arrays share memory."""
-        try:
-            executable = self.get(key)
-        except TypeError as error:
-            raise ArgumentTypeError(
-                "an argument that is not an array or a number selects the plan, so it must be hashable "
-                f"({error})"
-            ) from None
-        executable = executable or self.remember(key, build(()))
-        if aliases := executable.claim(arrays, handles, input_count):
-            return self.get((key, aliases)) or self.remember((key, aliases), build(aliases))
-        return executable
 
 
 def forget_all_plans() -> None:

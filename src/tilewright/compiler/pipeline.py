@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from tilewright.compiler.request import Request, lower_safely
 from tilewright.frontends.numpy.formulas import Traced
@@ -13,6 +13,7 @@ from tilewright.ir import verify
 from tilewright.ir.backend import Backend, Options, Schedule
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program
+from tilewright.ir.sizes import sample
 from tilewright.passes.in_place import update_in_place
 from tilewright.passes.memory import plan_memory
 from tilewright.runtime.executable import Convention, Executable
@@ -22,11 +23,17 @@ from tilewright.runtime.tensors import Device
 FrontEnd: TypeAlias = Callable[[Request], Traced | Program]
 # Is shown what each stage leaves, under the stage's name.
 Observer: TypeAlias = Callable[[str, Graph | Program], None]
+Left = TypeVar("Left", Graph, Program)
 
 GRAPH_PASSES = (
     fold_into_matmul,  # first: sinking would put slices between a product and its bias
     sink_concatenates,
 )
+
+
+class Lowered(NamedTuple):
+    program: Program
+    convention: Convention
 
 
 class Compiled(NamedTuple):
@@ -36,47 +43,62 @@ class Compiled(NamedTuple):
 
     def executable(self, *, as_tensor: bool, npu: Device | None = None) -> Executable:
         """Its first run makes the machine code and links it."""
-        return Executable(*self, as_tensor=as_tensor, npu=npu)
+        return Executable(*self, as_tensor=as_tensor or bool(npu), npu=npu)
 
 
 def compile_request(
     front_end: FrontEnd, request: Request, backend: Backend, options: Options, observe: Observer | None = None
 ) -> Compiled:
-    def passed(stage: str, left: Graph | Program) -> None:
-        if verify.IS_ON and isinstance(left, Program):
-            verify.verify_program(left, f"after {stage}")
-        if observe is not None:
-            observe(stage, left)
-
-    # 1. What the call means.
-    meaning = front_end(request)
-
-    # 2. A graph is rewritten, and then cut into steps.
-    if isinstance(meaning, Traced):
-        passed("trace", graph := meaning.graph)
-        for rewrite in GRAPH_PASSES:
-            passed(rewrite.__name__, graph := rewrite(graph))
-        program = lower_safely(partial(_partition, meaning._replace(graph=graph)), request)
-        convention = Convention(meaning.compute_scalars, meaning.pack_results, meaning.written)
-    else:
-        program, convention = meaning, Convention()
-    passed("lowering", program)
-
-    # 3. The target adds the steps that its kernels need. Only then are all temporaries known.
-    passed("staging", program := backend.stage(program))
-    passed("plan_memory", program := plan_memory(program, backend.alignment_bytes))
-
-    # 4. Each step gets a template and a tiling. A map-reduce goes through `KERNEL_PASSES` on the way.
+    """For fixed sizes. A `Family` runs the same stages: the first two once, and the last for each range."""
     # A variant for aliased arrays may end in another kind of step, to which the user's choice cannot apply.
-    schedule = backend.plan(program, options.unforced if request.aliases else options)
-    return Compiled(schedule, backend, convention)
+    stages = Stages(backend, options.unforced if request.aliases else options, observe)
+    meaning = front_end(request)
+    program, convention = stages.lower(meaning, request)
+    return Compiled(stages.schedule(program), backend, convention)
 
 
-def _partition(traced: Traced, request: Request) -> Program:
+class Stages(NamedTuple):
+    backend: Backend
+    options: Options
+    observe: Observer | None = None
+
+    def lower(self, meaning: Traced | Program, request: Request) -> Lowered:
+        """A graph is rewritten, and then cut into steps."""
+        if isinstance(meaning, Program):
+            return Lowered(self._passed("lowering", meaning), Convention())
+        graph = self._passed("trace", meaning.graph)
+        for rewrite in GRAPH_PASSES:
+            graph = self._passed(rewrite.__name__, rewrite(graph))
+        program = lower_safely(partial(self._partition, meaning._replace(graph=graph)), request)
+        convention = Convention(meaning.compute_scalars, meaning.pack_results, meaning.written)
+        return Lowered(self._passed("lowering", program), convention)
+
+    def _partition(self, traced: Traced, request: Request) -> Program:
+        program = self._passed("partition", _partitioned(traced, request))
+        return self._passed("update_in_place", update_in_place(program))
+
+    def schedule(self, program: Program) -> Schedule:
+        """The target adds the steps that its kernels need, and only then are all temporaries known.
+
+        Each step then gets a template and a tiling. A map-reduce goes through `KERNEL_PASSES` on the way.
+        """
+        program = self._passed("staging", self.backend.stage(program))
+        program = self._passed("plan_memory", plan_memory(program, self.backend.alignment_bytes))
+        return self.backend.plan(program, self.options)
+
+    def _passed(self, stage: str, left: Left) -> Left:
+        if verify.IS_ON and isinstance(left, Program):
+            verify.verify_program(sample(left), f"after {stage}")
+        if self.observe is not None:
+            self.observe(stage, left)
+        return left
+
+
+def _partitioned(traced: Traced, request: Request) -> Program:
     outputs = traced.graph.outputs[: len(traced.graph.outputs) - len(traced.written)]
     draft = request.start_program(*(Layout.dense(node.shape, node.dtype) for node in outputs))
     partition(traced.graph, draft, traced.arrays, traced.written)
     for buffer, order in zip(draft.results, traced.memory_orders, strict=False):
         layout = draft.whole(buffer).transposed([*map(order.index, range(len(order)))]).layout
         draft.buffers[buffer] = draft.buffers[buffer]._replace(layout=layout)
-    return update_in_place(draft.finish())
+    return draft.finish()

@@ -24,6 +24,7 @@ from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Program, Role, Step
+from tilewright.ir.sizes import pinned
 from tilewright.runtime.arrays import ALIGNMENT_BYTES
 from tilewright.runtime.linking import link_in_python, undone_on_error
 
@@ -34,10 +35,11 @@ class CpuBackend:
     name: str = "cpu"
     is_host: bool = True
     alignment_bytes: int = ALIGNMENT_BYTES
+    doublings_per_range: int = 2
 
     def stage(self, program: Program) -> Program:
         """Its kernels accept any strides."""
-        return program
+        return pinned(program)
 
     def plan(self, program: Program, options: Options) -> Schedule:
         return plan_steps(program, options, self._plan_work)
@@ -90,7 +92,7 @@ def _link_natively(program: Program, kernels: list[CpuKernel]) -> Launcher:
             kernel,
             [
                 *(sources[x] for x in step.buffers),
-                *(Source.argument(len(parameters) + x) for x in step.scalars),
+                *(Source.argument(len(parameters) + len(program.region.dims) + x) for x in step.scalars),
             ],
         )
         for kernel, step in zip(kernels, program.steps, strict=True)

@@ -13,6 +13,7 @@ from tilewright.ir.layout import Shape
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
 from tilewright.ir.ops import REDUCTIONS, Op
 from tilewright.ir.program import Step
+from tilewright.ir.sizes import same, typical
 from tilewright.ir.view import View, along, axes_of
 
 # LLVM's time per instruction grows with a function's size, so long graphs are cut into kernels this big.
@@ -68,7 +69,7 @@ class Group:
         """An index at which this group could also store `node`, which it has no need of."""
         known = self._indices.get(tuple(extent for extent in node.shape if extent > 1))
         mine, theirs = self.reduction, node.reduction
-        if known is None or (mine and theirs and mine.shape != theirs.shape):
+        if known is None or (mine and theirs and not same(mine.shape, theirs.shape)):
             return None
         coordinates = iter(known)
         index = tuple(next(coordinates) if extent > 1 else Affine() for extent in node.shape)
@@ -122,7 +123,7 @@ class _Lowering:
         """The variables as merged axes, those that move furthest through memory outermost."""
         by_variable = dict(zip(self.group.space.variables, axes_of(self.operands), strict=True))
         axes = [by_variable[variable] for variable in variables]
-        return merge_axes(sorted(axes, key=lambda axis: -sum(map(abs, axis.strides))))
+        return merge_axes(sorted(axes, key=lambda axis: -sum(abs(typical(x)) for x in axis.strides)))
 
     def step(self) -> Step:
         for use in reversed(self.group.members):

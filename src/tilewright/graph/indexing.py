@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from tilewright.graph.nodes import Node
 from tilewright.ir.layout import Shape
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import at_most, divides, maximum, minimum, same
 
 
 class Affine(NamedTuple):
@@ -83,7 +84,7 @@ class Space:
         Views never send two values of a variable to one element, so counting is enough.
         """
         absent = self.absent_from(index)
-        if self.trips(self.variables) != node.size * self.trips(absent):
+        if not same(self.trips(self.variables), node.size * self.trips(absent)):
             return False
         if absent and self._reduced is None and node.is_statistic:
             self._reduced = absent  # the reduction that it comes from is about to ask for the same
@@ -110,7 +111,7 @@ class Space:
         if not absent and self._reduced is None:
             self.new_index(shape)
             absent = self.absent_from(index)
-        if self.trips(absent) != math.prod(shape) or self._reduced not in (None, absent):
+        if not same(self.trips(absent), math.prod(shape)) or self._reduced not in (None, absent):
             return None
         along_row = tuple(Affine(0, ((variable, 1),)) for variable in absent)
         coordinates = self._unravel(self._ravel(along_row, tuple(self.extents[v] for v in absent)), shape)
@@ -127,19 +128,20 @@ class Space:
         coordinates = []
         for extent in reversed(shape):
             for variable, coefficient in position.terms:
-                period, spare = divmod(extent, abs(coefficient))
-                if not spare and 1 < period < self.extents[variable] and self.extents[variable] % period == 0:
-                    self._split(variable, period)
+                if divides(abs(coefficient), extent):
+                    period, trips = extent // abs(coefficient), self.extents[variable]
+                    if period > 1 and divides(period, trips) and trips // period > 1:
+                        self._split(variable, period)
             constant, terms = self.combine([position], [1])
-            remainder = Affine(constant % extent, tuple((v, c) for v, c in terms if c % extent))
+            remainder = Affine(constant % extent, tuple((v, c) for v, c in terms if not divides(extent, c)))
             reaches = [
                 coefficient * (self.extents[variable] - 1) for variable, coefficient in remainder.terms
             ]
-            low, high = (remainder.constant + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
-            if low < 0 or high >= extent:
+            low, high = (remainder.constant + sum(pick(x, 0) for x in reaches) for pick in (minimum, maximum))
+            if not (at_most(0, low) and at_most(high + 1, extent)):
                 return None
             coordinates.append(remainder)
             position = Affine(
-                constant // extent, tuple((v, c // extent) for v, c in terms if c % extent == 0)
+                constant // extent, tuple((v, c // extent) for v, c in terms if divides(extent, c))
             )
         return tuple(reversed(coordinates))

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from tilewright.ir.errors import ArgumentError, BadIndexError, UnsupportedError
 from tilewright.ir.layout import Shape, broadcast_shapes
 from tilewright.ir.matmul import product_shape
 from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
+from tilewright.ir.sizes import Size, at_most, same, typical
+from tilewright.ir.slices import Slice
 
 MAX_NODES = 1_000_000
 
@@ -28,7 +31,7 @@ class Indexing(NamedTuple):
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """`attribute` is an index (INPUT, ARRAY, SCALAR), a number (CONSTANT), an axis (CONCATENATE, WINDOWS),
-    the axes (reductions, which keep them with extent 1), the permutation, a `range` per axis (SLICE, UPDATE),
+    the axes (reductions, which keep them with extent 1), the permutation, a `Slice` per axis (SLICE, UPDATE),
     an `Indexing` (GATHER, SCATTER), or a reduction and an axis (SCAN).
     """
 
@@ -51,7 +54,7 @@ class Node:
     @property
     def is_statistic(self) -> bool:
         """Whether this is a reduction's result, or is computed from one and no larger."""
-        return self.reduction is not None and self.reduction.size == self.size
+        return self.reduction is not None and same(self.reduction.size, self.size)
 
 
 class Nodes:
@@ -76,6 +79,10 @@ class Nodes:
         return self._interned[key]
 
     def constant(self, number: int | float, dtype: DType, shape: Shape = ()) -> Node:
+        if isinstance(number, Size):
+            wide = working_dtype(dtype) if dtype in FLOATS else INT64
+            node = self.make(Op.CONSTANT, (), (), wide, number)
+            return self.broadcast(node if wide == dtype else self.make(Op.CAST, (node,), (), dtype), shape)
         with np.errstate(all="ignore"):
             rounded = np.array(number).astype(dtype)
         value = float(rounded) if dtype in FLOATS else int(rounded)
@@ -112,11 +119,11 @@ class Nodes:
         return self.make(op, (node,), shape, node.dtype, axes) if axes else node
 
     def broadcast(self, node: Node, shape: Shape) -> Node:
-        return node if node.shape == shape else self.make(Op.BROADCAST, (node,), shape, node.dtype)
+        return node if same(node.shape, shape) else self.make(Op.BROADCAST, (node,), shape, node.dtype)
 
     def reshape(self, node: Node, shape: Shape) -> Node:
         source = node.inputs[0] if node.op is Op.RESHAPE else node
-        return source if source.shape == shape else self.make(Op.RESHAPE, (source,), shape, node.dtype)
+        return source if same(source.shape, shape) else self.make(Op.RESHAPE, (source,), shape, node.dtype)
 
     def transpose(self, node: Node, order: Sequence[int]) -> Node:
         if list(order) == sorted(order):
@@ -125,20 +132,20 @@ class Nodes:
             Op.TRANSPOSE, (node,), tuple(node.shape[axis] for axis in order), node.dtype, tuple(order)
         )
 
-    def slice(self, node: Node, ranges: Sequence[range]) -> Node:
-        if all(chosen == range(extent) for chosen, extent in zip(ranges, node.shape, strict=True)):
+    def slice(self, node: Node, ranges: Sequence[Slice | range]) -> Node:
+        slices = tuple(map(Slice.of, ranges))
+        if all(map(_takes_all, slices, node.shape)):
             return node
-        if node.op is Op.CONCATENATE and (chosen := ranges[axis := node.attribute]):
+        if node.op is Op.CONCATENATE and (chosen := slices[axis := node.attribute]).extent:
             for piece, span in zip(node.inputs, spans(node), strict=True):
-                if chosen[0] in span and chosen[-1] in span:
-                    shifted = range(chosen.start - span.start, chosen.stop - span.start, chosen.step)
-                    return self.slice(piece, [*ranges[:axis], shifted, *ranges[axis + 1 :]])
-        return self.make(Op.SLICE, (node,), tuple(map(len, ranges)), node.dtype, tuple(ranges))
+                if all(at_most(span.start, x) and at_most(x, span.last) for x in (chosen.start, chosen.last)):
+                    shifted = chosen._replace(start=chosen.start - span.start)
+                    return self.slice(piece, [*slices[:axis], shifted, *slices[axis + 1 :]])
+        shape = tuple(chosen.extent for chosen in slices)
+        return self.make(Op.SLICE, (node,), shape, node.dtype, slices)
 
-    def slice_axis(self, node: Node, axis: int, chosen: range) -> Node:
-        return self.slice(
-            node, [chosen if i == axis else range(extent) for i, extent in enumerate(node.shape)]
-        )
+    def slice_axis(self, node: Node, axis: int, chosen: Slice | range) -> Node:
+        return self.slice(node, on_axis(node.shape, axis, Slice.of(chosen)))
 
     def windows(self, node: Node, axis: int, extent: int) -> Node:
         """Every run of `extent` neighbours along an axis, on a new last axis."""
@@ -159,14 +166,15 @@ class Nodes:
             return self.constant(0, working_dtype(dtype), shape)
         return self.make(Op.MATMUL, (a, b), shape, working_dtype(dtype))
 
-    def update(self, base: Node, ranges: Sequence[range], value: Node) -> Node:
+    def update(self, base: Node, ranges: Sequence[Slice | range], value: Node) -> Node:
         """`base` with a slice replaced by `value`, which is of its dtype and broadcasts to it."""
-        value = self.broadcast(value, tuple(map(len, ranges)))
+        slices = tuple(map(Slice.of, ranges))
+        value = self.broadcast(value, tuple(chosen.extent for chosen in slices))
         if value.size == 0:
             return base
-        if value.size == base.size:  # whole, though perhaps backwards
-            return self.slice(value, [range(len(x))[:: 1 if x.step > 0 else -1] for x in ranges])
-        return self.make(Op.UPDATE, (base, value), base.shape, base.dtype, tuple(ranges))
+        if same(value.size, base.size):
+            return self.slice(value, [Slice.whole(x.extent, backwards=x.step < 0) for x in slices])
+        return self.make(Op.UPDATE, (base, value), base.shape, base.dtype, slices)
 
     def gather(self, table: Node, axes: Sequence[int], indices: Sequence[Node], wraps: bool = True) -> Node:
         """The elements of `table` at an index on each of `axes`. The indices broadcast against each other."""
@@ -207,16 +215,22 @@ class Nodes:
 def _holds(dtype: DType, count: int) -> bool:
     """Whether every integer below `count` is a value of a type that kernels compute in."""
     if dtype.kind in "iu":
-        return count - 1 <= np.iinfo(dtype).max
+        return at_most(count - 1, int(np.iinfo(dtype).max))
     return dtype in FLOATS and dtype == working_dtype(dtype) and count <= 2 << np.finfo(dtype).nmant
 
 
-def spans(concatenation: Node) -> list[range]:
+def _takes_all(chosen: Slice, extent: int) -> bool:
+    return same(chosen.extent, extent) and (chosen.step == 1 or extent <= 1)
+
+
+def on_axis(shape: Shape, axis: int, chosen: Slice) -> list[Slice]:
+    return [chosen if i == axis else Slice.whole(extent) for i, extent in enumerate(shape)]
+
+
+def spans(concatenation: Node) -> list[Slice]:
     """Where each piece lies along the joined axis."""
-    result = [range(0)]
-    for piece in concatenation.inputs:
-        result.append(range(result[-1].stop, result[-1].stop + piece.shape[concatenation.attribute]))
-    return result[1:]
+    extents = [piece.shape[concatenation.attribute] for piece in concatenation.inputs]
+    return list(map(Slice, accumulate(extents, initial=0), extents))
 
 
 class Graph:
@@ -225,7 +239,7 @@ class Graph:
     def __init__(self, outputs: Sequence[Node]) -> None:
         self.outputs = tuple(outputs)
         # The largest output comes last: the partition works backwards, and lets smaller ones join it.
-        pending = sorted(outputs, key=lambda node: node.size)[::-1]
+        pending = sorted(outputs, key=lambda node: typical(node.size))[::-1]
         ordered: dict[Node, None] = {}
         entered: set[Node] = set()
         while pending:

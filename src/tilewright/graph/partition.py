@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.graph.groups import Group, Use
 from tilewright.graph.indexing import Index
-from tilewright.graph.nodes import Graph, Indexing, Node, spans
+from tilewright.graph.nodes import Graph, Indexing, Node, on_axis, spans
 from tilewright.graph.rewrites import MAX_SUNK_PIECES
 from tilewright.ir.copy import Copy
 from tilewright.ir.errors import InternalError
@@ -21,6 +21,7 @@ from tilewright.ir.matmul import Matmul
 from tilewright.ir.ops import REDUCTIONS, STORED, VIEWS, Op
 from tilewright.ir.overlap import may_overlap_itself
 from tilewright.ir.program import Draft, Role, Step, Weight
+from tilewright.ir.sizes import same
 from tilewright.ir.view import Indirect, View
 
 _ALWAYS_IN_MEMORY = STORED | {Op.INPUT, Op.ARRAY}
@@ -78,7 +79,7 @@ class _Partitioner:
 
     def write_back(self, node: Node, state: View) -> None:
         base, view = self._views[node]
-        if view == state:
+        if same(view, state):
             return
         if self._is_state(base):  # which another of these copies may overwrite first
             self.place(node, source := self._draft.add_buffer(Layout.dense(node.shape, node.dtype)))
@@ -133,11 +134,8 @@ class _Partitioner:
             return
         if node.op is Op.CONCATENATE:
             for piece, span in zip(node.inputs, spans(node), strict=True):
-                ranges = tuple(
-                    span if axis == node.attribute else range(n) for axis, n in enumerate(node.shape)
-                )
                 for place in self._places[node]:
-                    self.place(piece, place.sliced(ranges))
+                    self.place(piece, place.sliced(on_axis(node.shape, node.attribute, span)))
         elif node.op in STORED:
             self._add_own_steps(node)
         else:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tilewright.ir.sizes import same
+
 
 class Axis(NamedTuple):
     """One loop: its trip count, and how many bytes each operand advances per trip."""
@@ -35,7 +37,7 @@ def merge_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     for axis in axes:
         if axis.extent == 1:
             continue
-        if merged and merged[-1].strides == tuple(stride * axis.extent for stride in axis.strides):
+        if merged and same(merged[-1].strides, tuple(stride * axis.extent for stride in axis.strides)):
             merged[-1] = Axis(merged[-1].extent * axis.extent, axis.strides)
         else:
             merged.append(axis)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tilewright.ir.program import Program, Step
+from tilewright.ir.sizes import reused
 
 OPTIMISATIONS = ("input_cache", "broadcast_cse", "vf_fusion")
 Precision: TypeAlias = Literal["exact", "fast"]
@@ -75,13 +76,17 @@ class Backend(Protocol):
     def alignment_bytes(self) -> int:
         """What its kernels would like of a buffer's address."""
 
+    @property
+    def doublings_per_range(self) -> int:
+        """How wide a range of sizes one choice of tiling serves well."""
+
     def stage(self, program: Program) -> Program:
         """Add the steps that bring operands into a form that its kernels accept."""
 
     def plan(self, program: Program, options: Options) -> Schedule: ...
 
     def link(self, schedule: Schedule) -> Launcher:
-        """The launcher takes the program's parameters and scalars, and finds its own arena."""
+        """The launcher takes the program's parameters, sizes and scalars, and finds its own arena."""
 
     def source(self, schedule: Schedule, name: str, labels: Sequence[str] = ()) -> str:
         """`labels` are the user's names for the caller's buffers; one may be empty."""
@@ -98,7 +103,7 @@ def plan_steps(
     forced: int | None = None,
 ) -> Schedule:
     """Plan each step alone, and like steps once. The user's choices apply to step `forced`, or the last."""
-    plan, free = cache(plan_step), options.unforced
+    plan, free = cache(partial(reused, plan_step)), options.unforced
     forced = len(program.steps) - 1 if forced is None else forced
     kernels = (
         plan(x.as_kernel_sees_it(), options if i == forced else free) for i, x in enumerate(program.steps)

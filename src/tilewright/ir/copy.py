@@ -12,6 +12,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.layout import MAX_RANK, Shape
 from tilewright.ir.overlap import may_overlap_itself, write_order
+from tilewright.ir.slices import Slice
 from tilewright.ir.view import View, along, axes_of
 from tilewright.ir.work import Work
 
@@ -30,7 +31,8 @@ class Copy(Work):
     @classmethod
     def between(cls, dst: View, src: View) -> "Copy":
         """The copy between two non-empty views of one shape and element width."""
-        return cls.of_loops(write_order(axes_of([dst, src])), dst, src)
+        axes = axes_of([dst, src])
+        return cls.of_loops(write_order(axes) if may_overlap_itself(dst.layout) else axes, dst, src)
 
     @classmethod
     def of_loops(cls, loops: Iterable[Axis], dst: View, src: View) -> "Copy":
@@ -48,14 +50,16 @@ class Copy(Work):
 
     def unordered(self) -> "Copy":
         """This copy in the normal form of one whose destination is known not to overlap itself."""
-        forward = [range(x.extent)[:: 1 if x.dst_stride > 0 else -1] for x in self.axes]
+        forward = [Slice.whole(x.extent, backwards=x.dst_stride < 0) for x in self.axes]
         views = [view.sliced(forward) for view in self.views]
         axes = sorted(axes_of(views), key=lambda axis: axis.dst_stride, reverse=True)
         return replace(self, views=along(merge_axes(axes), views), overlapping=False)
 
     def sliced(self, ranges: dict[int, range]) -> "Copy":
         """The part that takes only these trips, consecutive and not none, of the axes so numbered."""
-        trips = [ranges.get(index, range(axis.extent)) for index, axis in enumerate(self.axes)]
+        trips = [
+            Slice.of(ranges.get(index, Slice.whole(axis.extent))) for index, axis in enumerate(self.axes)
+        ]
         views = [view.sliced(trips) for view in self.views]
         return Copy.of_loops(axes_of(views), *views)
 

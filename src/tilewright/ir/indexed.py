@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.ir.axes import merge_axes
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import typical
 from tilewright.ir.view import View, along, axes_of
 from tilewright.ir.work import Work
 
@@ -39,7 +40,7 @@ class Scan(Work):
     def between(cls, dst: View, src: View, axis: int, reduction: Op) -> "Scan":
         others = list(axes_of([dst, src]))
         scanned = others.pop(axis)
-        others.sort(key=lambda other: -abs(other.dst_stride))
+        others.sort(key=lambda other: -abs(typical(other.dst_stride)))
         return cls(along([*merge_axes(others), scanned], [dst, src]), reduction)
 
     def __str__(self) -> str:

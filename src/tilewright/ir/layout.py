@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, AxisError
+from tilewright.ir.sizes import Size, at_most, maximum, minimum, same
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -27,8 +28,8 @@ class Layout(NamedTuple):
         strides, stride = [], dtype.itemsize
         for extent in reversed(shape):
             strides.append(stride)
-            stride *= max(extent, 1)
-        if stride > MAX_BYTES or len(shape) > MAX_RANK:
+            stride *= maximum(extent, 1)
+        if at_most(MAX_BYTES + 1, stride) or len(shape) > MAX_RANK:
             raise ArgumentError(
                 f"an array of shape {list(shape)} and dtype {dtype} is too large: "
                 f"the limits are 2^63 bytes and {MAX_RANK} axes"
@@ -57,19 +58,19 @@ class Layout(NamedTuple):
         if self.size == 0:
             return 0, 0
         reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.dtype.itemsize
+        return sum(minimum(r, 0) for r in reaches), sum(maximum(r, 0) for r in reaches) + self.dtype.itemsize
 
     def same_places(self, other: "Layout") -> bool:
         """Whether each index has the same bytes in both. Strides that are never stepped do not count."""
-        if self.shape != other.shape or self.dtype.itemsize != other.dtype.itemsize:
+        if not same(self.shape, other.shape) or self.dtype.itemsize != other.dtype.itemsize:
             return False
         axes = zip(self.shape, self.strides, other.strides, strict=True)
-        return self.size == 0 or all(extent == 1 or mine == theirs for extent, mine, theirs in axes)
+        return self.size == 0 or all(same(mine, theirs) or extent == 1 for extent, mine, theirs in axes)
 
     def broadcast_to(self, shape: Shape, name: str = "the array") -> "Layout":
         """The view that repeats this one, by zero strides, to fill `shape`."""
         added = len(shape) - self.ndim
-        if added < 0 or any(n not in (1, m) for n, m in zip(self.shape, shape[added:], strict=True)):
+        if added < 0 or any(n not in (m, 1) for n, m in zip(self.shape, shape[added:], strict=True)):
             raise ArgumentError(
                 f"{name} of shape {list(self.shape)} does not broadcast to {list(shape)}: "
                 "counting from the last axis, each of its extents must be 1 or equal to the target's"
@@ -87,7 +88,7 @@ def spec(shape: int | Sequence[int], dtype: Any, strides: Sequence[int] | None =
     `strides` are in bytes, as NumPy's are. The default is row-major without gaps.
     """
     extents = as_integers("shape", shape)
-    if any(extent < 0 for extent in extents):
+    if not all(at_most(0, extent) for extent in extents):
         raise ArgumentError(f"shape {list(extents)} has a negative extent")
     layout = Layout.dense(extents, as_dtype(dtype))
     if strides is None:
@@ -95,12 +96,16 @@ def spec(shape: int | Sequence[int], dtype: Any, strides: Sequence[int] | None =
     steps = as_integers("strides", strides)
     if len(steps) != len(extents):
         raise ArgumentError(f"strides {list(steps)} and shape {list(extents)} differ in length")
-    if any(0 < abs(step) < layout.dtype.itemsize for step in steps):
+    if any(type(step) is int and 0 < abs(step) < layout.dtype.itemsize for step in steps):
         raise ArgumentError(
             f"strides {list(steps)} step by less than one {layout.dtype} element. "
             f"They are in bytes: multiply element strides by {layout.dtype.itemsize}."
         )
     return layout._replace(strides=steps)
+
+
+def as_integer(value: Any) -> int:
+    return value if type(value) is Size else operator.index(value)
 
 
 def as_integers(name: str, values: Any) -> tuple[int, ...]:
@@ -109,8 +114,8 @@ def as_integers(name: str, values: Any) -> tuple[int, ...]:
         values = values.tolist()
     try:
         if hasattr(values, "__iter__"):  # several times quicker than asking `Iterable`
-            return tuple(map(operator.index, values))
-        return (operator.index(values),)
+            return tuple(map(as_integer, values))
+        return (as_integer(values),)
     except TypeError:
         raise ArgumentTypeError(f"{name} must be an integer or a sequence of them, not {values!r}") from None
 

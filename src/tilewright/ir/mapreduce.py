@@ -10,6 +10,7 @@ from typing import NamedTuple, Self, TypeVar
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
 from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
+from tilewright.ir.sizes import same
 from tilewright.ir.view import along, axes_of
 from tilewright.ir.work import Work
 
@@ -101,7 +102,7 @@ class MapReduce(Work):
 
     def runs_in_place(self, written: int, read: int) -> bool:
         mine, theirs = self.views[written], self.views[read]
-        in_step = (mine.strides, mine.offset_bytes) == (theirs.strides, theirs.offset_bytes)
+        in_step = same((mine.strides, mine.offset_bytes), (theirs.strides, theirs.offset_bytes))
         is_alike = mine.dtype.itemsize == theirs.dtype.itemsize and not theirs.indirect
         return in_step and is_alike and self.body[self.stores[written]].level is Level.ELEMENT
 

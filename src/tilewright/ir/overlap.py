@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.ir.axes import Axis
 from tilewright.ir.layout import Layout
+from tilewright.ir.sizes import at_most, dims_of, typical
 
 # Deciding whether two views meet is NP-hard. Real views take a handful of steps; past this many,
 # assuming that they meet is cheaper than finding out.
@@ -18,8 +19,8 @@ def may_overlap_itself(layout: Layout) -> bool:
     """False if no two elements share a byte. True may be a false alarm, as for extents 2, 3 by 3, 2."""
     if layout.size == 0:
         return False
-    span_bytes = layout.dtype.itemsize
-    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
+    span_bytes, axes = layout.dtype.itemsize, zip(map(abs, layout.strides), layout.shape, strict=True)
+    for stride, extent in sorted(axes, key=lambda axis: typical(axis[0])):
         if extent > 1 and stride < span_bytes:
             return True
         span_bytes += (extent - 1) * stride
@@ -28,6 +29,11 @@ def may_overlap_itself(layout: Layout) -> bool:
 
 def may_meet(first: Layout, second: Layout, distance_bytes: int) -> bool:
     """False if the views share no byte when the second starts `distance_bytes` after the first."""
+    if dims_of((first, second, distance_bytes)):
+        (start, stop), (other_start, other_stop) = first.byte_range, second.byte_range
+        return not (
+            at_most(stop, other_start + distance_bytes) or at_most(other_stop + distance_bytes, start)
+        )
     try:
         pair = _phantom(first, 0), _phantom(second, distance_bytes)
         return bool(np.shares_memory(*pair, max_work=_MAX_SOLVER_STEPS))  # type: ignore[arg-type]

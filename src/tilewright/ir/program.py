@@ -12,6 +12,7 @@ from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.layout import Layout
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
+from tilewright.ir.sizes import Region
 from tilewright.ir.view import View
 
 Step: TypeAlias = Copy | MetadataCopy | Matmul | MapReduce | Scatter | Scan
@@ -42,6 +43,7 @@ class Program:
     steps: tuple[Step, ...]
     results: tuple[int, ...]
     arena_bytes: int = 0
+    region: Region = field(default_factory=Region)  # the sizes that it serves, if it has named dimensions
     weights: Mapping[int, Weight] = field(default_factory=dict, compare=False)
 
     def with_role(self, *roles: Role) -> list[int]:
@@ -49,7 +51,7 @@ class Program:
 
     @property
     def parameters(self) -> list[int]:
-        """The buffers that a linked program is given, before its scalars."""
+        """The buffers that a linked program is given, before the value of each dimension and the scalars."""
         return self.with_role(Role.INPUT, Role.STATE, Role.RESULT, Role.WEIGHT)
 
     def listing(self) -> str:

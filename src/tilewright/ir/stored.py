@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.program import Program, Weight
+from tilewright.ir.sizes.expressions import FUNCTIONS, Atom, Dim, Size, dim
 from tilewright.ir.verify import Malformed, verify_program
 
 VERSION = 1
@@ -54,6 +55,12 @@ def _item_hints(hint: Any, count: int) -> tuple[Any, ...]:
 
 
 def _encode(value: Any, hint: Any) -> Json:
+    if isinstance(value, Size):
+        return {
+            "sum": sorted(
+                ([c, *sorted(map(_encode_atom, x), key=str)] for x, c in value.terms.items()), key=str
+            )
+        }
     if isinstance(hint, UnionType) and _is_record(type(value)):
         return {"kind": type(value).__name__, **_encode(value, type(value))}
     if _is_record(hint):
@@ -67,8 +74,25 @@ def _encode(value: Any, hint: Any) -> Json:
     return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _encode_atom(atom: Atom) -> Json:
+    if isinstance(atom, Dim):
+        return [atom.name, atom.min, atom.max]
+    return [atom.function, *(_encode(argument, int) for argument in atom.arguments)]
+
+
+def _decode_size(data: Json) -> int:
+    def factor(name: str, left: Json, right: Json) -> int:
+        if name in FUNCTIONS:
+            return FUNCTIONS[name](_decode(left, int), _decode(right, int))
+        return dim(name, min=left, max=right)
+
+    return sum(math.prod((factor(*x) for x in atoms), start=_decode(c, int)) for c, *atoms in data["sum"])
+
+
 def _decode(data: Json, hint: Any) -> Any:
     kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
+    if int in kinds and isinstance(data, dict):
+        return _decode_size(data)
     if isinstance(hint, UnionType) and isinstance(data, dict):
         return _decode(data, {kind.__name__: kind for kind in kinds if _is_record(kind)}[data["kind"]])
     if _is_record(hint):

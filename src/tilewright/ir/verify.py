@@ -64,17 +64,20 @@ def _verify_views(step: Step, program: Program, defined: set[int]) -> None:
         _require(len(view.shape) == len(view.strides) and min(view.shape, default=0) >= 0, "a bad shape")
         layout, role, _ = program.buffers[view.buffer]
         (low, high), (start, stop) = layout.byte_range, view.byte_range
-        _require(start == stop or low <= start <= stop <= high, f"{view} leaves its buffer, {layout}")
-        _require((role is Role.IOTA) == (accesses.get(operand) is Op.IOTA), f"{view} is misread as an iota")
+        _require(start == stop or low <= start <= stop <= high, f"view {operand} leaves its buffer")
+        _require(
+            (role is Role.IOTA) == (accesses.get(operand) is Op.IOTA), f"view {operand} is misread as an iota"
+        )
         is_indexed = accesses.get(operand) is Op.GATHER or (isinstance(step, Scatter) and not operand)
-        _require(bool(view.indirect) == is_indexed, f"{view} has no indices, or has no use for them")
-        _require(all(index.extent > 0 for index in view.indirect), f"no index into {view} is good")
+        _require(bool(view.indirect) == is_indexed, f"view {operand} has no indices, or has no use for them")
+        _require(all(index.extent > 0 for index in view.indirect), f"no index into view {operand} is good")
         if operand < step.write_count:
             _require(
-                role not in (Role.INPUT, Role.WEIGHT, Role.IOTA), f"{view} is written, and its role is {role}"
+                role not in (Role.INPUT, Role.WEIGHT, Role.IOTA),
+                f"view {operand} is written, and its role is {role}",
             )
         else:
-            _require(view.buffer in defined or start == stop, f"{view} is read before it is written")
+            _require(view.buffer in defined or start == stop, f"view {operand} is read before it is written")
 
 
 def _verify_work(step: Step) -> None:

@@ -7,6 +7,8 @@ from tilewright.ir.axes import Axis, merge_axes, shared_axes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.layout import Layout, Shape
 from tilewright.ir.overlap import may_meet
+from tilewright.ir.sizes import at_most, divides
+from tilewright.ir.slices import Slice
 
 
 class Indirect(NamedTuple):
@@ -60,11 +62,13 @@ class View(NamedTuple):
     def broadcast_to(self, shape: Shape, name: str = "the array") -> "View":
         return self._replace(shape=shape, strides=self.layout.broadcast_to(shape, name).strides)
 
-    def sliced(self, ranges: Sequence[range]) -> "View":
-        axes = list(zip(ranges, self.strides, strict=True))
+    def sliced(self, slices: Sequence[Slice]) -> "View":
+        axes = list(zip(slices, self.strides, strict=True))
         return self._replace(
-            shape=tuple(map(len, ranges)),
-            strides=tuple(stride * chosen.step if len(chosen) > 1 else 0 for chosen, stride in axes),
+            shape=tuple(chosen.extent for chosen in slices),
+            strides=tuple(
+                0 if at_most(chosen.extent, 1) else stride * chosen.step for chosen, stride in axes
+            ),
             offset_bytes=self.offset_bytes + sum(chosen.start * stride for chosen, stride in axes),
         )
 
@@ -81,7 +85,7 @@ class View(NamedTuple):
         for extent in reversed(shape):
             if extent > 1 and left == 1:
                 left, (stride,) = runs.pop()
-            if left % extent:
+            if not divides(extent, left):
                 return None
             strides.append(stride)
             left, stride = left // extent, stride * extent

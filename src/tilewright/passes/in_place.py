@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.ir.copy import Copy
 from tilewright.ir.program import Draft, Program, Role, Step
+from tilewright.ir.sizes import same, typical
 from tilewright.ir.view import View
 from tilewright.passes.aliasing import read_first, set_aside
 
@@ -51,7 +52,7 @@ def update_in_place(program: Program) -> Program:
     # An array's versions become one buffer first: only then are its copies in and out between the same two.
     for time in mover.copies():
         mover.try_to_drop(time, only_versions=True)
-    for time in sorted(mover.copies(), key=lambda time: -mover.steps[time].views[0].layout.nbytes):
+    for time in sorted(mover.copies(), key=lambda time: -typical(mover.steps[time].views[0].layout.nbytes)):
         mover.try_to_drop(time, only_versions=False)
     mover.draft.steps = [step for _, step in sorted(mover.steps.items())]
     return _without_idle_temporaries(mover.draft.finish())
@@ -78,7 +79,8 @@ class _Mover:
         if late_reads is None:
             return
         late_views = [self.steps[read.time].views[read.operand] for read in late_reads]
-        if sum(x.distinct.layout.nbytes for x in late_views) >= self.draft.buffers[move.guest].layout.nbytes:
+        late_bytes = sum(view.distinct.layout.nbytes for view in late_views)
+        if typical(late_bytes - self.draft.buffers[move.guest].layout.nbytes) >= 0:
             return
         for read in late_reads:
             self._set_aside(read)
@@ -87,11 +89,11 @@ class _Mover:
                 self._put(each, moved)
 
     def _moves_that_drop(self, step: Step) -> Iterator[_Move]:
-        if not isinstance(step, Copy) or step.overlapping or step.dst.strides != step.src.strides:
+        if not isinstance(step, Copy) or step.overlapping or not same(step.dst.strides, step.src.strides):
             return
         for guest, host in (step.views, step.views[::-1]):
             layout, role, _ = self.draft.buffers[guest.buffer]
-            is_whole = guest.byte_range == layout.byte_range and guest.layout.nbytes == layout.nbytes
+            is_whole = same((guest.byte_range, guest.layout.nbytes), (layout.byte_range, layout.nbytes))
             if role is Role.TEMPORARY and is_whole and guest.buffer != host.buffer:
                 yield _Move(guest.buffer, host.buffer, host.offset_bytes - guest.offset_bytes)
 
@@ -107,7 +109,7 @@ class _Mover:
                 break
             step = self.steps[time]
             moved = move.applied(step)
-            is_copy = move in self._moves_that_drop(step)
+            is_copy = any(same(move, other) for other in self._moves_that_drop(step))
             writes = [(i, x.buffer) for i, x in enumerate(step.writes) if x.buffer in other and not is_copy]
             for operand in range(step.write_count, len(step.views)):
                 if (buffer := step.views[operand].buffer) not in other:
@@ -159,7 +161,7 @@ class _Mover:
 
 
 def _is_idle(step: Step) -> bool:
-    return isinstance(step, Copy) and step.dst == step.src
+    return isinstance(step, Copy) and same(step.dst, step.src)
 
 
 def _without_idle_temporaries(program: Program) -> Program:

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from tilewright.ir.integers import round_up
 from tilewright.ir.program import Program, Role
+from tilewright.ir.sizes import Size, maximum, same, typical
 
 
 class _Tenancy(NamedTuple):
@@ -20,13 +22,17 @@ class _Tenancy(NamedTuple):
 
 def plan_memory(program: Program, alignment_bytes: int) -> Program:
     tenancies = _tenancies(program, alignment_bytes)
-    buffers, arena_bytes = list(program.buffers), 0
-    for tenancy, offset_bytes in zip(tenancies, _offsets(tenancies, len(program.steps)), strict=True):
+    typically = [tenancy._replace(size_bytes=typical(tenancy.size_bytes)) for tenancy in tenancies]
+    offsets = _offsets(typically, len(program.steps))
+    if any(isinstance(tenancy.size_bytes, Size) for tenancy in tenancies):
+        offsets = _stacked(tenancies, offsets)
+    buffers, ends = list(program.buffers), set()
+    for tenancy, offset_bytes in zip(tenancies, offsets, strict=True):
         for buffer in tenancy.buffers:
             start, stop = buffers[buffer].layout.byte_range
             buffers[buffer] = buffers[buffer]._replace(offset_bytes=offset_bytes - start)
-            arena_bytes = max(arena_bytes, offset_bytes + stop - start)
-    return replace(program, buffers=tuple(buffers), arena_bytes=arena_bytes)
+            ends.add(offset_bytes + stop - start)
+    return replace(program, buffers=tuple(buffers), arena_bytes=_highest(ends))
 
 
 def _tenancies(program: Program, alignment_bytes: int) -> list[_Tenancy]:
@@ -40,7 +46,7 @@ def _tenancies(program: Program, alignment_bytes: int) -> list[_Tenancy]:
         for buffer in step.buffers:
             if buffer not in ranges or buffer in tenancy_of:
                 continue
-            alike = (x for x in dying if ranges[x] == ranges[buffer] and step.may_overwrite(x, buffer))
+            alike = (x for x in dying if same(ranges[x], ranges[buffer]) and step.may_overwrite(x, buffer))
             if (overwritten := next(alike, None)) is None:
                 start, stop = ranges[buffer]
                 tenancy_of[buffer] = len(tenancies)
@@ -80,3 +86,19 @@ def _offsets(tenancies: list[_Tenancy], step_count: int) -> list[int]:
         top_bytes = max(top_bytes, offsets[-1] + size_bytes)
         live = sorted([*live, (offsets[-1], offsets[-1] + size_bytes, last_step)])
     return offsets
+
+
+def _stacked(tenancies: list[_Tenancy], typical_offsets: list[int]) -> list[int]:
+    """Offsets that suit any sizes: each tenancy rests on those that are below it at the typical ones."""
+    offsets = [0] * len(tenancies)
+    floors: dict[int, int] = {}  # by step, the top of what has been placed
+    for index in sorted(range(len(tenancies)), key=typical_offsets.__getitem__):
+        _, size_bytes, first_step, last_step = tenancies[index]
+        steps = range(first_step, last_step + 1)
+        offsets[index] = _highest({floors.get(step, 0) for step in steps})
+        floors.update(dict.fromkeys(steps, offsets[index] + size_bytes))
+    return offsets
+
+
+def _highest(sizes: set[int]) -> int:
+    return reduce(maximum, sorted(sizes, key=lambda size: (-typical(size), str(size))), 0)

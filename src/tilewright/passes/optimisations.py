@@ -12,6 +12,7 @@ from tilewright.ir import verify
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce, sweeps_before
 from tilewright.ir.ops import ACCESSES, ELEMENTWISE, Op
+from tilewright.ir.sizes import sample
 
 
 class Outcome(NamedTuple):
@@ -184,7 +185,7 @@ def optimise(
         except Ineligible as reason:
             outcome = Outcome(name, False, str(reason))
         if verify.IS_ON:
-            verify.verify_body(kernel.work)
+            verify.verify_body(sample(kernel.work))
         dump = name, kernel.listing
         kernel = replace(kernel, outcomes=(*kernel.outcomes, outcome), dumps=(*kernel.dumps, dump))
     return kernel

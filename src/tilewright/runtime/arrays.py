@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.ir.dtypes import UINT8, as_dtype
+from tilewright.ir.dtypes import UINT8, DType, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
-from tilewright.ir.layout import Layout
+from tilewright.ir.layout import MAX_BYTES, Layout, Shape
+from tilewright.ir.sizes import Dim, at_most, compiled
 from tilewright.runtime.dlpack import from_dlpack
 from tilewright.runtime.tensors import Device, require_eager_mode, require_strided, tensor_address
 
@@ -92,6 +93,13 @@ def npu_of(arrays: Sequence[Array]) -> Device | None:
     return next(iter(npus), None)
 
 
+def key_of(layout: Layout, like: Array) -> tuple[Hashable, ...]:
+    """What `take_in` would say of an array with this layout, if it is of the same kind as `like`."""
+    if is_tensor(like):
+        return layout.shape, _element_strides(layout), like.dtype, like.is_cpu or like.device
+    return layout
+
+
 def layout_of(array: Array) -> Layout:
     """The layout of an array or a spec, whose elements must be plain bits."""
     if isinstance(array, Layout):
@@ -153,30 +161,46 @@ def array_at(handle: Handle, layout: Layout) -> NDArray:
     return np.ndarray(layout.shape, layout.dtype, bytes_at(handle, start, stop).data, -start, layout.strides)
 
 
-def allocator(layout: Layout, as_tensor: bool = False, npu: Device | None = None) -> Callable[[], Array]:
-    """A function that returns a fresh array or tensor without gaps, or raises MemoryError."""
+def allocator(
+    layout: Layout, as_tensor: bool = False, npu: Device | None = None, dims: Sequence[Dim] = ()
+) -> Callable[..., Array]:
+    """From the values of `dims` to a fresh array or tensor without gaps. It may raise MemoryError."""
+    make: Callable[..., Array]
     if as_tensor:
         torch = sys.modules["torch"]
         dtype = getattr(torch, layout.dtype.name, None)
         if not isinstance(dtype, torch.dtype):
             raise ArgumentTypeError(f"the result would be a tensor, and torch has no dtype {layout.dtype}")
-        strides = [stride // layout.dtype.itemsize for stride in layout.strides]
-        device = npu or torch.device("cpu")
-        empty = partial(torch.empty_strided, layout.shape, strides, dtype=dtype, device=device)
-        return partial(_empty_tensor, empty)
-    if layout.nbytes < _ALIGN_FROM_BYTES:
-        return partial(np.empty, layout.shape, layout.dtype)
-    return partial(_empty_aligned, layout, layout.nbytes)
+        make = partial(
+            _empty_tensor, partial(torch.empty_strided, dtype=dtype, device=npu or torch.device("cpu"))
+        )
+        arguments: tuple[Any, ...] = layout.shape, _element_strides(layout)
+    elif at_most(layout.nbytes, _ALIGN_FROM_BYTES - 1):
+        make, arguments = np.empty, (layout.shape, layout.dtype)
+    else:
+        make, arguments = _empty_aligned, (layout.shape, layout.dtype, layout.nbytes)
+    if not dims:
+        return partial(make, *arguments)
+    evaluate = compiled(arguments, dims)
+    return lambda *sizes: make(*evaluate(*sizes))
 
 
-def _empty_tensor(empty: Callable[[], Array]) -> Array:
+def _element_strides(layout: Layout) -> tuple[int, ...]:
+    return tuple(stride // layout.dtype.itemsize for stride in layout.strides)
+
+
+def _empty_tensor(empty: Callable[..., Array], shape: Shape, strides: Sequence[int]) -> Array:
     try:
-        return empty()
+        return empty(shape, strides)
     except RuntimeError as error:
         raise MemoryError(str(error)) from None
 
 
-def _empty_aligned(layout: Layout, size_bytes: int) -> NDArray:
+def _empty_aligned(shape: Shape, dtype: DType, size_bytes: int) -> NDArray:
+    if size_bytes < _ALIGN_FROM_BYTES:
+        return np.empty(shape, dtype)
+    if size_bytes > MAX_BYTES - ALIGNMENT_BYTES:
+        raise MemoryError(f"{size_bytes} B are asked for")
     block = np.empty(size_bytes + ALIGNMENT_BYTES, UINT8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(block.data))
-    return np.ndarray(layout.shape, layout.dtype, block, -address % ALIGNMENT_BYTES)
+    return np.ndarray(shape, dtype, block, -address % ALIGNMENT_BYTES)

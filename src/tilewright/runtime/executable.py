@@ -1,7 +1,8 @@
 """Running a planned program: check the destinations, allocate the results, launch."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
+from functools import cached_property
+from itertools import chain, repeat
 from operator import call
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from tilewright.ir.backend import Backend, Launcher, Schedule
 from tilewright.ir.errors import AllocationError
 from tilewright.ir.program import Role, Scalar
+from tilewright.ir.sizes import compiled
 from tilewright.runtime.arrays import Array, Handle, address_of, allocator, claim_for_writing
 from tilewright.runtime.tensors import Device
 
@@ -52,43 +54,45 @@ class Executable:
         positions = {buffer: position for position, buffer in enumerate(program.parameters)}
         self._results = [positions[buffer] for buffer in program.results]
         self._tensors = [positions[buffer] for buffer in program.with_role(Role.RESULT) if as_tensor]
-        self._makers: list[Callable[[], Array]] = [
-            program.weights[x].view
-            if x in program.weights
-            else allocator(program.buffers[x].layout, as_tensor, npu)
-            for x in program.with_role(Role.RESULT, Role.WEIGHT)
+        dims = program.region.dims
+        self._makers = [
+            allocator(program.buffers[x].layout, as_tensor, npu, dims) for x in program.with_role(Role.RESULT)
         ]
+        self._weights = [program.weights[buffer] for buffer in program.with_role(Role.WEIGHT)]
         self._destinations = program.with_role(Role.STATE)
         self._exposed = [buffer for buffer in self._destinations if buffer not in kept_apart]
-        self._byte_ranges = [x.layout.byte_range for x in program.buffers] if self._exposed else []
         self._launch: Launcher | None = None
 
     def claim(
-        self, arrays: Sequence[Array], handles: Sequence[Handle], input_count: int
+        self, arrays: Sequence[Array], handles: Sequence[Handle], input_count: int, sizes: Sequence[int] = ()
     ) -> tuple[Alias, ...]:
         """Check the destinations. If one shares memory with another buffer, this program must not run."""
         for buffer in self._destinations:
             name = "out" if buffer >= input_count else "dst" if self._exposed else "an array that is written"
             claim_for_writing(name, arrays[buffer], handles[buffer])
-        return tuple(alias for buffer in self._exposed for alias in self._aliases_of(buffer, handles))
+        return tuple(alias for buffer in self._exposed for alias in self._aliases_of(buffer, handles, sizes))
 
     @property
     def may_write_its_weights(self) -> bool:
         return bool(self._exposed and self._program.weights)
 
-    def run(self, arrays: Sequence[Array], handles: list[Any], scalars: Sequence[Any]) -> Any:
-        """Run with no checks. `handles` is extended."""
+    def run(
+        self, arrays: Sequence[Array], handles: list[Any], scalars: Sequence[Any], sizes: Sequence[int] = ()
+    ) -> Any:
+        """Run with no checks, at sizes within the program's region. `handles` is extended."""
         launch = self._launch or self._link()
         if self._compute_scalars is not None:
             scalars = self._compute_scalars(scalars)
         try:
             if self._makers:
-                made = [*map(call, self._makers)]
+                made = (
+                    [*map(call, self._makers, *map(repeat, sizes))] if sizes else [*map(call, self._makers)]
+                )
                 handles += made
                 for position in self._tensors:
                     handles[position] = handles[position].data_ptr()
                 arrays = [*arrays, *made]
-            launch(*handles, *scalars)
+            launch(*handles, *self._weights, *sizes, *scalars)
         except MemoryError as error:
             raise AllocationError(
                 f"out of memory for a result or for the workspace. {error}".strip()
@@ -101,8 +105,14 @@ class Executable:
         self._launch = self._backend.link(self.schedule)
         return self._launch
 
-    def _aliases_of(self, written: int, handles: Sequence[Handle]) -> list[Alias]:
-        mine, aliases = handles[written], []
+    @cached_property
+    def _byte_ranges(self) -> Callable[..., Sequence[tuple[int, int]]]:
+        return compiled(
+            [buffer.layout.byte_range for buffer in self._program.buffers], self._program.region.dims
+        )
+
+    def _aliases_of(self, written: int, handles: Sequence[Handle], sizes: Sequence[int]) -> list[Alias]:
+        mine, aliases, ranges = handles[written], [], None
         for other, theirs in chain(enumerate(handles), self._program.weights.items()):
             # Asking NumPy is several times quicker than getting two addresses from it.
             if other == written or (
@@ -110,8 +120,8 @@ class Executable:
             ):
                 continue
             distance = address_of(theirs) - address_of(mine)
-            start, stop = self._byte_ranges[written]
-            other_start, other_stop = self._byte_ranges[other]
+            ranges = ranges or self._byte_ranges(*sizes)
+            (start, stop), (other_start, other_stop) = ranges[written], ranges[other]
             if max(start, other_start + distance) < min(stop, other_stop + distance):
                 aliases.append(Alias(written, other, distance))
         return aliases

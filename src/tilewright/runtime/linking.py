@@ -14,15 +14,16 @@ from tilewright.runtime.arrays import address_of, allocator, array_at
 def link_in_python(schedule: Schedule) -> Launcher:
     program, kernels = schedule
     parameters, temporaries = program.parameters, program.with_role(Role.TEMPORARY)
-    # The operands are the parameters, the scalars and then the temporaries, which are counted from the end.
+    # The operands are the parameters, sizes and scalars, then the temporaries, counted from the end.
     positions = {buffer: position for position, buffer in enumerate(parameters)}
     positions |= {buffer: position for position, buffer in enumerate(temporaries, -1 - len(temporaries))}
     # An iota's address, 0, comes last of all.
     positions |= dict.fromkeys(program.with_role(Role.IOTA), -1)
+    first_scalar = len(parameters) + len(program.region.dims)
     launches = [
         (
             kernel.load(),
-            picker([*map(positions.__getitem__, x.buffers), *(len(parameters) + i for i in x.scalars)]),
+            picker([*map(positions.__getitem__, x.buffers), *(first_scalar + i for i in x.scalars)]),
         )
         for x, kernel in zip(program.steps, kernels, strict=True)
     ]

@@ -1,0 +1,109 @@
+"""The plans of a request with named dimensions: one for each range of sizes, made when first needed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+from tilewright.compiler.cache import Table
+from tilewright.compiler.pipeline import Compiled, FrontEnd, Lowered, Observer, Stages
+from tilewright.compiler.request import Request
+from tilewright.ir.backend import Backend, Options, Schedule
+from tilewright.ir.errors import AllocationError
+from tilewright.ir.layout import MAX_BYTES
+from tilewright.ir.sizes import MAX_REGIONS, Dim, Limits, Memo, Region, Trial, at_most, dims_of
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.tensors import Device
+
+Sizes = tuple[int, ...]  # a value for each dimension, in the order of their names
+
+
+class Member:
+    def __init__(self, compiled: Compiled, npu: Device | None) -> None:
+        self._npu = npu
+        self.compiled = compiled
+        self.region = compiled.schedule.program.region
+        self._executables: dict[bool, Executable] = {}
+
+    def executable(self, as_tensor: bool) -> Executable:
+        if as_tensor not in self._executables:
+            self._executables[as_tensor] = self.compiled.executable(as_tensor=as_tensor, npu=self._npu)
+        return self._executables[as_tensor]
+
+
+class Family:
+    """A request is lowered once for nearly all sizes. Its kernels are planned for ranges that grow by a
+    constant ratio, which the planners' own questions may cut further.
+    """
+
+    def __init__(self, front_end: FrontEnd, request: Request, backend: Backend, options: Options) -> None:
+        self.request = request
+        self.dims = dims_of(request.sized)
+        self._front_end = front_end
+        self._stages = Stages(backend, options)
+        self._doublings = backend.doublings_per_range
+        self._lowered: list[tuple[Region, Lowered]] = []
+        self._members = Table[list[Member]]()  # by the numbers of their ranges
+        self._memo: Memo = {}
+
+    def at(self, sizes: Sizes, observe: Observer | None = None) -> Member:
+        """The plan for sizes that the family covers."""
+        ranges = tuple([-(-(size - 1).bit_length() // self._doublings) for size in sizes])
+        members = self._members.get(ranges) or self._members.remember(ranges, [])
+        for member in members:
+            if member.region.holds(sizes):
+                return member
+        compiled = self._compile(sizes, ranges, self._stages._replace(observe=observe))
+        members[:] = (member := Member(compiled, self.request.npu)), *members[:MAX_REGIONS]
+        return member
+
+    def members(self) -> Iterator[Member]:
+        """Plans for all ranges in turn: for the sizes at their ends, and beside them, where tails differ."""
+        ranges = [[x for n in range(32) if (x := self._range(dim, n)).low <= x.high] for dim in self.dims]
+        for box in product(*ranges):
+            found: list[Member] = []
+            pending = list(product(*(_near_ends(limits, limits) for limits in box)))
+            for sizes in pending:
+                if not any(member.region.holds(sizes) for member in found):
+                    found.append(member := self.at(sizes))
+                    pending += product(*map(_near_ends, member.region.limits, box))
+                    yield member
+
+    def _range(self, dim: Dim, number: int) -> Limits:
+        top = 1 << number * self._doublings
+        return Limits(dim, max((top >> self._doublings) + 1, dim.min), min(top, dim.max))
+
+    def _compile(self, sizes: Sizes, ranges: Sequence[int], stages: Stages) -> Compiled:
+        values = dict(zip(self.dims, sizes, strict=True))
+        region, lowered = next((x for x in self._lowered if x[0].holds(sizes)), None) or self._lower(
+            values, stages
+        )
+        with Trial(values, region, memo=self._memo) as trial:
+            for dim, number in zip(self.dims, ranges, strict=True):
+                if values[dim]:
+                    trial.narrow(*self._range(dim, number))
+            program, kernels = stages.schedule(lowered.program)
+            if not at_most(program.arena_bytes, MAX_BYTES):
+                raise AllocationError(f"the workspace, {program.arena_bytes} B, is past all memory")
+        schedule = Schedule(replace(program, region=trial.region), kernels)
+        return Compiled(schedule, stages.backend, lowered.convention)
+
+    def _lower(self, values: dict[Dim, int], stages: Stages) -> tuple[Region, Lowered]:
+        with Trial(values, region := widest_region(values), is_strict=True) as trial:
+            request = self.request.at(region.points)
+            meaning = self._front_end(request)
+            trial.is_strict = False
+            lowered = stages.lower(meaning, request)
+        self._lowered[:] = (found := (trial.region, lowered)), *self._lowered[:MAX_REGIONS]
+        return found
+
+
+def widest_region(values: dict[Dim, int]) -> Region:
+    """Where a trace starts. An extent of 0 or 1 has other rules and better kernels, so it stands alone."""
+    return Region(
+        tuple(Limits(x, n, n) if n < 2 else Limits(x, max(x.min, 2), x.max) for x, n in values.items())
+    )
+
+
+def _near_ends(limits: Limits, within: Limits) -> list[int]:
+    near = {limits.low - 1, limits.low, limits.low + 1, limits.high - 1, limits.high, limits.high + 1}
+    return sorted(size for size in near if within.low <= size <= within.high)

@@ -1,0 +1,150 @@
+"""Sizes inside larger values: finding them, giving them values, and reading their values off a call."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from tilewright.ir.errors import ArgumentError
+from tilewright.ir.sizes.expressions import FUNCTIONS, MAX_DIM, Atom, Dim, Size
+
+T = TypeVar("T")
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    """What a tuple, list, dict or dataclass holds, by position or name."""
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+    return value if type(value) is dict else {}
+
+
+def _sizes_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Size]]:
+    if isinstance(value, Size):
+        yield path, value
+    for name, part in _parts(value).items():
+        yield from _sizes_in(part, (*path, name))
+
+
+def dims_of(value: object) -> tuple[Dim, ...]:
+    """The dimensions anywhere in a value, by name."""
+    dims = sorted({dim for _, size in _sizes_in(value) for dim in size.dims})
+    for one, other in pairwise(dims):
+        if one.name == other.name:
+            raise ArgumentError(
+                f"the dimension {one.name} runs from {one.min} to {one.max}, and also from {other.min} to "
+                f"{other.max}: one name is one size"
+            )
+    return tuple(dims)
+
+
+def substituted(value: T, sizes: Mapping[Dim, int]) -> T:
+    """The value with these in place of its dimensions. What does not change is the same object."""
+    known: dict[Atom, int] = dict(sizes)  # type: ignore[arg-type]
+
+    def value_of(atom: Atom) -> int:
+        if atom not in known:
+            is_dim = isinstance(atom, Dim)
+            known[atom] = Size.of(atom) if is_dim else FUNCTIONS[atom.function](*map(visit, atom.arguments))  # type: ignore[union-attr]
+        return known[atom]
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Size):
+            return item.mapped(value_of)
+        parts = _parts(item)
+        new = {name: visit(part) for name, part in parts.items()}
+        if all(new[name] is part for name, part in parts.items()):
+            return item
+        if isinstance(item, tuple | list):
+            return getattr(item, "_make", type(item))(new.values())
+        return new if isinstance(item, dict) else replace(item, **new)
+
+    result: T = visit(value)
+    return result
+
+
+class _Source:
+    """A Python function of dimensions, in which each call among the sizes is computed once."""
+
+    def __init__(self, dims: Sequence[Dim]) -> None:
+        self._names: dict[Atom, str] = {dim: f"d{position}" for position, dim in enumerate(dims)}
+        self._lines = [f"def evaluate({', '.join(self._names.values())}):"]
+        self._constants: dict[str, object] = {}
+
+    def spell(self, value: object) -> str:
+        if isinstance(value, Size):
+            return f"({value.spelt(self._name)})"
+        if isinstance(value, tuple | list) and next(_sizes_in(value), None):
+            return f"({''.join(self.spell(item) + ', ' for item in value)})"
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name
+
+    def _name(self, atom: Atom) -> str:
+        if atom not in self._names:
+            assert not isinstance(atom, Dim), f"{atom} is given no value"
+            left, right = map(self.spell, atom.arguments)
+            call = (
+                f"{atom.function}({left}, {right})"
+                if atom.function.isalpha()
+                else f"{left} {atom.function} {right}"
+            )
+            self._names[atom] = f"t{len(self._names)}"
+            self._lines.append(f"    {self._names[atom]} = {call}")
+        return self._names[atom]
+
+    def returning(self, expression: str) -> Callable[..., Any]:
+        scope: dict[str, Any] = dict(self._constants)
+        exec("\n".join([*self._lines, f"    return {expression}"]), scope)
+        function: Callable[..., Any] = scope["evaluate"]
+        return function
+
+
+def compiled(value: object, dims: Sequence[Dim]) -> Callable[..., Any]:
+    """A quick function from the dimensions' values to those of a size, or of nested tuples that hold some."""
+    source = _Source(dims)
+    return source.returning(source.spell(value))
+
+
+class Pattern:
+    """Nested tuples with sizes in them. The dimensions are read off a like value that holds numbers."""
+
+    def __init__(self, value: tuple[Any, ...]) -> None:
+        self.dims = dims_of(value)
+        self.expected = compiled(value, self.dims)
+        self._paths: list[tuple[int, ...]] = []
+        readings: list[Dim] = []
+        solved: dict[Dim, int] = {}
+        # Extents come before strides, which say nothing along an axis of extent 1.
+        sizes = sorted(
+            _sizes_in(value), key=lambda found: (len(found[1].terms), sum(map(abs, found[1].terms.values())))
+        )
+        for _ in self.dims:
+            for path, size in sizes:
+                unknown, *others = [*(size.dims - solved.keys()), None]
+                if unknown is None or others != [None] or not (scale := size.terms.get((unknown,))):
+                    continue
+                rest = size - scale * Size.of(unknown)
+                if unknown not in dims_of(rest):
+                    self._paths.append(path)
+                    readings.append(reading := Dim(f"reading{len(readings)}", -(MAX_DIM**2), MAX_DIM**2))
+                    solved[unknown] = (Size.of(reading) - substituted(rest, solved)) // scale
+        if missing := [dim.name for dim in self.dims if dim not in solved]:
+            raise ArgumentError(
+                f"a call would not tell {' or '.join(missing)}: make it an extent of an argument"
+            )
+        self._solve = compiled(tuple(solved[dim] for dim in self.dims), readings)
+
+    def read(self, actual: Any) -> tuple[int, ...] | None:
+        """The only sizes at which the pattern could equal `actual`, or None if that is built otherwise."""
+        readings = []
+        try:
+            for path in self._paths:
+                item = actual
+                for position in path:
+                    item = item[position]
+                readings.append(item)
+            sizes: tuple[int, ...] = self._solve(*readings)
+        except (IndexError, TypeError):
+            return None
+        return sizes
