@@ -46,6 +46,12 @@ def _group_norm(shape: Shape, groups: int) -> Workload:
     )
 
 
+def _totals(values: NDArray, bins: NDArray) -> NDArray:
+    totals = np.zeros_like(values, shape=(50_000, *values.shape[1:]))
+    np.add.at(totals, bins, values)
+    return totals
+
+
 AWKWARD = [
     _row("a.T * 2 [2048, 2048]", lambda a: a.T * 2, _floats(2048, 2048)),
     _row("a.T + b [2048, 2048]", lambda a, b: a.T + b, _floats(2048, 2048), _floats(2048, 2048)),
@@ -56,4 +62,18 @@ AWKWARD = [
     _row("a // 3 [2^22] uint8", lambda a: a // 3, _integers(256, 1 << 22, dtype="uint8")),
     _row("a // 7 [2^22] int32", lambda a: a // 7, _integers(1 << 31, 1 << 22, dtype="int32")),
     _row("a % 7 [2^22] int64", lambda a: a % 7, _integers(1 << 62, 1 << 22)),
+    _row(
+        "embedding of 16384 x 64", lambda table, i: table[i], _floats(100_000, 64), _integers(100_000, 16384)
+    ),
+    _row(
+        "512 bags of 32 x 64",
+        lambda table, i: table[i].sum(1),
+        _floats(100_000, 64),
+        _integers(100_000, 512, 32),
+    ),
+    _row("take [2^19]", lambda a, i: a.take(i), _floats(50_000), _integers(50_000, 1 << 19)),
+    _row("add.at [2^19]", _totals, _floats(1 << 19), _integers(50_000, 1 << 19)),
+    _row("add.at [16384, 64]", _totals, _floats(16384, 64), _integers(50_000, 16384)),
+    _row("cumsum [1024, 1024]", lambda a: a.cumsum(-1), _floats(1024, 1024)),
+    _row("argmax [1024, 1024]", lambda a: a.argmax(-1), _floats(1024, 1024)),
 ]
