@@ -50,10 +50,13 @@ def test_view_copy(target, in_place, device_metadata):
 
 
 @every_target
-@pytest.mark.parametrize("cube_math_type", [0, 3])
+@pytest.mark.parametrize("cube_math_type", range(4))
 def test_batch_matmul(target, cube_math_type):
     a, b, out = random_floats((1, 3, 5, 7), "f4", 1), random_floats((2, 3, 7, 4), "f4", 2), zeros(2, 3, 5, 4)
     call("BatchMatMul", a, b, out, cube_math_type, target=target)
+    if target != "cpu" and cube_math_type in (1, 3):
+        dropped = 13 if target == "ascend950" else 12
+        a, b = (((x.view("u4") + 2 ** (dropped - 1)) >> dropped << dropped).view("f4") for x in (a, b))
     assert_close(out, a.astype(np.float64) @ b)
 
 

@@ -17,6 +17,7 @@ from tilewright.api.matmul import matmul
 from tilewright.api.norms import layer_norm
 from tilewright.api.plan import Plan, plan
 from tilewright.compiler.targets import Target
+from tilewright.ir.backend import Precision
 from tilewright.ir.copy import METADATA_NAMES
 from tilewright.ir.dtypes import require_float
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, Error, InternalError, UnsupportedError
@@ -46,6 +47,8 @@ __all__ = [
     "aclnnViewCopy",
     "aclnnViewCopyGetWorkspaceSize",
 ]
+
+_HF32_MATH_TYPES = (1, 3)  # ALLOW_FP32_DOWN_PRECISION and USE_HF32
 
 
 class Status(enum.IntEnum):
@@ -157,7 +160,7 @@ def aclnnViewCopyGetWorkspaceSize(
 def aclnnBatchMatMulGetWorkspaceSize(
     self: Array, mat2: Array, out: Array, cubeMathType: int, *, target: Target = "cpu"
 ) -> Prepared:
-    """Plan `out[...] = self @ mat2`. No `cubeMathType` lowers the precision."""
+    """Plan `out[...] = self @ mat2`. With a `cubeMathType` of 1 or 3, a chip multiplies float32 in HF32."""
 
     def prepare() -> Executor:
         _require(self=self, mat2=mat2, out=out)
@@ -165,7 +168,9 @@ def aclnnBatchMatMulGetWorkspaceSize(
         _require_rank("mat2", layout_of(mat2).ndim, 2, 6)
         if _one_integer("cubeMathType", cubeMathType) not in range(4):
             raise ArgumentError(f"cubeMathType must be 0, 1, 2 or 3, not {cubeMathType}")
-        return Executor("BatchMatMul", plan(matmul, self, mat2, out=out, target=target), (self, mat2), out)
+        precision: Precision | None = "hf32" if cubeMathType in _HF32_MATH_TYPES else None
+        planned = plan(matmul, self, mat2, out=out, target=target, precision=precision)
+        return Executor("BatchMatMul", planned, (self, mat2), out)
 
     return _first_phase(prepare)
 

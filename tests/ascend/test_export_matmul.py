@@ -3,7 +3,7 @@
 import host_model
 import numpy as np
 import pytest
-from support import BFLOAT16, random_floats, sample
+from support import BFLOAT16, assert_close, random_floats, sample
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -72,6 +72,21 @@ def test_one_compiled_kernel_serves_several_tilings(chip, tmp_path):
 def test_other_schedules(chip, a_shape, b_shape, note, tmp_path):
     plan = check(chip, tmp_path, operand(a_shape, "float16", 1), operand(b_shape, "float16", 2))
     assert note in str(plan)
+
+
+@both_chips
+@pytest.mark.parametrize("a_transposed", [False, True])
+def test_hf32_rounds_the_factors_of_its_own_products_alone(chip, a_transposed, tmp_path):
+    a, b = operand((40, 70), "float32", 1, a_transposed), operand((70, 33), "float32", 2)
+    plain, hf32 = (tw.plan(tw.matmul, a, b, target=chip, precision=x) for x in (None, "hf32"))
+    exact, rounded = a.astype(np.float64) @ b, hf32(a, b)
+    assert 1e-4 < np.abs(rounded - exact).max() < 2e-2
+    assert hf32.profile().pipes["M"] < plain.profile().pipes["M"]
+    project = host_model.passes(hf32.export(tmp_path, (a, b), name="op"))
+    assert_close(host_model.output(project, "output0", "f4").reshape(40, 33), rounded)
+    assert hf32.source().count("SetHF32Mode(true)") == hf32.source().count("SetHF32Mode(false)")
+    halves = tw.plan(tw.matmul, a.astype("f2"), b.astype("f2"), target=chip, precision="hf32")
+    assert "HF32" not in plain.source() + halves.source()
 
 
 @both_chips

@@ -34,7 +34,18 @@ void CheckLoad(const Local& dst, const Local& src)
     REQUIRE(IsAt(src, TPosition::A1, 32) && (IsAt(dst, TPosition::A2, 512) || IsAt(dst, TPosition::B2, 512)));
 }
 
-void Multiply(const Local& c, const Local& a, const Local& b, const Local* bias, const MmadParams& p)
+bool is_hf32;  // an Mmad takes the mode as it is issued
+
+void RoundToHf32(std::vector<double>& factors)
+{
+    for (double& x : factors) {
+        const double step = std::isnormal(x) ? std::ldexp(1, std::ilogb(x) - (Is950() ? 10 : 11)) : 1;
+        x = std::nearbyint(x / step) * step;
+    }
+}
+
+void Multiply(const Local& c, const Local& a, const Local& b, const Local* bias, const MmadParams& p,
+              bool hf32)
 {
     const int64_t c0 = C0(a), rows = RoundUp(p.m, 16), depth = RoundUp(p.k, p.kDirectionAlign ? 16 : c0);
     const bool is_gemv = p.m == 1 && !p.disableGemv;
@@ -43,6 +54,10 @@ void Multiply(const Local& c, const Local& a, const Local& b, const Local* bias,
         left.push_back(a.Get(is_gemv ? k : Is950() ? Nz(m, k, c0, rows) : Zz(m, k, c0, depth)));
     });
     ForEach(p.n, p.k, [&](int64_t n, int64_t k) { right.push_back(b.Get(Nz(n, k, c0, RoundUp(p.n, 16)))); });
+    if (hf32 && a.type.bytes == 4) {
+        RoundToHf32(left);
+        RoundToHf32(right);
+    }
     ForEach(p.k ? p.m : 0, p.n, [&](int64_t m, int64_t n) {
         double sum = p.cmatrixInitVal ? 0 : bias ? bias->Get(n) : c.Get(Nz(m, n, 16, rows));
         for (int64_t k = 0; k < p.k; ++k) {
@@ -151,15 +166,18 @@ void LoadData(const Local& dst, const Local& src, const ImageToColumn& p)
 void Mmad(const Local& c, const Local& a, const Local& b, const MmadParams& p)
 {
     CheckMmad(c, a, b, p);
-    IssueMmad(c, p, [=] { Multiply(c, a, b, nullptr, p); });
+    IssueMmad(c, p, [=, hf32 = is_hf32] { Multiply(c, a, b, nullptr, p, hf32); });
 }
 
 void Mmad(const Local& c, const Local& a, const Local& b, const Local& bias, const MmadParams& p)
 {
     CheckMmad(c, a, b, p);
     REQUIRE(IsAt(bias, TPosition::C2, 128));
-    IssueMmad(c, p, [=] { Multiply(c, a, b, &bias, p); });
+    IssueMmad(c, p, [=, hf32 = is_hf32] { Multiply(c, a, b, &bias, p, hf32); });
 }
+
+void SetHF32Mode(bool is_on) { is_hf32 = is_on; }
+void SetHF32TransMode(bool ties_away) { REQUIRE(!ties_away); }
 
 // Both chips take this struct, check it by A2's limits, and pass its fields on unscaled.
 void FixpipeToRows(const Global& dst, const Local& src, const FixpipeParamsV220& p)

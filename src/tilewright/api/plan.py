@@ -65,7 +65,7 @@ def plan(
 
 def as_precision(name: Precision | None) -> Precision | None:
     if name is not None and not (isinstance(name, str) and name in get_args(Precision)):
-        raise ArgumentError(f'precision must be "exact", "fast" or None, not {name!r}')
+        raise ArgumentError(f'precision must be "exact", "fast", "hf32" or None, not {name!r}')
     return name
 
 

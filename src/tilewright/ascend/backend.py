@@ -81,7 +81,9 @@ class AscendBackend:
             case Copy() | MetadataCopy():
                 kernel = plan_copy(step, self.chip, options)
             case Matmul():
-                kernel = plan_matmul(step, self.chip, options.template)
+                kernel = plan_matmul(
+                    step, self.chip, options.template, allows_hf32=options.precision == "hf32"
+                )
             case MapReduce():
                 kernel = plan_map_reduce(step, self.chip, options)
             case Scatter() | Scan():

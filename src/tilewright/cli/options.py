@@ -36,7 +36,8 @@ Disable = Annotated[
 Precision = Annotated[
     str | None,
     typer.Option(
-        help="exact: round every division correctly. fast: take every shortcut within the tolerance."
+        help="exact: round every division correctly. fast: take every shortcut within the tolerance. "
+        "hf32: round the factors of float32 products to HF32."
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

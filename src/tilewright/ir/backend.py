@@ -10,7 +10,7 @@ from tilewright.ir.program import Program, Step
 from tilewright.ir.sizes import reused
 
 OPTIMISATIONS = ("input_cache", "broadcast_cse", "vf_fusion")
-Precision: TypeAlias = Literal["exact", "fast"]
+Precision: TypeAlias = Literal["exact", "fast", "hf32"]
 
 # It takes a handle (see `runtime.arrays.Handle`) for each buffer, and then the scalars.
 Launcher: TypeAlias = Callable[..., object]

@@ -64,6 +64,8 @@ class Job:
     arrays: list[Array]
     is_exact: bool = False
     """Whether it only moves bits, so that results are compared without a tolerance."""
+    has_hf32: bool = False
+    """Whether a product rounds its factors, so that float32 results are only as close as float16 ones."""
     regions: list[Region] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 

@@ -130,9 +130,10 @@ def _main_body(job: Job, launcher: LauncherFiles) -> Iterator[str]:
     if launcher.statuses:
         yield f"harness::ReportFault({job.name}_fault(workspace));"
     yield ""
+    comparisons = _COMPARISONS | ({FLOAT32: "Float32, 2e-3"} if job.has_hf32 else {})
     for array in job.arrays:
         if array.is_result:
-            comparison = "Bits" if job.is_exact else _COMPARISONS.get(array.layout.dtype, "Bits")
+            comparison = "Bits" if job.is_exact else comparisons.get(array.layout.dtype, "Bits")
             yield f'harness::Compare("{array.name}", harness::{comparison});'
     yield "return harness::Finish();"
 

@@ -35,7 +35,7 @@ def job_of_schedule(
         if buffer in names
     }
     is_exact = all(isinstance(step, Copy | MetadataCopy) for step in program.steps)
-    job = Job(name, chip, list(arrays.values()), is_exact)
+    job = Job(name, chip, list(arrays.values()), is_exact, any("hf32" in x.tiling for x in schedule.kernels))
     arena = job.add_region("temporaries", program.arena_bytes) if program.arena_bytes else None
     pointers = {buffer: Pointer(array) for buffer, array in arrays.items()}
     pointers |= {

@@ -83,6 +83,10 @@ def _products(normal: Callable[..., Array], scale: int) -> Iterator[Case]:
         expected = a.astype(np.float64) @ b.astype(np.float64) + sum(x.astype(np.float64) for x in bias)
         name = f"{np.dtype(dtype)} product, {m}x{k} @ {k}x{n}"
         yield Case(name, tw.matmul, (a, b, *bias), expected, {"template": template})
+    # Every chip's HF32 holds a float16 exactly, and rounds away what is added here.
+    a, b = (normal("float16", scale, 64, 64).astype(np.float32) for _ in range(2))
+    arguments = a * np.float32(1 + 2**-13), b
+    yield Case("HF32 product", tw.matmul, arguments, a.astype(np.float64) @ b, {"precision": "hf32"})
 
 
 def _gate(x: Array, gain: Array) -> Array:

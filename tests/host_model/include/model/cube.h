@@ -84,6 +84,8 @@ void LoadData(const model::Local& dst, const model::Local& src, const ImageToCol
 void Mmad(const model::Local& c, const model::Local& a, const model::Local& b, const MmadParams&);
 void Mmad(const model::Local& c, const model::Local& a, const model::Local& b, const model::Local& bias,
           const MmadParams&);
+void SetHF32Mode(bool is_on);
+void SetHF32TransMode(bool ties_away);
 void FixpipeToRows(const model::Global& dst, const model::Local& src, const FixpipeParamsV220&);
 void FixpipeToRows(const model::Global& dst, const model::Local& src, const FixpipeRows&);
 

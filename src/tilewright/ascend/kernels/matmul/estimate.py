@@ -63,7 +63,9 @@ def _step_cycles(tiling: Tiling) -> float:
     product, timing, l0, slots = tiling.product, tiling.chip.timing, tiling.l0, tiling.slots
     loads = tiling.factor_bytes(0, l0) / timing.l0a_bytes_per_cycle
     loads += tiling.factor_bytes(1, l0) / timing.l0b_bytes_per_cycle
-    cube = l0.batches * mmad_cycles(tiling.chip, product.a.dtype, l0.m, l0.n, min(l0.k, product.k))
+    cube = l0.batches * mmad_cycles(
+        tiling.chip, product.a.dtype, l0.m, l0.n, min(l0.k, product.k), hf32=product.hf32
+    )
     round_trip = loads + timing.l1_latency_cycles + cube + timing.mmad_latency_cycles
     if l0.k < product.k and l0.m * l0.n < ORDERED_FROM_FRACTALS * FRACTAL_ROWS**2:
         cube += timing.mmad_latency_cycles

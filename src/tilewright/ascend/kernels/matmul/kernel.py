@@ -51,6 +51,7 @@ class Form(NamedTuple):
     """Whether what is in L1 takes several `l0` tiles along the batches, and along k."""
     l0_has_batches: bool
     stores_each_matrix: bool
+    hf32: bool
 
 
 def launch(name: str, tiling: Tiling) -> Launch:
@@ -80,6 +81,7 @@ def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
         splits_depth=l0.k < l1.k,
         l0_has_batches=l0.batches > 1,
         stores_each_matrix=not 0 < product.out.batch_strides[group_axis] <= MAX_PITCH,
+        hf32=product.hf32,
     )
 
 
@@ -238,6 +240,7 @@ class _Kernel:
             n,
             depth,
             align_k=form.a.transposed and form.dtype == FLOAT32 and form.chip.l0a_layout == "ZZ",
+            hf32=form.hf32,
         )
         if not (form.is_chunked or form.splits_depth):
             product(bias=bias)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from tilewright.ascend.chips import Chip
@@ -14,6 +15,7 @@ from tilewright.ascend.kernels.matmul.product import as_product, folded_products
 from tilewright.ascend.kernels.matmul.search import broadcast_batch, shared_batch
 from tilewright.ascend.kernels.matmul.tiling import Tiling
 from tilewright.ir.choice import Ranking, choose_template
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.errors import InternalError
 from tilewright.ir.matmul import A, Matmul
 
@@ -22,16 +24,18 @@ TEMPLATES = ("broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_ba
 
 
 @functools.lru_cache(maxsize=256)
-def plan_matmul(work: Matmul, chip: Chip, template: str | None) -> AscendKernel:
+def plan_matmul(work: Matmul, chip: Chip, template: str | None, *, allows_hf32: bool = False) -> AscendKernel:
     """The kernel for a product that `stage_products` has left to the cube."""
     product = as_product(work)
     if product is None:
         raise InternalError(f"stage_products has left strides that the cube cannot take, in {work!r}")
+    hf32 = allows_hf32 and product.a.dtype == FLOAT32
+    product, *folded = (replace(each, hf32=hf32) for each in (product, *folded_products(work)))
     shortlists: list[Callable[[], list[Tiling]]] = [
         lambda: broadcast_batch(product, chip),
         lambda: [iter_batch(product, chip)],
         lambda: [iter_batch_broadcast(product, chip)],
-        lambda: shared_batch([product, *folded_products(work)], chip),
+        lambda: shared_batch([product, *folded], chip),
     ]
     templates = {name: functools.partial(_fastest, x) for name, x in zip(TEMPLATES, shortlists, strict=True)}
     choice = choose_template(templates, template, Ranking[Tiling](_time_us, "modelled at {} us"))
@@ -70,6 +74,8 @@ def _report(template: str, tiling: Tiling) -> dict[str, Any]:
         **{f"l1_{axis}": getattr(l1, axis) for axis in "mnk"},
         **{f"base_{axis}": getattr(l0, axis) for axis in "mnk"},
     }
+    if product.hf32:
+        report["hf32"] = 1
     if template == "iter_batch_broadcast":
         for name, axes in zip("ab", broadcast_axes(product), strict=True):
             report[f"broadcast_axis_{name}"] = axes[0] if axes else None
@@ -80,6 +86,8 @@ def _notes(tiling: Tiling, work: Matmul) -> Iterator[str]:
     product, slots = tiling.product, tiling.slots
     is_swapped = product.a.window.operand != A
     names = ("b", "a") if is_swapped else ("a", "b")
+    if product.hf32:
+        yield "the factors are rounded to HF32"
     if is_swapped:
         yield "the transposed result is computed, as b.T @ a.T"
     if product.batch_count < work.batch_count:

@@ -42,6 +42,8 @@ class Product:
     a: Operand
     b: Operand
     bias: Operand | None
+    hf32: bool = False
+    """Whether its float32 factors are rounded to HF32."""
 
     @classmethod
     def of(cls, work: Matmul) -> Product | None:

@@ -12,7 +12,7 @@ from tilewright.ascend.chips import Chip, Memory, Pipe
 from tilewright.ascend.ir.errors import ParameterError
 from tilewright.ascend.ir.expr import Scalar, as_int, constant
 from tilewright.ascend.ir.instruction import Access, Cost, Machine, Operands, State, reading
-from tilewright.ascend.ir.spelling import Speller
+from tilewright.ascend.ir.spelling import INDENT, Speller
 from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.language.isa.cube_loads import call_with_fields
 from tilewright.ascend.language.isa.fractals import (
@@ -35,12 +35,23 @@ MAX_EXTENT = 4095
 _LEAST_MEASURED = 64**3
 ORDERED_FROM_FRACTALS = 10
 """With at least so many whole fractals in the result, an Mmad waits by itself for the one before it."""
+_HF32_DEPTH_PER_CYCLE = 8
+"""On both chips (Cube指令理论性能汇总.md)."""
 
 
-def mmad_cycles(chip: Chip, dtype: DType, m: int, n: int, k: int) -> float:
+def to_hf32(values: NDArray[np.float32], chip: Chip) -> NDArray[np.float32]:
+    """Rounded to even. The 950 keeps 10 bits of fraction (HF32.md), and A2 11 (the golden data of ops-nn)."""
+    bits = 1 + (10 if chip.architecture == 3510 else 11)
+    fraction, exponent = np.frexp(values)
+    rounded: NDArray[np.float32] = np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits)
+    return rounded
+
+
+def mmad_cycles(chip: Chip, dtype: DType, m: int, n: int, k: int, *, hf32: bool = False) -> float:
     """For how long one product holds the cube."""
     timing = chip.timing
-    depth_per_cycle = timing.float32_depth_per_cycle if dtype == FLOAT32 else FRACTAL_ROWS
+    float32_depth = _HF32_DEPTH_PER_CYCLE if hf32 else timing.float32_depth_per_cycle
+    depth_per_cycle = float32_depth if dtype == FLOAT32 else FRACTAL_ROWS
     results = ceil_div(m, FRACTAL_ROWS) * ceil_div(n, FRACTAL_ROWS)
     return timing.mmad_start_cycles + results * round_up(k, fractal_width(dtype)) / depth_per_cycle
 
@@ -60,6 +71,7 @@ class Mmad(UsesUnitFlags):
     align_k: bool
     a_layout: str
     unit_flag: Scalar
+    hf32: bool
 
     reads = ("a", "b", "bias", "dst")
     writes = ("dst",)
@@ -76,6 +88,7 @@ class Mmad(UsesUnitFlags):
         is_known = self.a.dtype.name in CUBE_DTYPES and self.dst.dtype == FLOAT32
         self.require_support(is_known, chip, f"from {self.a.dtype} to {self.dst.dtype}")
         self.require_support(self.a_layout == "ZZ" or not self.align_k, chip, "with kDirectionAlign")
+        self.require_support(self.a.dtype == FLOAT32 or not self.hf32, chip, f"in HF32 on {self.a.dtype}")
         if self.bias is not None:
             self.require_memory(Memory.BT, "bias")
             self.require_same_dtype("dst", "bias")
@@ -112,6 +125,8 @@ class Mmad(UsesUnitFlags):
         left, right, *start, result = accesses
         lhs, lhs_defined = _operand(machine, left, a.m, a.k)
         rhs, rhs_defined = _operand(machine, right, a.n, a.k)
+        if self.hf32:
+            lhs, rhs = to_hf32(lhs, machine.chip), to_hf32(rhs, machine.chip)
         padded = np.full((round_up(a.m, FRACTAL_ROWS), round_up(a.n, FRACTAL_ROWS)), np.nan, np.float32)
         padded[: a.m, : a.n] = lhs @ rhs.T
         defined = np.outer(lhs_defined.all(axis=1), rhs_defined.all(axis=1))
@@ -130,13 +145,22 @@ class Mmad(UsesUnitFlags):
     def cost(self, a: Operands, chip: Chip) -> Cost:
         is_small = a.m * a.n * a.k < _LEAST_MEASURED
         return Cost(
-            mmad_cycles(chip, self.a.dtype, a.m, a.n, a.k),
+            mmad_cycles(chip, self.a.dtype, a.m, a.n, a.k, hf32=self.hf32),
             chip.timing.mmad_latency_cycles,
             unit_flags=self.flagged_address(a, a.dst),
             unmeasured="float32 products" if self.a.dtype == FLOAT32 else "products under 64^3" * is_small,
         )
 
     def spell(self, c: Speller) -> str:
+        call = self._spell_call(c)
+        if not self.hf32:
+            return call
+        # The mode is a bit of CTRL, which A2's InitSocState leaves to the next kernel.
+        lines = ["SetHF32Mode(true);", "SetHF32TransMode(false);  // ties to even"]
+        lines += [*(call if call.startswith("{") else f"{call};").splitlines(), "SetHF32Mode(false);"]
+        return "\n".join(["{", *(INDENT + line for line in lines), "}"])
+
+    def _spell_call(self, c: Speller) -> str:
         tensors = [c(tensor) for tensor in self.tensors(("dst", "a", "b", "bias"))]
         fields = {field: c.cast("uint16_t", getattr(self, field)) for field in ("m", "n", "k")}
         if constant(self.accumulate) is None:
@@ -175,16 +199,18 @@ def mmad(
     accumulate: Scalar = False,
     align_k: bool = False,
     unit_flag: Scalar = 0,
+    hf32: bool = False,
 ) -> None:
     """`dst = a @ b` in float32, plus the row `bias` or, if `accumulate` is not 0, plus `dst` itself.
 
     `a` is [m, k] in the chip's layout of L0A, `b` is [k, n] in ZN and `dst` is in NZ, all without gaps. The
     padding of their fractals is ignored. With m = 1, `a` is read as a plain vector instead. `align_k` pads
-    the rows of a float32 `a` in ZZ to 16 elements, as a transposing load leaves them.
+    the rows of a float32 `a` in ZZ to 16 elements, as a transposing load leaves them. `hf32` first rounds
+    float32 factors to HF32, which the cube multiplies faster.
 
     An Mmad that accumulates onto fewer than 10 whole fractals needs `pipe_barrier(Pipe.M)` before it.
 
     `unit_flag` lets Fixpipe drain the sums while they are still computed, with no other synchronisation: it
     is 2 until the last Mmad of a sum, and 3 there and in the Fixpipe.
     """
-    emit(Mmad(dst, a, b, m, n, k, bias, accumulate, align_k, current().chip.l0a_layout, unit_flag))
+    emit(Mmad(dst, a, b, m, n, k, bias, accumulate, align_k, current().chip.l0a_layout, unit_flag, hf32))
