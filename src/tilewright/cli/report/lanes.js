@@ -72,7 +72,7 @@ function describe({ lane, from, to, role, name, line, bytes, block, kernel }) {
   const what = {
     instruction: name + (bytes ? `, ${bytes.toLocaleString("en")} B` : ""),
     latency: `Waiting for the result of ${name}`,
-    extrapolated: "Extrapolated from the iterations before",
+    extrapolated: `Extrapolated from the iterations before: ${name}`,
   };
   return [
     what[role],

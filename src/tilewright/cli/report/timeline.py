@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.model.timing.profile import Track
 from tilewright.ascend.model.timing.timeline import Span
+from tilewright.cli import units
 from tilewright.cli.analysis import UNITS, Analysis, Part
 from tilewright.cli.report.listing import Listing
 
@@ -21,6 +22,7 @@ class Kind(NamedTuple):
 
     role: Literal["instruction", "latency", "extrapolated"]
     name: str
+    """The instruction's, or how busy an extrapolated stretch is."""
     line: int | None = None
     """In its kernel's listing."""
     moved_bytes: int = 0
@@ -104,11 +106,11 @@ def _bars(spans: Sequence[Span], listing: Listing) -> Iterator[_Bar]:
     for span, following in zip_longest(spans, spans[1:]):
         start, end, step = span.start, span.end, span.step
         if step is None or step.site is None:
-            yield _Bar(start, end, Kind("extrapolated", "extrapolated"))
+            yield _Bar(start, end, Kind("extrapolated", f"busy for {units.share(span.busy, end - start)}"))
             continue
         instruction = step.site.instruction
         line = listing.line_numbers.get(instruction)
         yield _Bar(start, end, Kind("instruction", instruction.name, line, step.cost.moved_bytes))
-        usable_cycles = max(usable_cycles, end + step.cost.latency_cycles)
+        usable_cycles = max(usable_cycles, span.usable)
         if (stop := min(usable_cycles, following.start) if following else usable_cycles) > end:
             yield _Bar(end, stop, Kind("latency", instruction.name, line))
