@@ -72,16 +72,17 @@ def test_each_instruction_points_at_its_line_of_ascend_c(cli, call, target):
     instructions = [(name, line) for role, name, line, _ in timeline["kinds"] if role == "instruction"]
     assert len(instructions) >= 3
     for name, line in instructions:
-        assert name in lines[line - 1]
+        assert name.removesuffix("Repeat") in lines[line - 1]  # the 910B calls that one WholeReduceSum
     assert ".py:" not in page
 
 
-def test_the_summary_says_what_is_extrapolated(cli):
+def test_the_summary_says_what_is_extrapolated_or_unmeasured(cli):
     def summary(call):
         return re.search(r'<section class="summary">.*?</section>', page_of(cli, call), re.DOTALL)[0]
 
     assert "Extrapolated" in summary("contiguous 2^32")
     assert "Extrapolated" not in summary("contiguous 8x8")
+    assert "No run was measured" in summary("contiguous 8x8 -t Ascend910B4")
 
 
 def test_an_empty_plan_has_no_empty_headings(cli):

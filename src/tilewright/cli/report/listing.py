@@ -26,11 +26,13 @@ class _MarkingPrinter(KernelPrinter):
         self.marked: list[Instruction] = []
 
     def statement(self, statement: Statement) -> Iterator[str]:
-        for line in super().statement(statement):
-            if isinstance(statement, Call) and statement.instruction.name in line:
-                line += f"{_MARK}{len(self.marked)}"
-                self.marked.append(statement.instruction)
-            yield line
+        lines = list(super().statement(statement))
+        if isinstance(statement, Call):
+            # Declarations may come before the call, and braces around it.
+            call = max(number for number, line in enumerate(lines) if line.endswith(";") or number == 0)
+            lines[call] += f"{_MARK}{len(self.marked)}"
+            self.marked.append(statement.instruction)
+        yield from lines
 
 
 def listing(program: Program) -> Listing:
