@@ -61,6 +61,7 @@ def test_profile_compares_two_plans(cli, other, options):
         ("contiguous 8192x8192:uint8:T -t ascend910b", "Bound by V"),
         ("view_copy 4000 2000,2000 1,1 0 2^22 2000,2000 2000,1 0", "Bound by S"),
         ("matmul 4096x4096 4096x4096 -d fp16", "Bound by M "),
+        ("softmax 64x2^22", "L2 loses"),
         ("contiguous 0x8", "nothing to launch"),
     ],
 )
@@ -90,6 +91,13 @@ def test_the_terminal_lists_the_kernels_by_time(cli, layers):
 def test_an_extrapolated_profile_says_so(cli):
     assert "extrapolated" in cli("profile contiguous 2^32").stdout
     assert "xtrapolated" not in cli("profile contiguous 8x8").stdout
+
+
+def test_a_caveat_of_some_kernels_says_how_much_time_it_is_about(cli):
+    Path("f.py").write_text("def f(big, small):\n    return big + 1, small + 1")
+    assert (
+        "In 1 kernel, with <1% of the time: No measured run is shorter" in cli("profile f.py:f 2^28 8").stdout
+    )
 
 
 def test_tiny_figures_have_no_exponent(cli):

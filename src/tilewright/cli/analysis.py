@@ -184,6 +184,20 @@ class Analysis:
         aside = f" The {launches}" if launch_us >= _MANY_LAUNCHES * total_us else ""
         return Bottleneck(unit, cost_us, explanation + aside)
 
+    @property
+    def caveats(self) -> list[str]:
+        """Its kernels', the weightiest first. One that is not of them all says how much it is about."""
+        times_us: dict[str, list[float]] = defaultdict(list)
+        for part in self.parts:
+            for caveat in _caveats(part.profile):
+                times_us[caveat].append(part.profile.time_us)
+        sentences = []
+        for caveat, times in sorted(times_us.items(), key=lambda item: -sum(item[1])):
+            share = units.share(sum(times), self.profile.time_us)
+            scope = f"In {units.count(len(times), 'kernel')}, with {share} of the time: "
+            sentences.append(caveat if len(times) == len(self.parts) else scope + caveat)
+        return sentences
+
     def to_dict(self) -> dict[str, object]:
         return {
             **_figures(self.profile, self.bottleneck),
@@ -198,7 +212,7 @@ def busy_times_us(profile: Profile) -> dict[str, float]:
     return {unit: busy[unit] for unit in UNITS if busy.get(unit)}
 
 
-def caveats(profile: Profile) -> list[str]:
+def _caveats(profile: Profile) -> list[str]:
     """Why its figures deserve less trust than the model's usual ones, a sentence each."""
     sampled = [] if profile.is_exact else ["Extrapolated from a sample; --exact models every instruction."]
     return [*profile.caveats, *sampled]
@@ -221,7 +235,7 @@ def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, object]:
         "l2": profile.l2._asdict(),
         "instructions": dict(profile.instructions),
         "is_exact": profile.is_exact,
-        "caveats": caveats(profile),
+        "caveats": _caveats(profile),
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from rich.table import Table
 
 from tilewright.cli import units
-from tilewright.cli.analysis import Analysis, busy_times_us, caveats, path_name
+from tilewright.cli.analysis import Analysis, busy_times_us, path_name
 from tilewright.cli.terminal import show, table
 
 _KERNELS_SHOWN = 20
@@ -19,7 +19,7 @@ def summarise(analyses: Sequence[Analysis]) -> None:
         if len(analysis.parts) > 1:
             show(_kernels(analysis))
     for analysis in analyses:
-        print(f"{analysis.label}: {analysis.bottleneck.explanation}", *caveats(analysis.profile), sep="\n  ")
+        print(f"{analysis.label}: {analysis.bottleneck.explanation}", *analysis.caveats, sep="\n  ")
 
 
 def _figures(analyses: Sequence[Analysis]) -> Table:

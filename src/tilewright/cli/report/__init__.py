@@ -7,7 +7,7 @@ import jinja2
 
 from tilewright.ascend.chips import Memory
 from tilewright.cli import units
-from tilewright.cli.analysis import UNITS, Analysis, Part, busy_times_us, caveats, path_name
+from tilewright.cli.analysis import UNITS, Analysis, Part, busy_times_us, path_name
 from tilewright.cli.report.listing import listing
 from tilewright.cli.report.timeline import timeline
 
@@ -39,9 +39,7 @@ def render(analyses: Sequence[Analysis]) -> str:
     environment.filters.update(
         duration=units.duration, size=units.size, share=units.share, rate=units.rate, path=path_name
     )
-    environment.globals.update(
-        units=UNITS, busy_times_us=busy_times_us, caveats=caveats, memory_maps=_memory_maps
-    )
+    environment.globals.update(units=UNITS, busy_times_us=busy_times_us, memory_maps=_memory_maps)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     programs = {part.kernel.launch.program for analysis in analyses for part in analysis.parts}
     listings = {program: listing(program) for program in programs}

@@ -28,8 +28,8 @@ class _MarkingPrinter(KernelPrinter):
     def statement(self, statement: Statement) -> Iterator[str]:
         lines = list(super().statement(statement))
         if isinstance(statement, Call):
-            # Declarations may come before the call, and braces around it.
-            call = max(number for number, line in enumerate(lines) if line.endswith(";") or number == 0)
+            # Declarations may come before the call, and a chip may have another name for it.
+            call = next((n for n, line in enumerate(lines) if statement.instruction.name in line), -1)
             lines[call] += f"{_MARK}{len(self.marked)}"
             self.marked.append(statement.instruction)
         yield from lines
