@@ -17,6 +17,7 @@ CLASSES = {
     "large": "matmuls",
     "fused": "fused",
     "awkward": "awkward",
+    "programs": "programs",
     "models": "models",
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.frontends.numpy.scalars import Numbers, Symbol, checked_integer, is_number, pinned
 from tilewright.frontends.numpy.storage import Storage
-from tilewright.frontends.numpy.tape import Tape
+from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.frontends.numpy.tracer import Operand, Tracer, leaves_in, tracers_in
 from tilewright.graph.nodes import Graph, Node, Nodes
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, DType, working_dtype
@@ -106,6 +106,7 @@ class Trace:
         self.nodes = Nodes()
         self.numbers = Numbers(tape)
         self.inputs: list[Tracer] = []
+        self.input_slots: list[Slot] = []
         self.symbols: list[Symbol] = []  # a formula's scalar arguments
         self.arrays: list[NDArray] = []  # those that the function brought along
         self.image_of: Callable[[Any], Any] | None = None  # while it runs the user's code
@@ -129,6 +130,11 @@ class Trace:
     def add_input(self, layout: Layout) -> Tracer:
         self.inputs.append(self._leaf(Op.INPUT, layout, len(self.inputs)))
         return self.inputs[-1]
+
+    def read_input(self, slot: Slot) -> Tracer:
+        """An input that the tape provides."""
+        self.input_slots.append(slot)
+        return self.add_input(layout_of(slot.value))
 
     def capture(self, array: object) -> Tracer:
         """An array that the kernels will read by reference."""
@@ -200,7 +206,10 @@ class Trace:
             dtype = require_traceable(np.result_type(value.value if type(value) is Symbol else value))
             return Tracer(self, self.node(value, dtype), dtype)
         if isinstance(value, list | tuple):
-            if any(type(leaf) in (Tracer, Symbol) for leaf in leaves_in(value)):
+            kinds = set(map(type, leaves_in(value)))
+            if Symbol in kinds and self.image_of and all(map(is_number, value)):
+                return self._array_of_numbers(value)
+            if not kinds.isdisjoint((Tracer, Symbol)):
                 return self.apply("stack", [self.lift(item) for item in value])
             return self.known(as_numpy(value))
         if id(value) not in self._captured:
@@ -215,6 +224,15 @@ class Trace:
     def loose_arrays(self) -> list[NDArray]:
         """Those that were captured on meeting a traced value, and so are on no tape."""
         return [self.arrays[node.attribute] for _, node in self._captured.values()]
+
+    def _array_of_numbers(self, numbers: Sequence[object]) -> Tracer:
+        """The tape makes it on each call, which is quicker than a kernel for each element."""
+        tape, slots = self.numbers.tape, [x.slot if type(x) is Symbol else x for x in numbers]
+        array = tape.read("{}((" + "{}, " * len(slots) + "))", np.array, *slots)
+        tape.require_equal("{}.dtype", array)
+        tracer = self.read_input(array)
+        self.sources[tracer.node] = frozenset().union(*(x.sources for x in numbers if type(x) is Symbol))
+        return tracer
 
     def finish(self) -> None:
         """Kernels read captured arrays later, so they would miss what those held when they were used."""

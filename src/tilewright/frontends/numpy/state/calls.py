@@ -124,7 +124,7 @@ def _attempt(
     if written_paths and not _guard_sharing(mirror, written_paths):
         return None
     if trace.has_written:  # whether a reshape is a view depends on strides
-        for slot in mirror.inputs:
+        for slot in trace.input_slots:
             is_plain = isinstance(slot.value, np.ndarray)
             tape.require_equal(*(("{}.strides", slot) if is_plain else ("{}({}).strides", layout_of, slot)))
 
@@ -139,7 +139,7 @@ def _attempt(
     is_bare = type(returned) is Tracer and len(effects.outputs) == returned_count == 1 and not changes
     graph = Graph([*effects.outputs, *(array.tracer.rounded() for array in written)])
     positions = tuple(cast(int, array.position) for array in written)
-    lists = mirror.inputs, list(trace.numbers.exports), list(effects.keeps)
+    lists = trace.input_slots, list(trace.numbers.exports), list(effects.keeps)
     call = TracedCall(
         Traced(graph, trace.arrays, None, None if is_bare else list, written=positions),
         tape.compile(*lists),

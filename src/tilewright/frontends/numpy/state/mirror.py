@@ -89,7 +89,6 @@ class Mirror:
         trace.defers_tables &= TABLES not in lessons.by_value and not keeps_real_arrays
         self.tape = trace.numbers.tape
         self.lessons = lessons
-        self.inputs: list[Slot] = []
         self.arrays: list[External] = []
         self.argument_numbers: set[Hashable] = set()
         self.holders: list[Holder] = []
@@ -209,14 +208,13 @@ class Mirror:
         return external.tracer
 
     def add_input(self, slot: Slot) -> External:
-        self.inputs.append(slot)
-        tracer = self.trace.add_input(layout_of(slot.value))
+        tracer = self.trace.read_input(slot)
         tracer.storage.origin = slot
-        return External(slot, tracer, len(self.inputs) - 1)
+        return External(slot, tracer, len(self.trace.inputs) - 1)
 
     def end_arguments(self) -> None:
         """Their arrays are the first inputs, in order, so nothing else could be made one until now."""
-        self.argument_count = len(self.inputs)
+        self.argument_count = len(self.trace.inputs)
         for array in self.arrays:
             if array.slot.path in self.groups:
                 aliases.join(self, array, self.groups[array.slot.path])
