@@ -4,7 +4,7 @@ from tilewright import _system  # noqa: F401
 from tilewright.api.copies import broadcast_to, contiguous, copy, tile, view_copy
 from tilewright.api.fuse import Fused, fuse
 from tilewright.api.matmul import matmul
-from tilewright.api.norms import erf, layer_norm, log_softmax, rms_norm, rsqrt, sigmoid, softmax
+from tilewright.api.norms import erf, layer_norm, log_softmax, logsumexp, rms_norm, rsqrt, sigmoid, softmax
 from tilewright.api.plan import Plan, plan
 from tilewright.api.settings import get_num_threads, set_num_threads
 from tilewright.cpu.jit.code_cache import cache_info
@@ -47,6 +47,7 @@ __all__ = [
     "get_num_threads",
     "layer_norm",
     "log_softmax",
+    "logsumexp",
     "matmul",
     "plan",
     "rms_norm",

@@ -61,6 +61,13 @@ def log_softmax(x: Array, axis: Axes = -1, *, out: Array = None, target: Target 
     return _LOG_SOFTMAX((x,), _hashable(axis), (), out, target)
 
 
+def logsumexp(
+    x: Array, axis: Axes = -1, *, keepdims: bool = False, out: Array = None, target: Target = "cpu"
+) -> Array:
+    """log(sum(exp(x))) over `axis`, without overflow."""
+    return _LOGSUMEXP((x,), (_hashable(axis), bool(keepdims)), (), out, target)
+
+
 def rsqrt(x: Array, *, out: Array = None, target: Target = "cpu") -> Array:
     """1 / sqrt(x)."""
     return _RSQRT((x,), (), (), out, target)
@@ -129,10 +136,17 @@ def _over_axes(formula: Callable[..., Tracer], arrays: Sequence[Tracer], axis: A
     return _as_result(formula(_widened(x), as_axes(axis, x.ndim)), x)
 
 
+def _logsumexp(arrays: Sequence[Tracer], statics: tuple[Axes, bool], _: object) -> Tracer:
+    axis, keepdims = statics
+    total = _over_axes(norms.logsumexp, arrays, axis, ())
+    return total if keepdims else total.squeeze(as_axes(axis, total.ndim))
+
+
 _LAYER_NORM = Operator("layer_norm", formula=_layer_norm)
 _RMS_NORM = Operator("rms_norm", formula=_rms_norm)
 _SOFTMAX = Operator("softmax", formula=partial(_over_axes, norms.softmax))
 _LOG_SOFTMAX = Operator("log_softmax", formula=partial(_over_axes, norms.log_softmax))
+_LOGSUMEXP = Operator("logsumexp", formula=_logsumexp)
 _RSQRT = Operator("rsqrt", formula=lambda arrays, *_: activations.rsqrt(*arrays))
 _ERF = Operator("erf", formula=lambda arrays, *_: activations.erf(*arrays))
 _SIGMOID = Operator("sigmoid", formula=lambda arrays, *_: activations.sigmoid(*arrays))

@@ -106,6 +106,9 @@ class Op(StrEnum):
     PROD = "prod", Kind.REDUCTION, 1, "multiply", 1
     MAX = "max", Kind.REDUCTION, 1, "maximum", -math.inf
     MIN = "min", Kind.REDUCTION, 1, "minimum", math.inf
+    BITWISE_AND = "bitwise_and", Kind.REDUCTION, 1, "and", -1
+    BITWISE_OR = "bitwise_or", Kind.REDUCTION, 1, "or", 0
+    BITWISE_XOR = "bitwise_xor", Kind.REDUCTION, 1, "xor", 0
 
     # Views. In a kernel, BROADCAST repeats a row's value along the row, and the others are strides.
     BROADCAST = "broadcast", Kind.VIEW, 1

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.frontends.numpy.trace import RULES, Trace, require_traceable, traces
 from tilewright.frontends.numpy.tracer import Axes, DTypeLike, Operand, Tracer
 from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT64, DType, as_dtype, working_dtype
-from tilewright.ir.errors import ArgumentError, TraceError
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError, TraceError
 from tilewright.ir.layout import as_axes
 from tilewright.ir.ops import Op
 
@@ -94,6 +94,17 @@ _UFUNCS = {
 RULES.update({name: partial(_reduce, op) for name, op in _OPS.items()})
 RULES.update({"any": partial(_reduce_truth, Op.MAX), "all": partial(_reduce_truth, Op.MIN)})
 RULES.update({f"{ufunc}.reduce": partial(_ufunc_reduce, name) for ufunc, name in _UFUNCS.items()})
+
+
+def _reduce_bits(op: Op, trace: Trace, array: Tracer, axis: Axes = 0, *, keepdims: bool = False) -> Tracer:
+    if array.dtype in FLOATS:
+        raise ArgumentTypeError(f"{op} takes integers and booleans, not {array.dtype}")
+    return _reduce(op, trace, array, axis, array.dtype, keepdims=keepdims)
+
+
+RULES.update(
+    {f"{op}.reduce": partial(_reduce_bits, op) for op in (Op.BITWISE_AND, Op.BITWISE_OR, Op.BITWISE_XOR)}
+)
 
 
 def _position_of(
