@@ -248,7 +248,7 @@ def test_a_result_too_large_for_memory():
 
 def test_a_workspace_too_large_for_memory_is_refused_before_any_write(monkeypatch):
     x, out = np.ones((4, 100), np.float32), np.zeros((4, 100), np.float32)
-    monkeypatch.setattr("tilewright.cpu.kernels.kernel.round_up", lambda size_bytes, multiple: 2**54)
+    monkeypatch.setattr("tilewright.cpu.runtime.late.Record.greatest", lambda record, sizes: 2**54)
     with pytest.raises(tw.AllocationError, match="workspace"):
         tw.plan(tw.softmax, x)(x, out=out)
     assert not out.any()

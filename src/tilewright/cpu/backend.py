@@ -15,8 +15,9 @@ from tilewright.cpu.kernels.matmul.planner import plan_matmul
 from tilewright.cpu.kernels.scan import plan_scan
 from tilewright.cpu.kernels.scatter import plan_scatter
 from tilewright.cpu.machine import Machine
+from tilewright.cpu.runtime.late import Record, Source
 from tilewright.cpu.runtime.native import thread_count
-from tilewright.cpu.runtime.records import Base, Source
+from tilewright.cpu.runtime.records import Base
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
@@ -38,20 +39,23 @@ class CpuBackend:
     doublings_per_range: int = 2
 
     def stage(self, program: Program) -> Program:
-        """Its kernels accept any strides."""
-        return pinned(program)
+        """Its kernels accept any strides. One that is planned at its launch needs the very sizes."""
+        return pinned(program) if any(isinstance(step, MetadataCopy) for step in program.steps) else program
 
     def plan(self, program: Program, options: Options) -> Schedule:
         return plan_steps(program, options, self._plan_work)
 
     def _plan_work(self, work: Step, options: Options) -> CpuKernel | DeferredKernel:
+        if isinstance(work, MetadataCopy):
+            return plan_metadata_copy(work, self.machine, options)
+        return self._plan_kernel(work, options).with_fixed_code()
+
+    def _plan_kernel(self, work: Copy | Matmul | MapReduce | Scatter | Scan, options: Options) -> CpuKernel:
         match work:
             case Copy():
                 return plan_copy(work, self.machine, options)
-            case MetadataCopy():
-                return plan_metadata_copy(work, self.machine, options)
             case Matmul():
-                return plan_matmul(work, self.machine, options)
+                return plan_matmul(pinned(work), self.machine, options)
             case MapReduce():
                 return plan_map_reduce(work, self.machine, options)
             case Scatter():
@@ -97,7 +101,8 @@ def _link_natively(program: Program, kernels: list[CpuKernel]) -> Launcher:
         )
         for kernel, step in zip(kernels, program.steps, strict=True)
     ]
-    return link(steps, len(parameters), program.arena_bytes)
+    scalar_count = max((x + 1 for step in program.steps for x in step.scalars), default=0)
+    return link(steps, Record(len(parameters), program.region.dims, scalar_count), program.arena_bytes)
 
 
 def backend() -> CpuBackend:

@@ -1,5 +1,6 @@
 """Loop axes that several operands share, and their reduction to the fewest that mean the same."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,11 @@ class Axis(NamedTuple):
 def shared_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Axis, ...]:
     """The axes of operands that have one shape, given each operand's strides."""
     return tuple(Axis(extent, tuple(steps)) for extent, *steps in zip(shape, *strides, strict=True))
+
+
+def trips(axes: Iterable[Axis]) -> int:
+    """Of the innermost of these loops, in all."""
+    return math.prod(axis.extent for axis in axes)
 
 
 def merge_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.cpu.builder import Int, Module, Pointer, Value, Var
-from tilewright.cpu.machine import PAGE_BYTES
-from tilewright.cpu.runtime.records import Header
+from tilewright.cpu.runtime.records import Fault
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.layout import MAX_RANK
+from tilewright.ir.sizes import same
 
 ENTRY_POINT = "kernel"
 
@@ -68,10 +68,9 @@ class Frame:
 
     def report_bad_index(self, index: Value, extent: Value) -> None:
         """Have the launch raise once this stage has ended. Until then the kernel must stay in its arrays."""
-        header = self.shared - PAGE_BYTES
-        with self.builder.when(header.word(Header.HAS_BAD_INDEX).compare_and_swap(0, 1)):
-            header.word(Header.BAD_INDEX).store(index)
-            header.word(Header.EXTENT).store(extent)
+        with self.builder.when(self.shared.word(Fault.HAS_BAD_INDEX).compare_and_swap(0, 1)):
+            self.shared.word(Fault.BAD_INDEX).store(index)
+            self.shared.word(Fault.EXTENT).store(extent)
 
     def _slot(self, name: str) -> Pointer:
         if name not in self.param_names:
@@ -85,14 +84,14 @@ class Frame:
 
 def nest_table(axes: Sequence[Axis], operand_count: int) -> list[int]:
     """Axes, slowest first, as the parameter of a `Nest`: their number, then a row each, fastest first."""
-    rows = list(reversed(axes)) or [Axis(1, (0,) * operand_count)]
+    rows = [axis for axis in reversed(axes) if not same(axis.extent, 1)] or [Axis(1, (0,) * operand_count)]
     return [len(rows), *(word for axis in rows for word in (axis.extent, *axis.strides))]
 
 
 def pieces_of(outer: Sequence[Axis], inner: Axis, piece: int) -> list[Axis]:
     """Axes whose trips are pieces of `inner`. Before the offsets, they count where a piece starts."""
     cut = Axis(ceil_div(inner.extent, piece), (piece, *(piece * stride for stride in inner.strides)))
-    return [*(Axis(axis.extent, (0, *axis.strides)) for axis in outer), *[cut] * (cut.extent > 1)]
+    return [*(Axis(axis.extent, (0, *axis.strides)) for axis in outer), cut]
 
 
 class Nest:

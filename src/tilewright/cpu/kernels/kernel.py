@@ -2,20 +2,27 @@
 
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tilewright.cpu.builder import Module
 from tilewright.cpu.jit import code_cache, llvm
 from tilewright.cpu.kernels.frame import ENTRY_POINT, Frame
-from tilewright.cpu.machine import PAGE_BYTES, Machine
+from tilewright.cpu.machine import Machine
+from tilewright.cpu.runtime.late import Entry, Operation, Record, Source
 from tilewright.cpu.runtime.native import runtime
-from tilewright.cpu.runtime.records import Record, Source
 from tilewright.ir.backend import Launcher
 from tilewright.ir.errors import InternalError
-from tilewright.ir.integers import round_up
+from tilewright.ir.sizes import pinned
 
-Param: TypeAlias = "int | float | Sequence[int] | Helper"
+Param: TypeAlias = "int | float | Real | Sequence[int] | Helper"
+
+
+@dataclass(frozen=True)
+class Real:
+    """A size that a routine reads as a float64."""
+
+    size: int
 
 
 class Routine(Protocol):
@@ -49,6 +56,9 @@ class Stage:
     grain: int = 1
 
 
+Call = TypeVar("Call", Stage, Helper)
+
+
 @dataclass(frozen=True)
 class CpuKernel:
     """Stages that run one after another in one launch.
@@ -72,6 +82,10 @@ class CpuKernel:
     def workspace_bytes(self) -> int:
         return self.shared_bytes + self.machine.threads * self.scratch_bytes
 
+    def with_fixed_code(self) -> "CpuKernel":
+        """The same with no size in any routine. One that has is given its number, and the region shrinks."""
+        return replace(self, stages=[_with_fixed_code(stage) for stage in self.stages])
+
     def source(self) -> str:
         return "\n".join(llvm.optimised_ir(self._build(routine)[0]) for routine in self._routines)
 
@@ -91,29 +105,34 @@ class CpuKernel:
 
     def load(self) -> Launcher:
         count = len(self.offsets_bytes)
-        return link([(self, [Source.argument(i) for i in range(count + self.scalar_count)])], count)
+        return link(
+            [(self, [Source.argument(i) for i in range(count + self.scalar_count)])],
+            Record(count, (), self.scalar_count),
+        )
 
-    def stage_records(self, record: Record) -> int:
+    def stage_records(self, record: Record) -> Entry:
         """Compile if need be, and return the address of a `StageRecord` for each stage."""
 
-        def word(param: Param) -> int:
+        def word(param: Param) -> Entry:
             if isinstance(param, Helper):
                 return record.table(bind(param))
             if isinstance(param, float):
                 return int(struct.unpack("q", struct.pack("d", param))[0])
-            return param if isinstance(param, int) else record.table(param)
+            if isinstance(param, Real):
+                return record.apply(Operation.AS_FLOAT, param.size)
+            return record.table(param) if isinstance(param, Sequence) else param
 
-        def bind(call: Stage | Helper) -> list[int]:
+        def bind(call: Stage | Helper) -> list[Entry]:
             """The address of the routine's code, then its parameter block."""
             record.pin(code := self._compile(call.routine))
             if missing := set(code.param_names).difference(call.params):
                 raise InternalError(f"{call.routine} was not given its parameters {sorted(missing)}")
             return [code.library.address(ENTRY_POINT), *(word(call.params[x]) for x in code.param_names)]
 
-        words: list[int] = []
+        words: list[Entry] = []
         for stage in self.stages:
             function, *params = bind(stage)
-            words += function, record.table(params), stage.items, stage.items // stage.grain
+            words += function, record.table(params), stage.items, stage.grain
         return record.table(words)
 
     def _compile(self, routine: Routine) -> code_cache.Code:
@@ -122,22 +141,24 @@ class CpuKernel:
 
 
 def link(
-    steps: Sequence[tuple[CpuKernel, Sequence[Source]]], buffer_count: int, arena_bytes: int = 0
+    steps: Sequence[tuple[CpuKernel, Sequence[Source]]], record: Record, arena_bytes: int = 0
 ) -> Launcher:
     """One native function that runs these kernels in turn, each on the operands listed with it."""
-    record, kernels = Record(), {id(kernel): kernel for kernel, _ in steps}
+    kernels = {id(kernel): kernel for kernel, _ in steps}
     stages = {key: kernel.stage_records(record) for key, kernel in kernels.items()}
-    scratch_bytes = max((kernel.scratch_bytes for kernel in kernels.values()), default=0)
-    shared_bytes = max((kernel.shared_bytes for kernel in kernels.values()), default=0)
-    sizes_bytes = (round_up(size, PAGE_BYTES) for size in (arena_bytes, scratch_bytes, shared_bytes))
-    words = [buffer_count, *sizes_bytes, len(steps)]
+    scratch_bytes = record.greatest([kernel.scratch_bytes for kernel in kernels.values()])
+    shared_bytes = record.greatest([kernel.shared_bytes for kernel in kernels.values()])
+    plan = [arena_bytes, scratch_bytes, shared_bytes, len(steps)]
     for kernel, sources in steps:
         moved = zip(sources, [*kernel.offsets_bytes, *[0] * kernel.scalar_count], strict=True)
-        operands = record.table(
-            [x for source, own in moved for x in (source.word, source.offset_bytes + own)]
-        )
-        words += len(sources), operands, len(kernel.stages), stages[id(kernel)]
-    return runtime().bind(record.holding(words))
+        operands = record.table([x for source, own in moved for x in (source.word, source.addend + own)])
+        plan += len(sources), operands, len(kernel.stages), stages[id(kernel)]
+    return runtime().bind(record.finish(plan))
+
+
+def _with_fixed_code(call: Call) -> Call:
+    helpers = {name: _with_fixed_code(x) for name, x in call.params.items() if isinstance(x, Helper)}
+    return replace(call, routine=pinned(call.routine), params={**call.params, **helpers})
 
 
 def _routines_of(call: Stage | Helper) -> Iterator[Routine]:

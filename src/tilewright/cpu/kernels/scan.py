@@ -13,13 +13,14 @@ from tilewright.cpu.kernels.frame import Frame, nest_table, pieces_of
 from tilewright.cpu.kernels.fused import arithmetic
 from tilewright.cpu.kernels.kernel import CpuKernel, Param, Routine, Stage
 from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
-from tilewright.ir.axes import Axis
+from tilewright.ir.axes import Axis, trips
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ineligible, choose_template
 from tilewright.ir.dtypes import FLOAT64, FLOATS, DType
 from tilewright.ir.indexed import Scan
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import typical
 from tilewright.ir.view import axes_of
 
 _GRAIN_STEPS = 8_192  # about 10 microseconds' work
@@ -124,13 +125,12 @@ def plan_scan(work: Scan, machine: Machine, options: Options) -> CpuKernel:
             "dst_stride": scanned.strides[0],
             "src_stride": scanned.strides[1],
         }
-        count = math.prod(axis.extent for axis in items)
-        return Stage(routine, params, count, ceil_div(_GRAIN_STEPS, scanned.extent * vectors))
+        return Stage(routine, params, trips(items), ceil_div(_GRAIN_STEPS, scanned.extent * vectors))
 
     def columns() -> Stage:
-        if across.strides != (itemsize, itemsize) or across.extent < _MIN_COLUMNS:
+        if across.strides != (itemsize, itemsize) or typical(across.extent) < _MIN_COLUMNS:
             raise Ineligible(f"fewer than {_MIN_COLUMNS} rows lie side by side")
-        share = across.extent * math.prod(axis.extent for axis in outer) // machine.threads
+        share = typical(across.extent * trips(outer)) // machine.threads
         blocks = ceil_div(across.extent, max(_MIN_BLOCK_COLUMNS, min(share, _MAX_BLOCK_COLUMNS)))
         piece = round_up(ceil_div(across.extent, blocks), CACHE_LINE_BYTES // itemsize)
         return stage(ScanColumns(running), piece, ceil_div(piece, machine.isa.lanes(running.total_dtype)))

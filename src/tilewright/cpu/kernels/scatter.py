@@ -4,7 +4,6 @@ Along a *free* axis the destination has a stride, so its trips never meet, and t
 other axes are *ordered*: each thread walks all of them in row-major order, which decides among duplicates.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,13 +13,14 @@ from tilewright.cpu.kernels.fused import arithmetic
 from tilewright.cpu.kernels.indices import IndexedAxis, index_params
 from tilewright.cpu.kernels.kernel import CpuKernel, Param, Stage
 from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
-from tilewright.ir.axes import Axis, merge_axes
+from tilewright.ir.axes import Axis, merge_axes, trips
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ineligible, choose_template
 from tilewright.ir.dtypes import INT64, DType, unsigned, working_dtype
 from tilewright.ir.indexed import Scatter
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import typical
 from tilewright.ir.view import axes_of
 
 _DST, _VALUES, _FIRST_INDEX = 0, 1, 2
@@ -67,7 +67,7 @@ class Write:
         axes = [IndexedAxis(frame, _DST, position) for position in range(len(self.index_dtypes))]
         bases = [frame.operand(operand) for operand in range(count)]
         strides = [frame.table("strides").word(operand).load() for operand in range(count)]
-        extent, piece, trips = map(frame.param, ("extent", "piece", "ordered_trips"))
+        extent, piece, ordered_trips = map(frame.param, ("extent", "piece", "ordered_trips"))
 
         def destination(places: Sequence[Pointer]) -> Pointer:
             dst = places[_DST]
@@ -77,7 +77,7 @@ class Write:
 
         with (
             frame.nest("items", 1 + count).walk(frame.begin, frame.end) as (start, *outer),
-            frame.nest("ordered", count).walk(0, trips) as inner,
+            frame.nest("ordered", count).walk(0, ordered_trips) as inner,
         ):
             places = [base + x + y for base, x, y in zip(bases, outer, inner, strict=True)]
             length = b.minimum(piece, extent - start)
@@ -113,7 +113,9 @@ class Write:
 def plan_scatter(work: Scatter, machine: Machine, options: Options) -> CpuKernel:
     axes = axes_of(work.views)
     ordered = merge_axes(axis for axis in axes if not axis.strides[_DST])
-    free = merge_axes(sorted((x for x in axes if x.strides[_DST]), key=lambda x: -abs(x.strides[_DST])))
+    free = merge_axes(
+        sorted((x for x in axes if x.strides[_DST]), key=lambda x: -abs(typical(x.strides[_DST])))
+    )
     templates = {
         "runs": lambda: _plan_runs(work, machine, free, ordered),
         "elements": lambda: _plan_elements(work, free, ordered),
@@ -125,7 +127,7 @@ def plan_scatter(work: Scatter, machine: Machine, options: Options) -> CpuKernel
         [*checks, choice.planned],
         [view.offset_bytes for view in work.views],
         template=choice.template,
-        tiling={"items": choice.planned.items, "ordered": _trips(ordered)},
+        tiling={"items": choice.planned.items, "ordered": trips(ordered)},
         notes=["every index is checked first; threads share only the axes on which no two writes can meet"],
         declined=choice.declined,
     )
@@ -133,7 +135,7 @@ def plan_scatter(work: Scatter, machine: Machine, options: Options) -> CpuKernel
 
 def _plan_check(work: Scatter, position: int) -> Stage:
     view = work.views[_FIRST_INDEX + position]
-    moving = sorted((x for x in axes_of([view]) if x.strides[0]), key=lambda x: -abs(x.strides[0]))
+    moving = sorted((x for x in axes_of([view]) if x.strides[0]), key=lambda x: -abs(typical(x.strides[0])))
     *outer, inner = merge_axes(moving) or [Axis(1, (view.dtype.itemsize,))]
     items = pieces_of(outer, inner, _GRAIN_INDICES)
     params: dict[str, Param] = index_params(work.views) | {
@@ -143,7 +145,7 @@ def _plan_check(work: Scatter, position: int) -> Stage:
         "piece": _GRAIN_INDICES,
     }
     routine = CheckIndices(view.dtype, position, is_dense=inner.strides[0] == view.dtype.itemsize)
-    return Stage(routine, params, _trips(items), ceil_div(_GRAIN_INDICES, inner.extent))
+    return Stage(routine, params, trips(items), ceil_div(_GRAIN_INDICES, inner.extent))
 
 
 def _plan_runs(work: Scatter, machine: Machine, free: Sequence[Axis], ordered: Sequence[Axis]) -> Stage:
@@ -153,7 +155,11 @@ def _plan_runs(work: Scatter, machine: Machine, free: Sequence[Axis], ordered: S
     *outer, inner = free
     # Each piece walks the indices anew, so there are no more of them than the threads need.
     count = max(
-        1, min(ceil_div(machine.threads, _trips(outer)), inner.extent * itemsize // _MIN_SHARED_BYTES)
+        1,
+        min(
+            ceil_div(machine.threads, typical(trips(outer))),
+            typical(inner.extent) * itemsize // _MIN_SHARED_BYTES,
+        ),
     )
     piece = round_up(ceil_div(inner.extent, count), CACHE_LINE_BYTES // itemsize)
     routine = _writer(work, moves_runs=True, repeats_value=not inner.strides[_VALUES])
@@ -165,8 +171,8 @@ def _plan_runs(work: Scatter, machine: Machine, free: Sequence[Axis], ordered: S
 def _plan_elements(work: Scatter, free: Sequence[Axis], ordered: Sequence[Axis]) -> Stage:
     """The inner loop is the last free axis or the last ordered one, whichever keeps closer in memory."""
     dst = work.views[_DST]
-    indexed_stride = min(abs(index.stride_bytes) for index in dst.indirect)
-    if free and (not ordered or abs(free[-1].strides[_DST]) < indexed_stride):
+    indexed_stride = min(abs(typical(index.stride_bytes)) for index in dst.indirect)
+    if free and (not ordered or abs(typical(free[-1].strides[_DST])) < indexed_stride):
         free, inner = free[:-1], free[-1]
     else:
         ordered, inner = ordered[:-1], ordered[-1] if ordered else Axis(1, (0,) * len(work.views))
@@ -195,13 +201,9 @@ def _write_stage(
     params: dict[str, Param] = index_params(work.views) | {
         "items": nest_table(items, 1 + len(work.views)),
         "ordered": nest_table(ordered, len(work.views)),
-        "ordered_trips": _trips(ordered),
+        "ordered_trips": trips(ordered),
         "strides": inner.strides,
         "extent": inner.extent,
         "piece": piece,
     }
-    return Stage(routine, params, _trips(items), ceil_div(_GRAIN_MOVES, moves * _trips(ordered)))
-
-
-def _trips(axes: Sequence[Axis]) -> int:
-    return math.prod(axis.extent for axis in axes)
+    return Stage(routine, params, trips(items), ceil_div(_GRAIN_MOVES, moves * trips(ordered)))

@@ -8,12 +8,13 @@ step's stages. All that it needs besides lies in the calling thread's workspace,
 import mmap
 from typing import NamedTuple
 
-from tilewright.cpu.builder import Builder, Module, Pointer, Value, convert
+from tilewright.cpu.builder import Builder, Module, Pointer, Value, Var, convert
 from tilewright.cpu.machine import PAGE_BYTES
+from tilewright.cpu.runtime import late
 from tilewright.cpu.runtime.objects import DATA_OFFSET, TYPE_OFFSET
 from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field, nanoseconds
-from tilewright.cpu.runtime.records import Base, Header, Launch, Pool, StageRecord, StepRecord
-from tilewright.ir.dtypes import FLOAT64, INT32, INT64
+from tilewright.cpu.runtime.records import Base, Fault, Launch, Needs, Pool, StageRecord, StepRecord
+from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 
 LAUNCH_SYMBOL = "launch"
 MAX_OPERANDS = 2048  # of one step
@@ -38,34 +39,36 @@ class _Team(NamedTuple):
 def emit_launcher(module: Module) -> None:
     """The function returns None. It raises MemoryError, the error for a bad index, or a signal handler's."""
     b = module.function(LAUNCH_SYMBOL, "ppi", returns=True)
-    holder, arguments, argument_count = b.arguments
-    record = (holder + DATA_OFFSET).load_pointer()
-    buffer_count, arena_bytes, scratch_bytes, shared_bytes, step_count = (
-        record.word(x).load() for x in Launch
-    )
+    holder, arguments, _ = b.arguments
+    launch = (holder + DATA_OFFSET).load_pointer()
     max_threads = field(b, Pool.THREADS).atomic_load()
-    arena_offset = shared_bytes + max_threads * scratch_bytes
-    size_bytes = arena_offset + arena_bytes + 8 * (argument_count + Base.FIRST_ARGUMENT)
-    header = _reserve_workspace(b, size_bytes)
-    header.word(Header.HAS_BAD_INDEX).store(b.const(0))
-    shared = header + PAGE_BYTES
-    sources = shared + arena_offset + arena_bytes
-    sources.word(Base.NULL).store(b.const(0))
-    sources.word(Base.ARENA).store((shared + arena_offset).address)
-    has_tensor = _read_arguments(sources.word(Base.FIRST_ARGUMENT), arguments, argument_count, buffer_count)
+    # A workspace holds its capacity, the call's words, a `Fault`, shared memory, scratch, and the arena.
+    front_bytes = _whole_pages(8 * (1 + late.word_count(launch) + len(Fault)))
+    size_bytes, fits = b.var(front_bytes), b.var(b.const(False, BOOL))
+    kept_workspace, kept_plan, has_tensor = Var(launch), Var(launch), b.var(fits.value)
+    # The sizes are worked out in the workspace, so if that turns out too small, they are worked out again.
+    with b.loop_while(lambda: ~fits.value):
+        workspace = kept_workspace.value = _reserve_workspace(b, size_bytes.value)
+        has_tensor.value = _read_arguments(launch, arguments, workspace.word(1 + Base.FIRST_ARGUMENT))
+        kept_plan.value = late.fill_in(launch, workspace.word(1))
+        arena_bytes, scratch_bytes, shared_bytes = _sizes_bytes(kept_plan.value)
+        size_bytes.value = front_bytes + shared_bytes + max_threads * scratch_bytes + arena_bytes
+        fits.value = size_bytes.value <= workspace.load()
+    workspace, plan = kept_workspace.value, kept_plan.value
+    _, scratch_bytes, shared_bytes = _sizes_bytes(plan)
+    shared = workspace + front_bytes
+    shared.word(Fault.HAS_BAD_INDEX).store(b.const(0))
+    workspace.word(1 + Base.ARENA).store((shared + shared_bytes + max_threads * scratch_bytes).address)
     # Between torch's operators its OpenMP threads are spinning, and ours would fight them for the cores.
-    through_openmp = b.select(has_tensor, field(b, Pool.OPENMP_PARALLEL).load(), 0)
-    team = _Team(
-        _thread_count(max_threads, has_tensor), through_openmp, shared, shared + shared_bytes, scratch_bytes
-    )
+    through_openmp = b.select(has_tensor.value, field(b, Pool.OPENMP_PARALLEL).load(), 0)
+    threads = _thread_count(max_threads, has_tensor.value)
+    team = _Team(threads, through_openmp, shared, shared + shared_bytes, scratch_bytes)
 
-    was_interrupted = _run_steps(record.word(len(Launch)), step_count, sources, header, team)
+    was_interrupted = _run_steps(plan, workspace, team)
 
-    has_bad_index, index, extent = (
-        header.word(x).load() for x in (Header.HAS_BAD_INDEX, Header.BAD_INDEX, Header.EXTENT)
-    )
-    with b.when(size_bytes > _MAX_KEPT_BYTES):
-        _release_workspace(header)
+    has_bad_index, index, extent = (shared.word(word).load() for word in Fault)
+    with b.when(size_bytes.value > _MAX_KEPT_BYTES):
+        _release_workspace(workspace)
     with b.when(was_interrupted, likely=False):
         b.ret(0)
     with b.when(has_bad_index.ne(0), likely=False):
@@ -74,9 +77,21 @@ def emit_launcher(module: Module) -> None:
     b.finish(none)
 
 
-def _read_arguments(words: Pointer, arguments: Pointer, count: Value, buffer_count: Value) -> Value:
+def _whole_pages(size_bytes: Value) -> Value:
+    return (size_bytes + PAGE_BYTES - 1) & -PAGE_BYTES
+
+
+def _sizes_bytes(plan: Pointer) -> list[Value]:
+    return [
+        _whole_pages(plan.word(x).load())
+        for x in (Needs.ARENA_BYTES, Needs.SCRATCH_BYTES, Needs.SHARED_BYTES)
+    ]
+
+
+def _read_arguments(launch: Pointer, arguments: Pointer, words: Pointer) -> Value:
     """A word per argument: the buffers' addresses, then the scalars' bits. Also whether any is a tensor."""
     b = words.builder
+    buffer_count, count = (launch.word(x).load() for x in (Launch.BUFFER_COUNT, Launch.ARGUMENT_COUNT))
     tensor_count = b.var(0)
     with b.loop(0, count) as index:
         argument, place = arguments.word(index).load_pointer(), words.word(index)
@@ -105,28 +120,27 @@ def _thread_count(max_threads: Value, has_tensor: Value) -> Value:
     return threads.value
 
 
-def _run_steps(steps: Pointer, count: Value, sources: Pointer, header: Pointer, team: _Team) -> Value:
+def _run_steps(plan: Pointer, workspace: Pointer, team: _Team) -> Value:
     """Without the GIL, until a stage meets a bad index. Returns whether a signal's handler has raised."""
-    b = steps.builder
+    b, steps, count = plan.builder, plan.word(len(Needs)), plan.word(Needs.STEP_COUNT).load()
     operands = b.stack(8 * MAX_OPERANDS)
     number, deadline, status = b.var(0), b.var(0), b.var(b.const(0, INT32))
     thread_state = b.call("PyEval_SaveThread")
 
     def is_going() -> Value:
-        return status.value.eq(0) & header.word(Header.HAS_BAD_INDEX).load().eq(0)
+        return status.value.eq(0) & team.shared.word(Fault.HAS_BAD_INDEX).load().eq(0)
 
     with b.loop_while(lambda: (number.value < count) & is_going()):
         step = steps.word(number.value * len(StepRecord))
         places, stages = (step.word(x).load_pointer() for x in (StepRecord.OPERANDS, StepRecord.STAGES))
         with b.loop(0, step.word(StepRecord.OPERAND_COUNT).load()) as operand:
-            source, offset_bytes = (places.word(2 * operand + x).load() for x in (0, 1))
-            operands.word(operand).store(sources.word(source).load() + offset_bytes)
+            operands.word(operand).store(late.read(places.word(2 * operand), workspace.word(1)))
         with b.loop(0, step.word(StepRecord.STAGE_COUNT).load()) as stage, b.when(is_going()):
             _run_stage(stages.word(stage * len(StageRecord)), operands, team)
         number.value += 1
         with b.when(number.value < count), b.when((now := nanoseconds(b)) > deadline.value):
             with b.when(deadline.value.ne(0)):
-                status.value = _handle_signals(thread_state, header)
+                status.value = _handle_signals(thread_state, workspace)
             deadline.value = now + _SIGNAL_PERIOD_NANOSECONDS
     b.call("PyEval_RestoreThread", thread_state)
     return status.value.ne(0)
@@ -134,7 +148,8 @@ def _run_steps(steps: Pointer, count: Value, sources: Pointer, header: Pointer, 
 
 def _run_stage(stage: Pointer, operands: Pointer, team: _Team) -> None:
     b = stage.builder
-    function, params, items, max_chunks = (stage.word(word).load() for word in StageRecord)
+    function, params, items, grain = (stage.word(word).load() for word in StageRecord)
+    max_chunks = items // b.maximum(grain, 1)
     team_size = b.minimum(team.threads, max_chunks)
     in_pool = b.var(team_size > 1)
     with b.when(in_pool.value):  # if another caller has the pool, its threads have the cores too
@@ -161,16 +176,16 @@ def _run_stage(stage: Pointer, operands: Pointer, team: _Team) -> None:
         field(b, Pool.BUSY).atomic_store(0)
 
 
-def _handle_signals(thread_state: Value, header: Pointer) -> Value:
+def _handle_signals(thread_state: Value, workspace: Pointer) -> Value:
     """Nonzero if a handler raises. A handler may launch a program too, so it must not find this workspace."""
-    b = header.builder
+    b = workspace.builder
     key = field(b, Pool.WORKSPACE_KEY).load()
     b.call("pthread_setspecific", key, 0)
     b.call("PyEval_RestoreThread", thread_state)
     status = b.call("PyErr_CheckSignals", returns=INT32)
     b.call("PyEval_SaveThread")
     b.call("free", b.pointer_at(b.call("pthread_getspecific", key)))
-    b.call("pthread_setspecific", key, header.address)
+    b.call("pthread_setspecific", key, workspace.address)
     return status
 
 
@@ -189,28 +204,28 @@ def _call_python(function: Value, *numbers: Value) -> Value:
 
 
 def _reserve_workspace(b: Builder, size_bytes: Value) -> Pointer:
-    """The calling thread's: a page for the `Header`, then at least `size_bytes`."""
+    """The calling thread's: at least `size_bytes`, whose first word says how many."""
     key = field(b, Pool.WORKSPACE_KEY).load()
     place = b.stack(8)
     place.store(b.call("pthread_getspecific", key))
     capacity_bytes = b.var(0)
     with b.when(place.load().ne(0)):
-        capacity_bytes.value = place.load_pointer().word(Header.CAPACITY_BYTES).load()
+        capacity_bytes.value = place.load_pointer().load()
     with b.when(capacity_bytes.value < size_bytes, likely=False):
         _release_workspace(place.load_pointer())
-        with b.when(
-            b.call("posix_memalign", place, PAGE_BYTES, size_bytes + PAGE_BYTES, returns=INT32).ne(0)
-        ):
+        # With room to spare, so that a length that grows by one on each call does not move it each time.
+        size_bytes += b.minimum(size_bytes >> 2, _MAX_KEPT_BYTES)
+        with b.when(b.call("posix_memalign", place, PAGE_BYTES, size_bytes, returns=INT32).ne(0)):
             b.ret(b.call("PyErr_NoMemory"))
         if hasattr(mmap, "MADV_HUGEPAGE"):  # as NumPy asks for its own arrays
             with b.when(size_bytes >= _MIN_HUGE_PAGED_BYTES):
                 b.call("madvise", place.load(), size_bytes, b.const(mmap.MADV_HUGEPAGE, INT32))
-        place.load_pointer().word(Header.CAPACITY_BYTES).store(size_bytes)
+        place.load_pointer().store(size_bytes)
         b.call("pthread_setspecific", key, place.load())
     return place.load_pointer()
 
 
-def _release_workspace(header: Pointer) -> None:
-    b = header.builder
-    b.call("free", header)
+def _release_workspace(workspace: Pointer) -> None:
+    b = workspace.builder
+    b.call("free", workspace)
     b.call("pthread_setspecific", field(b, Pool.WORKSPACE_KEY).load(), 0)

@@ -1,66 +1,38 @@
 """The structures that Python and the native runtime share, as the index of each 64-bit word."""
 
-from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
-
-import numpy as np
 
 from tilewright.cpu.host import MAX_THREADS
-from tilewright.ir.dtypes import INT64
-from tilewright.runtime.arrays import NDArray
-
-
-class _Words(NDArray):
-    pinned: list[object]
-
-
-class Record:
-    """Gathers the code and the tables whose addresses a `Launch` holds, so that they live as long as it."""
-
-    def __init__(self) -> None:
-        self._pinned: list[object] = []
-
-    def pin(self, owner: object) -> None:
-        self._pinned.append(owner)
-
-    def table(self, words: Sequence[int]) -> int:
-        self.pin(array := np.array(words, INT64))
-        return array.ctypes.data
-
-    def holding(self, words: Sequence[int]) -> NDArray:
-        array = np.array(words, INT64).view(_Words)
-        array.pinned = self._pinned
-        return array
-
-
-class Base(IntEnum):
-    """The words that a launch's operands are counted from. Each further argument has the next."""
-
-    NULL = 0
-    ARENA = 1
-    FIRST_ARGUMENT = 2
-
-
-class Source(NamedTuple):
-    """Where a step's operand comes from."""
-
-    word: int
-    offset_bytes: int = 0
-
-    @classmethod
-    def argument(cls, position: int) -> "Source":
-        return cls(Base.FIRST_ARGUMENT + position)
 
 
 class Launch(IntEnum):
-    """What Python hands the launcher for one program. A `StepRecord` for each step follows."""
+    """What Python hands the launcher for one program. See `late` for how a call fills it in."""
 
-    BUFFER_COUNT = 0  # of the arguments; the others are scalars
-    ARENA_BYTES = 1
-    SCRATCH_BYTES = 2
-    SHARED_BYTES = 3
-    STEP_COUNT = 4
+    BUFFER_COUNT = 0  # of the arguments; the others are numbers
+    ARGUMENT_COUNT = 1
+    OPERATION_COUNT = 2
+    OPERATIONS = 3
+    LATE_COUNT = 4
+    LATE_SOURCES = 5
+    PLAN = 6  # address of the source of the address of its `Needs`
+
+
+class Base(IntEnum):
+    """The first of a call's words. Each argument has one after these, and then each operation's result."""
+
+    NULL = 0
+    ARENA = 1
+    LATE_TABLES = 2
+    FIRST_ARGUMENT = 3
+
+
+class Needs(IntEnum):
+    """A `StepRecord` for each step follows."""
+
+    ARENA_BYTES = 0
+    SCRATCH_BYTES = 1
+    SHARED_BYTES = 2
+    STEP_COUNT = 3
 
 
 class StepRecord(IntEnum):
@@ -74,16 +46,15 @@ class StageRecord(IntEnum):
     FUNCTION = 0
     PARAMS = 1
     ITEMS = 2
-    MAX_CHUNKS = 3
+    GRAIN = 3
 
 
-class Header(IntEnum):
-    """The page before a launch's shared memory. The first thread that meets a bad index leaves it here."""
+class Fault(IntEnum):
+    """The words just before a launch's shared memory. The first thread to meet a bad index leaves it here."""
 
-    CAPACITY_BYTES = 0
-    HAS_BAD_INDEX = 1
-    BAD_INDEX = 2
-    EXTENT = 3
+    HAS_BAD_INDEX = -1
+    BAD_INDEX = -2
+    EXTENT = -3
 
 
 class Pool(IntEnum):

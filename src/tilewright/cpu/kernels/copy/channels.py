@@ -14,6 +14,7 @@ from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import unsigned
+from tilewright.ir.sizes import Size, at_most, same
 
 # Shuffles grow with the square of the channels. Past this many, a register transposition is cheaper.
 _MAX_CHANNELS = 8
@@ -120,7 +121,7 @@ def plan_deinterleave(job: Job) -> Planned:
     _require_short_pitch(job)
     pitch_bytes = abs(job.axes[-1].src_stride)
     for index, axis in enumerate(job.axes[:-1]):
-        if abs(axis.src_stride) == job.run_bytes and axis.extent * job.run_bytes <= pitch_bytes:
+        if abs(axis.src_stride) == job.run_bytes and at_most(axis.extent * job.run_bytes, pitch_bytes):
             note = f"pixels are split into {axis.extent} planes in registers"
             return _plan(job.flipped(index) if axis.src_stride < 0 else job, -1, index, 1, note)
     raise Ineligible("no short axis is contiguous in the source")
@@ -136,9 +137,11 @@ def plan_pick(job: Job) -> Planned:
 def _require_packed_pixels(job: Job, max_channels: int) -> None:
     _require_lanes(job)
     channel = job.axes[-1]
+    if isinstance(channel.extent, Size):
+        raise Ineligible("the number of channels changes from call to call")
     if channel.extent > max_channels:
         raise Ineligible(f"the destination's rows have more than {max_channels} elements")
-    if len(job.axes) < 2 or job.axes[-2].dst_stride != channel.extent * job.run_bytes:
+    if len(job.axes) < 2 or not same(job.axes[-2].dst_stride, channel.extent * job.run_bytes):
         raise Ineligible("the destination's rows do not follow one another")
 
 
@@ -149,13 +152,15 @@ def _require_short_pitch(job: Job) -> None:
 
 
 def _require_lanes(job: Job) -> None:
-    if job.run_bytes not in LANE_BYTES:
+    if isinstance(job.run_bytes, Size) or job.run_bytes not in LANE_BYTES:
         raise Ineligible(f"a run of {job.run_bytes} B is no vector lane")
     if not job.axes or job.axes[-1].dst_stride != job.run_bytes:
         raise Ineligible("the destination has no contiguous rows")
 
 
 def _is_short_pitch(job: Job, stride_bytes: int) -> bool:
+    if isinstance(stride_bytes, Size):
+        return False
     return stride_bytes % job.run_bytes == 0 and 0 < abs(stride_bytes) <= _MAX_CHANNELS * job.run_bytes
 
 

@@ -9,9 +9,10 @@ from tilewright.cpu.builder import Pointer, Value
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.kernel import Param, Routine, Stage
 from tilewright.cpu.machine import Machine
-from tilewright.ir.axes import Axis
+from tilewright.ir.axes import Axis, trips
 from tilewright.ir.copy import Copy
 from tilewright.ir.integers import ceil_div
+from tilewright.ir.sizes import maximum, minimum, same, typical
 
 # What is worth handing to another thread: this many bytes moved by vectors, or this many separate moves.
 _GRAIN_BYTES = 128 << 10
@@ -41,13 +42,13 @@ class Job:
     @classmethod
     def of(cls, work: Copy, machine: Machine) -> "Job":
         run_bytes, axes = work.itemsize, work.axes
-        if axes and axes[-1].dst_stride == axes[-1].src_stride == run_bytes:
+        if axes and same(axes[-1].strides, (run_bytes, run_bytes)):
             run_bytes, axes = run_bytes * axes[-1].extent, axes[:-1]
         return cls(machine, run_bytes, axes, work.dst.offset_bytes, work.src.offset_bytes)
 
     @property
     def runs(self) -> int:
-        return math.prod(axis.extent for axis in self.axes)
+        return trips(self.axes)
 
     @property
     def written_bytes(self) -> int:
@@ -61,7 +62,9 @@ class Job:
     def exceeds_cache(self) -> bool:
         """Whether the result would leave the caches anyway, so that stores may as well go around them."""
         caches, threads = self.machine.caches, self.machine.threads
-        return self.written_bytes + self.read_bytes >= max(caches.l3_bytes, threads * caches.l2_bytes)
+        return typical(self.written_bytes + self.read_bytes) >= max(
+            caches.l3_bytes, threads * caches.l2_bytes
+        )
 
     def flipped(self, index: int) -> "Job":
         """The same pairs of places, with one axis walked from its other end."""
@@ -77,9 +80,9 @@ class Job:
 
     def stage(self, routine: Routine, params: dict[str, Param], items: int, moves: int = 0) -> Stage:
         """`moves` counts the loads and stores of a routine whose time follows them and not the bytes."""
-        grains = max(self.written_bytes // _GRAIN_BYTES, moves // _GRAIN_MOVES, 1)
+        grains = maximum(maximum(self.written_bytes // _GRAIN_BYTES, moves // _GRAIN_MOVES), 1)
         offsets = {"dst_offset": self.dst_offset_bytes, "src_offset": self.src_offset_bytes}
-        return Stage(routine, params | offsets, items, max(items // grains, 1))
+        return Stage(routine, params | offsets, items, maximum(items // grains, 1))
 
 
 def origins(frame: Frame) -> tuple[Pointer, Pointer]:
@@ -97,13 +100,13 @@ class Cut(NamedTuple):
     @classmethod
     def evenly(cls, extent: int, target: int, multiple: int, least: int) -> "Cut":
         """Even blocks of about `target`. None is under `least`, so a last vector can step back to fit."""
-        size = ceil_div(extent, ceil_div(extent, max(target, least)) * multiple) * multiple
-        count = max(ceil_div(extent - least + 1, size), 1)
-        return cls(count, min(size, extent), extent - (count - 1) * size)
+        size = ceil_div(extent, ceil_div(extent, max(typical(target), least)) * multiple) * multiple
+        count = maximum(ceil_div(extent - least + 1, size), 1)
+        return cls(count, minimum(size, extent), extent - (count - 1) * size)
 
     @property
     def largest(self) -> int:
-        return max(self.size, self.last_size)
+        return maximum(self.size, self.last_size)
 
     def params(self, name: str) -> dict[str, Param]:
         """The size of a block, where the last one starts, and its size."""

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from tilewright.cpu.builder import Int, Pointer, Value
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import UINT64, unsigned
+from tilewright.ir.sizes import same
 
 LANE_BYTES = (1, 2, 4, 8)
+PIECE_BYTES = (CACHE_LINE_BYTES, 32, 16, 8, 4, 2, 1)
 MAX_SHORT_BYTES = 2 * CACHE_LINE_BYTES
 
 
@@ -41,8 +43,8 @@ class Move:
     def of(cls, size_bytes: int) -> "Move":
         if size_bytes > MAX_SHORT_BYTES:
             return cls(CACHE_LINE_BYTES, None)
-        piece_bytes = min(1 << size_bytes.bit_length() - 1, CACHE_LINE_BYTES)
-        return cls(piece_bytes, 1 if piece_bytes == size_bytes else 2)
+        piece_bytes = next(n for n in PIECE_BYTES if n <= size_bytes)
+        return cls(piece_bytes, 1 if same(piece_bytes, size_bytes) else 2)
 
     def copy(self, dst: Pointer, src: Pointer, size_bytes: Value) -> None:
         last = size_bytes - self.piece_bytes

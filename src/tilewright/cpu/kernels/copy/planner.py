@@ -10,6 +10,7 @@ from tilewright.cpu.machine import Machine
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Choice, Ineligible, choose_template
 from tilewright.ir.copy import Copy
+from tilewright.ir.sizes import pinned
 from tilewright.passes.trimming import surviving_parts
 
 _TEMPLATES: dict[str, Callable[[Job], Planned]] = {
@@ -41,9 +42,11 @@ def plan_copy(work: Copy, machine: Machine, options: Options) -> CpuKernel:
 
 
 def _choose(work: Copy, machine: Machine, forced: str | None) -> Choice[Planned]:
-    job = Job.of(work, machine)
     if not work.overlapping:
+        job = Job.of(work, machine)
         return choose_template({name: partial(plan, job) for name, plan in _TEMPLATES.items()}, forced)
+    work = pinned(work)  # which writes meet is a matter of common divisors
+    job = Job.of(work, machine)
     templates: dict[str, Callable[[], Planned]] = {
         "overlap_trim": partial(_plan_trimmed, work, machine),
         "overlap_reverse": partial(overlaps.plan_reverse, job, forced=forced is not None),

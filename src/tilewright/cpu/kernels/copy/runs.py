@@ -7,6 +7,7 @@ from tilewright.cpu.builder import Int, Pointer, Value, Var
 from tilewright.cpu.kernels.copy.job import Cut, Job, Planned
 from tilewright.cpu.kernels.copy.moves import (
     MAX_SHORT_BYTES,
+    PIECE_BYTES,
     Move,
     bytes_to_line,
     load_bytes,
@@ -20,6 +21,7 @@ from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.axes import Axis
 from tilewright.ir.choice import Ineligible
+from tilewright.ir.sizes import Size, divides, same, typical
 
 _MAX_CYCLE_BYTES = 7 * CACHE_LINE_BYTES  # 14 of AVX2's 16 registers
 _MAX_PERIOD_BYTES = 512
@@ -145,6 +147,8 @@ class Strided:
 
 def plan_fill(job: Job) -> Planned:
     row_bytes, fill = _repeated_row_bytes(job), Fill(job.run_bytes)
+    if isinstance(job.run_bytes, Size):
+        raise Ineligible("the pattern's length changes from call to call")
     if job.run_bytes > CACHE_LINE_BYTES or fill.cycle_bytes > _MAX_CYCLE_BYTES:
         raise Ineligible(f"a pattern of {job.run_bytes} B does not fit in registers")
     note = f"{job.run_bytes} B of the source fill each row of {row_bytes} B, from registers"
@@ -163,7 +167,7 @@ def plan_repeat(job: Job) -> Planned:
     row_bytes = _repeated_row_bytes(job)
     if job.run_bytes > _MAX_PERIOD_BYTES:
         raise Ineligible(f"a period of {job.run_bytes} B is long enough to be copied as a run")
-    if job.axes[-1].extent < _MIN_SWEEP_TRIPS or row_bytes <= MAX_SHORT_BYTES:
+    if typical(job.axes[-1].extent) < _MIN_SWEEP_TRIPS or row_bytes <= MAX_SHORT_BYTES:
         raise Ineligible("too few repeats to pay for laying out the pattern")
     note = f"{job.run_bytes} B of the source repeat along each row of {row_bytes} B, stored as whole vectors"
     return _plan_rows(job, Repeat(Move.of(job.run_bytes), _streams(job, row_bytes)), note)
@@ -185,29 +189,30 @@ def plan_strided(job: Job) -> Planned:
 def _repeated_row_bytes(job: Job) -> int:
     if not job.axes or job.axes[-1].src_stride:
         raise Ineligible("the source is not broadcast along the destination's rows")
-    if job.axes[-1].dst_stride != job.run_bytes:
+    if not same(job.axes[-1].dst_stride, job.run_bytes):
         raise Ineligible("the destination's rows have gaps")
     return job.axes[-1].extent * job.run_bytes
 
 
 def _streams(job: Job, row_bytes: int) -> bool:
-    return job.exceeds_cache and row_bytes >= _MIN_STREAMED_BYTES
+    return job.exceeds_cache and typical(row_bytes) >= _MIN_STREAMED_BYTES
 
 
 def _rereads_memory(job: Job, index: int) -> bool:
     faster = replace(job, axes=job.axes[index + 1 :])
-    return job.axes[index].src_stride == 0 and faster.read_bytes > job.machine.caches.l2_bytes // 2
+    return job.axes[index].src_stride == 0 and typical(faster.read_bytes) > job.machine.caches.l2_bytes // 2
 
 
 def _plan_rows(job: Job, routine: Runs | Fill | Repeat, note: str) -> Planned:
     """Sweeps along the last axis, which is contiguous in the destination."""
     *outer, row = job.axes
     # So many runs make a whole number of cache lines, and of `Fill`'s cycles.
-    cycle_runs = CACHE_LINE_BYTES // math.gcd(job.run_bytes, CACHE_LINE_BYTES)
+    cycle_runs = CACHE_LINE_BYTES // next(n for n in PIECE_BYTES if divides(n, job.run_bytes))
     cut = Cut.evenly(row.extent, SWEEP_BYTES // job.run_bytes, cycle_runs, least=cycle_runs)
     # A broadcast axis that would read the source again from far away turns inside each block instead.
-    far = [axis for index, axis in enumerate(outer) if cut.blocks > 1 and _rereads_memory(job, index)]
-    params, sweeps = plan_sweeps([axis for axis in outer if axis not in far], row, cut, far)
+    far = [index for index in range(len(outer)) if typical(cut.blocks) > 1 and _rereads_memory(job, index)]
+    near = [axis for index, axis in enumerate(outer) if index not in far]
+    params, sweeps = plan_sweeps(near, row, cut, [outer[index] for index in far])
     stage = job.stage(routine, params | {"run_bytes": job.run_bytes}, sweeps)
     streaming = not isinstance(routine, Fill) and routine.streaming
     tiling = {"sweeps": sweeps, "sweep_bytes": cut.size * job.run_bytes, "streaming": streaming}
@@ -218,10 +223,10 @@ def _plan_strided(job: Job, routine: Strided, note: str) -> Planned:
     """Sweeps along the fastest axis that is long enough. Faster ones revisit its block while it is in L1."""
     axes = job.axes or (Axis(1, (0, 0)),)
     candidates = range(len(axes))[::-1][:3]
-    index = max(candidates, key=lambda index: min(axes[index].extent, _MIN_SWEEP_TRIPS))
+    index = max(candidates, key=lambda index: min(typical(axes[index].extent), _MIN_SWEEP_TRIPS))
     outer, swept, inner = axes[:index], axes[index], axes[index + 1 :]
-    lines_bytes = math.prod(axis.extent for axis in inner) * CACHE_LINE_BYTES
-    trip_bytes = max(job.run_bytes, min(max(swept.dst_stride, abs(swept.src_stride)), lines_bytes))
+    lines_bytes = typical(math.prod(axis.extent for axis in inner)) * CACHE_LINE_BYTES
+    trip_bytes = max(typical(job.run_bytes), min(max(abs(typical(x)) for x in swept.strides), lines_bytes))
     trips = max(job.machine.caches.l1_bytes // 4 // trip_bytes, 2 * _MIN_SWEEP_TRIPS)
     cut = Cut.evenly(swept.extent, trips, 1, 1)
     params, sweeps = plan_sweeps(outer, swept, cut, inner)

@@ -3,7 +3,6 @@
 A sweep is a work item. A long axis is cut into several, so that threads can share it.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,7 +10,7 @@ from tilewright.cpu.builder import Pointer, Value
 from tilewright.cpu.kernels.copy.job import Cut, cut_sizer, origins
 from tilewright.cpu.kernels.frame import Frame, nest_table
 from tilewright.cpu.kernels.kernel import Param
-from tilewright.ir.axes import Axis
+from tilewright.ir.axes import Axis, trips
 
 SWEEP_BYTES = 32 << 10
 
@@ -26,8 +25,7 @@ def plan_sweeps(
         Axis(cut.blocks, tuple(cut.size * step for step in steps)),
         *(Axis(axis.extent, (axis.dst_stride, axis.src_stride, 0)) for axis in inner),
     ]
-    table = nest_table([axis for axis in nest if axis.extent > 1], 3)
-    return {"sweeps": table, **cut.params("sweep")}, math.prod(axis.extent for axis in nest)
+    return {"sweeps": nest_table(nest, 3), **cut.params("sweep")}, trips(nest)
 
 
 @contextmanager

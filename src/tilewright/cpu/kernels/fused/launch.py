@@ -1,17 +1,18 @@
 """A tiling as the stages, parameters and workspaces of a launch."""
 
-import math
-
 from tilewright.cpu.kernels.frame import nest_table
 from tilewright.cpu.kernels.fused.columns import Columns
 from tilewright.cpu.kernels.fused.emitter import BlockField, RunField
 from tilewright.cpu.kernels.fused.rows import Rows
 from tilewright.cpu.kernels.fused.tiling import GRAIN_COST, Tiling
 from tilewright.cpu.kernels.indices import index_params
-from tilewright.cpu.kernels.kernel import CpuKernel, Param, Stage
+from tilewright.cpu.kernels.kernel import CpuKernel, Param, Real, Stage
 from tilewright.cpu.machine import CACHE_LINE_BYTES
-from tilewright.ir.axes import Axis
+from tilewright.ir.axes import Axis, trips
+from tilewright.ir.dtypes import FLOATS, DType
 from tilewright.ir.integers import ceil_div, round_up
+from tilewright.ir.ops import Op
+from tilewright.ir.sizes import Size
 
 
 def launch(tiling: Tiling) -> CpuKernel:
@@ -30,7 +31,11 @@ def launch(tiling: Tiling) -> CpuKernel:
     buffer_elems = (tiling.buffer_rows if recipe.stashed else 1) * tiling.buffer_row_elems
     buffer_bytes = round_up(buffer_elems * recipe.itemsize, CACHE_LINE_BYTES)
     params: dict[str, Param] = {
-        **{f"constant{slot}": _as_word(number) for slot, number in enumerate(work.constants)},
+        **{
+            f"constant{x.slot}": _as_word(work.constants[x.slot], x.dtype)
+            for x in work.body
+            if x.op is Op.CONSTANT
+        },
         **index_params(work.views),
         "row_strides": tiling.kept.strides,
         "axis_rows": tiling.kept.extent,
@@ -60,7 +65,7 @@ def launch(tiling: Tiling) -> CpuKernel:
 
     def stage(steps: range, segments_per_item: int, block_cost: int) -> Stage:
         axes = _item_axes(tiling, segments_per_item, arrays_bytes)
-        items = math.prod(axis.extent for axis in axes)
+        items = trips(axes)
         own: dict[str, Param] = {
             "first_step": steps[0],
             "last_step": steps[-1],
@@ -104,7 +109,7 @@ def _item_axes(tiling: Tiling, segments_per_item: int, arrays_bytes: int) -> lis
     for axis in reversed(tiling.work.kept[:-1]):
         shared_stride = axes[-1].extent * axes[-1].strides[BlockField.SHARED_OFFSET]
         axes.append(Axis(axis.extent, (0, 0, shared_stride, *axis.strides)))
-    return [axis for axis in reversed(axes) if axis.extent > 1]
+    return axes[::-1]
 
 
 def _run_axes(tiling: Tiling) -> list[Axis]:
@@ -115,8 +120,10 @@ def _run_axes(tiling: Tiling) -> list[Axis]:
     for axis in reversed(tiling.work.swept[:-1]):
         axes.append(Axis(axis.extent, (0, position, *axis.strides)))
         position *= axis.extent
-    return [axis for axis in reversed(axes) if axis.extent > 1]
+    return axes[::-1]
 
 
-def _as_word(number: int | float) -> int | float:
+def _as_word(number: int | float, dtype: DType) -> Param:
+    if isinstance(number, Size):
+        return Real(number) if dtype in FLOATS else number
     return number - 2**64 if isinstance(number, int) and number >= 2**63 else number

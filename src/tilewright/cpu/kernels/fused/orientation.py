@@ -8,6 +8,7 @@ from tilewright.ir.axes import Axis, merge_axes
 from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
 from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
+from tilewright.ir.sizes import at_most, same, typical
 
 # Shorter sides leave a transposed tile so empty that moving each lane by itself is as quick.
 _MIN_TRANSPOSED_ELEMS = 6
@@ -32,13 +33,13 @@ def _plainly_moved(work: MapReduce) -> dict[int, int]:
 
 def _same_in_every_lane(work: MapReduce, accesses: list[Access], along_rows: bool) -> tuple[int, ...]:
     """Of integers and booleans only: it is indices that gain, whose gathers become plain loads."""
-    same: set[int] = set()
+    alike: set[int] = set()
     for value, (op, dtype, level, args, slot) in enumerate(work.body):
         moves = op in REDUCTIONS or (op in ACCESSES and accesses[slot] is not Access.SAME)
         is_given = level is Level.UNIFORM or (op is Op.BROADCAST and along_rows)
-        if dtype not in FLOATS and (is_given or (not moves and same.issuperset(args))):
-            same.add(value)
-    return tuple(sorted(same))
+        if dtype not in FLOATS and (is_given or (not moves and alike.issuperset(args))):
+            alike.add(value)
+    return tuple(sorted(alike))
 
 
 def recipe_for(work: MapReduce, along_rows: bool, group: Axis | None = None) -> Recipe:
@@ -50,7 +51,7 @@ def recipe_for(work: MapReduce, along_rows: bool, group: Axis | None = None) -> 
         stride = axis.strides[operand] if axis.extent > 1 else dtype.itemsize
         accesses.append({dtype.itemsize: Access.DENSE, 0: Access.SAME}.get(stride, Access.STRIDED))
     is_torn = not along_rows and any(accesses[operand] is Access.DENSE for operand in itemsizes)
-    if is_torn and swept.extent >= _MIN_TRANSPOSED_ELEMS:
+    if is_torn and typical(swept.extent) >= _MIN_TRANSPOSED_ELEMS:
         for operand, itemsize in itemsizes.items():
             if accesses[operand] is Access.STRIDED and swept.strides[operand] == itemsize:
                 accesses[operand] = Access.TRANSPOSED
@@ -60,9 +61,9 @@ def recipe_for(work: MapReduce, along_rows: bool, group: Axis | None = None) -> 
 def group_of(work: MapReduce) -> Axis | None:
     """The innermost of several swept axes, if every operand goes straight on from its end to the next row."""
     kept, group = inner_axes(work)
-    if len(work.swept) < 2 or group.extent > _MAX_GROUP_ELEMS:
+    if len(work.swept) < 2 or not at_most(group.extent, _MAX_GROUP_ELEMS):
         return None
-    adjoin = all(kept.strides[x] == group.extent * group.strides[x] for x in _per_element(work))
+    adjoin = all(same(kept.strides[x], group.extent * group.strides[x]) for x in _per_element(work))
     return group if adjoin else None
 
 
@@ -75,11 +76,13 @@ def for_transposing(work: MapReduce) -> MapReduce:
     if recipe.depth or recipe.stores_at(Level.ROW):
         return work
     axes = [*work.kept, *work.swept]
-    long_axes = [axis for axis in axes if axis.extent >= _MIN_TRANSPOSED_ELEMS]
+    long_axes = [axis for axis in axes if typical(axis.extent) >= _MIN_TRANSPOSED_ELEMS]
     along = next((axis for axis in long_axes if axis.strides[0] == itemsizes[0]), None)
     if along is None:
         return work
-    torn = [operand for operand, itemsize in itemsizes.items() if abs(along.strides[operand]) > itemsize]
+    torn = [
+        operand for operand, itemsize in itemsizes.items() if abs(typical(along.strides[operand])) > itemsize
+    ]
     across = next((axis for x in torn for axis in long_axes if axis.strides[x] == itemsizes[x]), None)
     if across is None:
         return work

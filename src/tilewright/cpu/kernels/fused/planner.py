@@ -14,6 +14,7 @@ from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import MapReduce
+from tilewright.ir.sizes import typical
 from tilewright.passes.optimisations import optimise
 
 # Starting a loop along a row, or finishing a reduction, in simple vector instructions.
@@ -56,16 +57,15 @@ def plan_map_reduce(work: MapReduce, machine: Machine, options: Options) -> CpuK
 
 
 def _cost_per_element(tiling: Tiling) -> float:
-    recipe, lanes, run_elems = tiling.recipe.with_stash(), tiling.lanes, tiling.swept.extent
+    recipe, lanes, run_elems = tiling.recipe.with_stash(), tiling.lanes, typical(tiling.swept.extent)
     per_vector = sum(map(recipe.sweep_cost, range(recipe.depth + 1)))
     per_loop = _LOOP_COST * (2 * recipe.depth + 1)
     if tiling.along_rows:
         return (ceil_div(run_elems, lanes) * per_vector + per_loop) / run_elems
-    columns = tiling.kept.extent * tiling.group_elems
+    columns = typical(tiling.kept.extent * tiling.group_elems)
     per_column = _GROUP_COST * recipe.depth / tiling.work.row_elems if tiling.group else 0
-    return (per_vector + per_loop / min(run_elems, TILE_ELEMS)) * ceil_div(
-        columns, lanes
-    ) / columns + per_column
+    per_step = per_vector + per_loop / min(run_elems, TILE_ELEMS)
+    return per_step * ceil_div(columns, lanes) / columns + per_column
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,9 @@ class _Limits:
     def check_cache(self, work: MapReduce, values: tuple[int, ...]) -> None:
         if not self.along_rows:
             raise Ineligible("across rows, one scalar load already serves a whole vector")
-        if work.kept[-1].extent < _MIN_CACHE_REUSE:
+        if typical(work.kept[-1].extent) < _MIN_CACHE_REUSE:
             raise Ineligible(f"only {work.kept[-1].extent} rows would share it")
-        size_bytes = work.row_elems * sum(work.body[value].dtype.itemsize for value in values)
+        size_bytes = typical(work.row_elems) * sum(work.body[value].dtype.itemsize for value in values)
         if size_bytes > self.machine.caches.l2_bytes // 4:
             raise Ineligible(f"{size_bytes} B would crowd the rows out of L2")
 

@@ -1,15 +1,19 @@
-"""Cutting a fused kernel's rows into blocks, segments and work items."""
+"""Cutting a fused kernel's rows into blocks, segments and work items.
+
+Choices are made at typical sizes, and are right at any. Counts and lengths stay exact: see `ir.sizes`.
+"""
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 from tilewright.cpu.kernels.fused.recipe import TILE_ELEMS, Recipe
 from tilewright.cpu.machine import Machine
-from tilewright.ir.axes import Axis
+from tilewright.ir.axes import Axis, trips
 from tilewright.ir.integers import ceil_div, round_down, round_up
 from tilewright.ir.mapreduce import Level, MapReduce
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import maximum, minimum, typical
 
 # Vector instructions that take about 10 microseconds, the least that is worth handing to another thread.
 GRAIN_COST = 24_000
@@ -78,17 +82,17 @@ class Tiling:
     @cached_property
     def runs_per_segment(self) -> int:
         if not self.along_rows:
-            return max(1, _TILES_PER_SEGMENT // ceil_div(self.swept.extent, TILE_ELEMS))
+            return maximum(1, _TILES_PER_SEGMENT // ceil_div(self.swept.extent, TILE_ELEMS))
         # A run gives its wide accumulator a term per step, and its tail's one for each vector left over.
         vectors = ceil_div(self.swept.extent, self.lanes)
-        terms = max(
-            (max(vectors // unroll, min(vectors, unroll)) for unroll in self._unrolls), default=vectors
+        terms = reduce(
+            maximum, [maximum(vectors // n, minimum(vectors, n)) for n in self._unrolls] or [vectors]
         )
-        return max(1, _CHAIN_TERMS // terms)
+        return maximum(1, _CHAIN_TERMS // terms)
 
     @cached_property
     def runs(self) -> int:
-        return self.work.row_elems // self.swept.extent * ceil_div(self.swept.extent, self.max_run_elems)
+        return trips(self.work.swept[:-1]) * ceil_div(self.swept.extent, self.max_run_elems)
 
     @cached_property
     def segments(self) -> int:
@@ -104,31 +108,31 @@ class Tiling:
             value for values, buffered in self.recipe.sweeps for value in values if value not in buffered
         }
         held = [value for value in computed if body[value].op in (Op.LOAD, Op.GATHER) or value in stashed]
-        return self.row_elems * max(1, sum(body[value].dtype.itemsize for value in held))
+        return typical(self.row_elems) * max(1, sum(body[value].dtype.itemsize for value in held))
 
     @cached_property
     def block_rows(self) -> int:
         """Along rows, as many as stay in L1. Across them, as many as stay in L2, or else long streams."""
         caches, extent = self.machine.caches, self.kept.extent
         if self.along_rows:
-            return max(1, min(extent, self.lanes, caches.l1_bytes // 2 // self.row_bytes))
-        group_elems = self.group_elems
+            return minimum(extent, max(1, min(self.lanes, caches.l1_bytes // 2 // self.row_bytes)))
+        group_elems = typical(self.group_elems)
         most = round_down(caches.l2_bytes // 2 * group_elems // self.row_bytes, self.lanes)
         if most < _MIN_BLOCK_COLUMNS or not self.recipe.depth:
             most = _MAX_BLOCK_COLUMNS
         else:
-            share = self.work.rows * group_elems // self.machine.threads
+            share = typical(self.work.rows) * group_elems // self.machine.threads
             most = max(_MIN_BLOCK_COLUMNS, min(most, _MAX_BLOCK_COLUMNS, share))
         rows = ceil_div(extent, ceil_div(extent * group_elems, most))
-        return min(extent, round_up(rows, self.lanes // math.gcd(self.lanes, group_elems)))
+        return minimum(extent, round_up(rows, self.lanes // math.gcd(self.lanes, group_elems)))
 
     @cached_property
     def blocks(self) -> int:
-        return self.work.rows // self.kept.extent * ceil_div(self.kept.extent, self.block_rows)
+        return trips(self.work.kept[:-1]) * ceil_div(self.kept.extent, self.block_rows)
 
     @property
     def block_bytes(self) -> int:
-        return self.block_rows * self.row_bytes
+        return typical(self.block_rows) * self.row_bytes
 
     @cached_property
     def buffer_rows(self) -> int:
@@ -144,12 +148,12 @@ class Tiling:
 
     @property
     def buffer_row_elems(self) -> int:
-        return self.work.row_elems // self.swept.extent * self.buffer_run_elems
+        return trips(self.work.swept[:-1]) * self.buffer_run_elems
 
     @cached_property
     def block_cost(self) -> int:
         vectors = self.buffer_rows * self.buffer_row_elems // self.lanes
-        return max(1, vectors * sum(map(self.recipe.sweep_cost, range(self.recipe.depth + 1))))
+        return maximum(1, vectors * sum(map(self.recipe.sweep_cost, range(self.recipe.depth + 1))))
 
     # Threads and memory
 
@@ -161,9 +165,12 @@ class Tiling:
         """
         depth, threads = self.recipe.depth, self.machine.threads
         fits = self.block_bytes <= self.machine.caches.l2_bytes
-        is_starved = threads > 1 and self.blocks < threads * (1 if fits else 8)
+        is_starved = threads > 1 and typical(self.blocks) < threads * (1 if fits else 8)
         return (
-            depth > 0 and is_starved and self.segments > 1 and self.block_cost > 2 * GRAIN_COST * (depth + 1)
+            depth > 0
+            and is_starved
+            and typical(self.segments) > 1
+            and typical(self.block_cost) > 2 * GRAIN_COST * (depth + 1)
         )
 
     @property
@@ -183,7 +190,9 @@ class Tiling:
     @cached_property
     def stored_bytes(self) -> int:
         stored = self.recipe.stores_at(Level.ELEMENT).values()
-        return self.work.rows * self.row_elems * sum(self.work.body[value].dtype.itemsize for value in stored)
+        return typical(self.work.rows * self.row_elems) * sum(
+            self.work.body[value].dtype.itemsize for value in stored
+        )
 
     @property
     def streams(self) -> bool:
