@@ -21,9 +21,10 @@ from typing import NamedTuple
 
 import tilewright as tw
 from benchmarks.ascend.fusion import TARGETS, meets_target
-from tilewright import ascend as asc
 
 NOT_VECTOR_WORK = ("mha", "gqa", "quant_matmul", "weight_quant_batch_matmul")
+PARTS = {"ascend950": "ascend950", "ascend910b": "Ascend910B2"}
+"""What CANN's times were measured on."""
 MOST_RATIO = 1.3
 
 
@@ -44,7 +45,7 @@ class Result(NamedTuple):
 
 def model(case: dict, function: Callable, target: str, **options: str) -> Result:
     inputs = [each and tw.spec(tuple(each[0]), each[1]) for each in case["inputs"]]
-    plan = tw.plan(tw.fuse(function), *inputs, target=target, **options)
+    plan = tw.plan(tw.fuse(function), *inputs, target=PARTS[target], **options)
     return Result(case, target, plan.profile().time_us, len(plan.kernels))
 
 
@@ -98,7 +99,7 @@ def layer_norm_table(profiles: Path) -> Iterator[str]:
             continue
         shapes, dtypes = json.loads(row["input_shapes"]), row["input_dtypes"].strip("[]").split(",")
         inputs = [tw.spec(tuple(shape), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-        chip = asc.chip("ascend910b").derive(vector_cores=40)
+        chip = f"Ascend{row['chip']}"
         # CANN's operator stores the mean and the reciprocal deviation too.
         time_us = tw.plan(tw.layer_norm, *inputs, return_stats=True, target=chip).profile().time_us
         cann_us = float(row["median_us"])

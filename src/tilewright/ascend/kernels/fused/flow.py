@@ -24,6 +24,7 @@ class Prim(enum.StrEnum):
     CONVERT = enum.auto()
     COPY = enum.auto()
     SPREAD = enum.auto()  # makes an element per line usable along the lanes
+    READ = enum.auto()  # the same by the scalar unit, where all lines are of one row
     REDUCE = enum.auto()  # Op.SUM, MAX, MIN or PROD, along the swept axis
     FOLD = enum.auto()  # the same, of a REDUCE's lines where they are of one row; each line gets the result
     ADD = enum.auto()
@@ -129,9 +130,13 @@ class Node:
 
 
 class Flow:
-    """Makes nodes, each once. A scalar meets a tile as an immediate, and an element per line is spread."""
+    """Makes nodes, each once. A scalar meets a tile as an immediate, and an element per line is spread.
 
-    def __init__(self, geometry: Geometry, *, in_registers: bool) -> None:
+    With `reads_rows`, a row's results become scalars. Plain calls take those faster, but must wait for them.
+    """
+
+    def __init__(self, geometry: Geometry, *, in_registers: bool, reads_rows: bool) -> None:
+        self._reads_rows = reads_rows
         self.geometry = geometry
         self.in_registers = in_registers
         self.nodes: list[Node] = []
@@ -178,11 +183,12 @@ class Flow:
         for arg in args:
             form |= arg.form
         form = form or self.geometry.kept_form  # the scalar unit has few of these operations
-        if op in _COMMUTATIVE and not args[0].form:
-            args.reverse()
         if op in _NEED_A_TILE:
             args = [self.expand(args[0], form)]
-        return self.make(op, tuple(self._usable(arg, form) for arg in args), form, detail, dtype)
+        args = [self._usable(arg, form) for arg in args]
+        if op in _COMMUTATIVE and not args[0].form:
+            args.reverse()
+        return self.make(op, tuple(args), form, detail, dtype)
 
     def _usable(self, node: Node, form: Form) -> Node:
         return self.spread(node) if form is Form.FULL else node
@@ -190,6 +196,8 @@ class Flow:
     def spread(self, node: Node, *, is_shared: bool = True) -> Node:
         if node.form is not Form.LINES:
             return node
+        if self._reads_rows and node.depth and not node.is_streamed:
+            return self.make(Prim.READ, (node,), Form.SCALAR)
         return self.make(Prim.SPREAD, (node,), Form.FULL, is_shared=is_shared)
 
     def copy(self, node: Node, form: Form) -> Node:

@@ -95,9 +95,11 @@ class Lowering:
         precision: Precision | None,
         *,
         in_registers: bool,
+        is_split: bool,
     ) -> None:
         work = geometry.work
-        self.flow = Flow(geometry, in_registers=in_registers)
+        reads_rows = is_split and not in_registers and geometry.along_rows and geometry.kept[-1].extent == 1
+        self.flow = Flow(geometry, in_registers=in_registers, reads_rows=reads_rows)
         self._work, self._cached_values = work, cached
         self._divide = Prim.PRECISE_DIV if chip.has_vector_registers else Prim.DIV
         self._uses = Counter([*work.stores, *cached, *(arg for x in work.body for arg in x.args)])
@@ -211,7 +213,7 @@ class Lowering:
         if divisor.constant and is_safe:
             self.shortcuts["a constant divisor is a factor"] = None
             return self._scaled(positions[0], 1 / divisor.constant)
-        of_row = divisor.args[0] if divisor.op is Prim.SPREAD else divisor
+        of_row = divisor.args[0] if divisor.op in (Prim.SPREAD, Prim.READ) else divisor
         if not of_row.is_streamed and divisor.constant is None and (is_safe or self._is_fast):
             self.shortcuts["a row is divided once"] = None
             return dividend * (self.flow.node(1) / of_row)
@@ -268,7 +270,7 @@ class Lowering:
         # Lines are folded in place, so that takes a tile of its own.
         tile = flow.expand(node, Form.FULL) if flow.geometry.along_rows else flow.copy(node, Form.FULL)
         total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, Op.SUM if op is Op.MEAN else op)
-        if flow.geometry.within_row:
+        if flow.geometry.within_row and flow.geometry.lines > 1:
             total = flow.make(Prim.FOLD, (total,), total.form, total.detail)
         if op is not Op.MEAN:
             return total

@@ -179,6 +179,7 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
             cached,
             options.precision,
             in_registers=not limits.to_registers,
+            is_split=is_split,
         )
         tilings = [Search(lowering, template, limits.chip).best()]
         if tilings[0].built.repeats_broadcast:  # keeping its result instead takes UB from the tile

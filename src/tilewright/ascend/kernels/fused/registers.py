@@ -58,7 +58,7 @@ _TAKE_A_SCALAR = (Prim.ADD, Prim.MUL, Prim.MIN, Prim.MAX, Prim.SUB)
 
 def span(node: Node) -> Form:
     """The form of the loop that computes a node."""
-    return Form.FULL if node.op is Prim.REDUCE else node.form
+    return node.args[0].form if node.op in (Prim.REDUCE, Prim.READ) else node.form
 
 
 def fits_registers(node: Node) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused.geometry import Geometry
 from tilewright.ascend.language.isa.reduce import LANES
+from tilewright.ir.axes import Axis
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import MapReduce, sweeps_before
 from tilewright.ir.ops import Op
@@ -18,6 +19,7 @@ _LINE_CYCLES = 20
 _LANES_PER_CYCLE = 8
 _TILE_CYCLES = 1500
 _TILE_ELEMS, _TILE_LINES = 8192, 255
+_LONG_LINE = 2048
 _MARGIN = 2
 _MOST_PLANNED = 3
 
@@ -30,6 +32,10 @@ def geometries(work: MapReduce) -> Iterator[Geometry]:
         yield plain
         if plain.needs_whole_rows and len(work.swept) > 1:
             yield replace(plain, within_row=True)
+        # A tile of one line needs no broadcasts: all that does not change along the lanes is a scalar.
+        if plain.needs_whole_rows and work.kept and plain.lanes >= _LONG_LINE and _is_swept_from_gm(plain):
+            swept = (*work.swept[:-1], Axis(1, (0,) * len(work.views)), work.swept[-1])
+            yield Geometry(work.with_axes(work.kept, swept), along_rows=True, within_row=True)
         # Where the innermost kept axis is too short to fill a tile, a longer one can give it its lines.
         for position, axis in enumerate(work.kept):
             if axis.extent > plain.lines and plain.lines * plain.lanes < _TILE_ELEMS:
@@ -46,6 +52,10 @@ def shortlist(work: MapReduce, chip: Chip) -> list[Geometry]:
     return [geometry for geometry in ranked if costs[geometry] <= _MARGIN * costs[ranked[0]]]
 
 
+def _is_swept_from_gm(geometry: Geometry) -> bool:
+    return len(geometry.swept) > 1 + geometry.within_row or geometry.work.row_elems > 2 * _TILE_ELEMS
+
+
 def rough_cycles(geometry: Geometry, chip: Chip) -> float:
     work, lanes, cores = geometry.work, geometry.lanes, chip.vector_cores
     lines = min(geometry.lines, LANES if geometry.within_row else _TILE_LINES)
@@ -55,6 +65,6 @@ def rough_cycles(geometry: Geometry, chip: Chip) -> float:
         lines = min(lines, ceil_div(work.rows, cores))
     elements = math.prod(axis.extent for axis in geometry.axes)
     tiles = elements / min(lines * lanes, _TILE_ELEMS)
-    if len(work.swept) > 1 + geometry.within_row or work.row_elems > 2 * _TILE_ELEMS:  # swept from GM
+    if _is_swept_from_gm(geometry):
         tiles *= max(sweeps_before(work.body)) + 1
     return (elements / lanes * max(_LINE_CYCLES, lanes / _LANES_PER_CYCLE) + tiles * _TILE_CYCLES) / cores

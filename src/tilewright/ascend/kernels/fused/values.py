@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from tilewright.ascend.ir.expr import Expr, Scalar, align_up, labelled
 from tilewright.ascend.ir.tensors import Tensor
@@ -12,26 +12,19 @@ from tilewright.ascend.kernels.fused import registers
 from tilewright.ascend.kernels.fused.calls import BLOCK_LANES, Calls, filled_arguments
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
-from tilewright.ascend.kernels.fused.tiles import UNROLL, Places, Style, Tile
+from tilewright.ascend.kernels.fused.temporaries import Kind, Temporaries
+from tilewright.ascend.kernels.fused.tiles import UNROLL, Places, Style, Tile, tensor
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.reduce import LANES
-from tilewright.ir.dtypes import FLOAT32, DType
+from tilewright.ascend.language.isa.scalar import get_value
+from tilewright.ir.dtypes import FLOAT32
 
-_NAMES = {Form.LINES: "per_line", Form.LANES: "per_lane", Form.FULL: "tile"}
+_NAMES = {Form.SCALAR: "scalar", Form.LINES: "per_line", Form.LANES: "per_lane", Form.FULL: "tile"}
+_PARTIAL = Kind("partial", FLOAT32)
+"""64 results for each line, on their way to one."""
 _CHEAP = (Prim.CONVERT, Prim.COPY, Prim.ADD, Prim.SUB, Prim.MUL, Prim.MUL_ADD, Prim.MIN, Prim.MAX, Prim.ABS)
 _MAX_RECOMPUTED = 3
 """A later VF repeats up to so many cheap operations sooner than have their result stored and loaded."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Spare:
-    """A buffer for temporaries."""
-
-    kind: Hashable
-    tensor: Tensor
-    only_for: Collection[Node] | None = None
-    is_lent: bool = False
-    """Whether it is an operand's, and only to be had within the current scope."""
 
 
 class Values:
@@ -50,8 +43,11 @@ class Values:
         self.repeats_broadcast = False
         """Whether a later VF makes something like x - mean anew."""
         self._pinned: set[Node] = set()
-        self._borrowed: dict[Hashable, _Spare] = {}
-        self._free: list[_Spare] = []
+        self._temporaries = Temporaries(k)
+        self._users: defaultdict[Node, list[Node]] = defaultdict(list)
+        for user in flow.nodes:
+            for arg in set(user.args):
+                self._users[arg].append(user)
 
     def elems(self, node: Node) -> Expr:
         """The room that a node needs. A VF reads whole registers, and so past the end."""
@@ -63,25 +59,17 @@ class Values:
         return labelled(f"{_NAMES[node.form]}_room", elems)
 
     def buffer(self, name: str, node: Node, *, slots: int = 1, parts: Scalar = 1) -> Tensor:
-        is_tile = node.form is Form.FULL and node.op is not Prim.SPREAD
-        return self._declare(name, node.dtype, self.elems(node) * parts, slots, is_tile=is_tile)
-
-    def _declare(self, name: str, dtype: DType, count: Expr, slots: int, *, is_tile: bool) -> Tensor:
-        """Where two operands can collide in UB's banks, tiles start half a period from what meets them."""
-        period = self._k.chip.timing.bank_period_bytes // dtype.itemsize
-        if not period:
-            return self._k.buffer(name, dtype, count, slots=slots)
-        shift = 0 if is_tile else period // 2
-        return self._k.buffer(name, dtype, align_up(count + shift, period), slots=slots)[shift]
+        count = self.elems(node) * parts
+        return self._temporaries.declare(name, node.dtype, count, slots=slots, is_odd=not _is_tile(node))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Around a loop's or a guard's body: what is known stays, and what it computes is forgotten."""
-        outer, self._pinned, lent = self._pinned, set(self.places), list(self._free)
-        yield
-        self._forget(set(self.places))
+        outer, self._pinned = self._pinned, set(self.places)
+        with self._temporaries.scope():
+            yield
+            self._forget(set(self.places))
         self._pinned = outer
-        self._free = [spare for spare in self._free if not spare.is_lent or spare in lent]
 
     def load_all(self, roots: Collection[Node], besides: Collection[Node] = ()) -> None:
         """Start the loads that the roots need, apart from those behind `besides`."""
@@ -95,7 +83,7 @@ class Values:
         """Place the roots, and keep what the nodes that are computed `later` should not make again."""
         flow = self._flow
         self.load_all(roots)
-        nodes = [n for n in flow.ancestry(roots, self.places.__contains__) if n.form and n not in self.places]
+        nodes = [n for n in flow.ancestry(roots, self.places.__contains__) if n.args and n not in self.places]
         nodes.sort(key=registers.span)
         keepable = {*self.places, *roots, *filter(self._is_worth_keeping, nodes if later else ())}
         again = set(flow.ancestry(later, keepable.__contains__))
@@ -110,6 +98,8 @@ class Values:
                 registers.emit_function(group, tensors, self.places, self.tile, self._style)
                 self.functions.append(group)
                 self.places.update(tensors)
+            elif group[0].op is Prim.READ:
+                self.places[group[0]] = get_value(tensor(group[0].args[0], self.places), "of_row")
             else:
                 self.places[group[0]] = self._call(group[0], dead)
             self._forget(dead)
@@ -141,69 +131,70 @@ class Values:
         calls, style = Calls(self._k, self.tile, self._style, dict(self.places)), self._style
         scratch: list[Tensor] = []
         if node.op is Prim.FOLD:
-            scratch.append(self._borrow(0, node))
+            scratch.append(self._borrow(0, node, is_odd=True))
             calls.fold(dst := self._allocate(node), node, scratch[0])
         elif node.op is not Prim.REDUCE:
+            is_odd = self._suits_odd(node)
             for scalar in filled_arguments(node):
-                scratch.append(self._borrow(len(scratch), node))
+                scratch.append(self._borrow(len(scratch), node, is_odd=not _is_tile(node)))
                 calls.fill(scratch[-1], scalar, node.form)
             # A result may overwrite an argument of its own kind that is not needed again.
             self._forget([arg for arg in node.args if arg in dead and _kind(arg) == _kind(node)])
-            calls.elementwise(dst := self._allocate(node), node, scratch)
+            calls.elementwise(dst := self._allocate(node, is_odd=is_odd), node, scratch)
         elif not self._flow.geometry.along_rows:
             calls.reduce_lines(dst := self._allocate(node), node)
         else:
             if style.is_long or style.last_registers > 1:
-                scratch.append(self._borrow(0, None))
+                scratch.append(
+                    self._temporaries.borrow(0, _PARTIAL, self._largest.lines * LANES, None, is_odd=True)
+                )
             calls.reduce_lanes(dst := self._allocate(node), node, next(iter(scratch), None))
         for number in range(len(scratch)):
-            self._give_back(number)
+            self._temporaries.give_back(number)
         return dst
+
+    def _suits_odd(self, node: Node) -> bool:
+        """The parity opposite to the first tile that a tile, or what is made of it in place, will meet."""
+        if not _is_tile(node):
+            return True
+        end = node
+        while len(self._users[end]) == 1 and (end := self._users[end][0]).form is Form.FULL:
+            for partner in filter(_is_tile, end.args):
+                if partner in self.places and end.op is not Prim.DIV:  # which is slower than any conflict
+                    return not self._temporaries.is_odd(partner)
+        return any(map(self._temporaries.is_odd, filter(_is_tile, node.args[:1])))
 
     def house(self, node: Node, home: Tensor) -> None:
         """Give a node a place of its own. Until it is computed, plain calls may use that as a temporary."""
         self.homes[node] = home
         if not self._flow.in_registers and node.form is Form.FULL:
             before = set(self._flow.ancestry([node]))
-            outlive = {arg for user in self._flow.nodes if user not in before for arg in user.args}
-            self._free.append(_Spare(_kind(node), home, before - outlive - {node}, is_lent=True))
+            inside = {each for each in before - {node} if before.issuperset(self._users[each])}
+            self._temporaries.lend(_kind(node), home, inside)
 
-    def _allocate(self, node: Node) -> Tensor:
-        return self.homes[node] if node in self.homes else self._borrow(node, node)
+    def _allocate(self, node: Node, *, is_odd: bool = True) -> Tensor:
+        return self.homes[node] if node in self.homes else self._borrow(node, node, is_odd=is_odd)
 
-    def _borrow(self, holder: Hashable, like: Node | None) -> Tensor:
-        """A temporary that could hold the node `like` or, without one, 64 partial results for each line."""
-        kind = like and _kind(like)
-        fits = [s for s in self._free if s.kind == kind and (s.only_for is None or like in s.only_for)]
-        if fits:
-            self._free.remove(spare := fits[-1])
-        elif like is None:
-            spare = _Spare(
-                kind, self._declare("partial", FLOAT32, self._largest.lines * LANES, 1, is_tile=False)
-            )
-        else:
-            spare = _Spare(kind, self.buffer("blocks" if like.op is Prim.SPREAD else _NAMES[like.form], like))
-        self._borrowed[holder] = spare
-        return spare.tensor
-
-    def _give_back(self, holder: Hashable) -> None:
-        self._free.append(self._borrowed.pop(holder))
+    def _borrow(self, holder: Hashable, like: Node, *, is_odd: bool) -> Tensor:
+        return self._temporaries.borrow(holder, _kind(like), self.elems(like), like, is_odd=is_odd)
 
     def _forget(self, nodes: Collection[Node]) -> None:
         """Free their buffers, unless an outer scope holds them."""
         for node in sorted(self.places.keys() & set(nodes) - self._pinned, key=lambda node: node.number):
             place = self.places.pop(node)
-            if node in self._borrowed:
-                self._give_back(node)
-            elif node.op is Prim.LOAD and node.form is Form.FULL and not self._flow.in_registers:
-                # Last in line, since the next load into it has to wait.
+            is_operand = not self._temporaries.give_back(node) and node.op is Prim.LOAD
+            if is_operand and node.form is Form.FULL and not self._flow.in_registers:
                 assert isinstance(place, Tensor)
-                self._free.insert(0, _Spare(_kind(node), place, is_lent=True))
+                self._temporaries.lend(_kind(node), place)
 
 
 def _takes_broadcast(node: Node) -> bool:
     return any(arg.op is Prim.SPREAD for arg in node.args)
 
 
-def _kind(node: Node) -> Hashable:
-    return node.form, node.dtype, node.op is Prim.SPREAD
+def _is_tile(node: Node) -> bool:
+    return node.form is Form.FULL and node.op is not Prim.SPREAD
+
+
+def _kind(node: Node) -> Kind:
+    return Kind("blocks" if node.op is Prim.SPREAD else _NAMES[node.form], node.dtype)
