@@ -62,6 +62,22 @@ def test_a_tile_within_one_row(chip, disable, shape, groups, dtype, template):
     assert "tile_lines" in plan.tiling
 
 
+def test_plain_calls_take_a_long_rows_results_as_scalars():
+    plan = check(group_norm(1, with_statistics=True), [(3, 4, 4100), 4, 4], "float16", SMALL[1])
+    assert plan.tiling["tile_lines"] == 1 and "Brcb" not in plan.profile().instructions
+
+
+def test_tiles_that_meet_lie_in_different_banks():
+    """Then a product of two tiles takes as long as one with a number."""
+
+    def vector_us(function):
+        plan = tw.plan(tw.fuse(function), tw.spec(2**24, np.float32), target="ascend910b", precision="exact")
+        return plan.profile().pipes["V"]
+
+    of_tiles = vector_us(lambda x: ((((x + 1) * x + 1) * x + 1) * x + 1) * x + 1)
+    assert of_tiles < 1.3 * vector_us(lambda x: ((((x + 1) * 3 + 1) * 3 + 1) * 3 + 1) * 3 + 1)
+
+
 @on_small
 def test_batch_statistics_take_many_samples_a_tile(chip):
     plan = check(lambda x: (x.mean((0, 2)), x.min((0, 2))), [(300, 3, 49)], "float32", chip)

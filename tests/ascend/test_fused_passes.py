@@ -262,7 +262,7 @@ def test_the_fused_layer_norm_keeps_up_with_the_hand_written_one(target, shape):
 
 
 @pytest.mark.parametrize(
-    ("name", "case", "gain"), [("vf_fusion", 0, 1.3), ("input_cache", 2, 1.1), ("broadcast_cse", 6, 1.01)]
+    ("name", "case", "gain"), [("vf_fusion", 0, 1.3), ("input_cache", 2, 1.1), ("broadcast_cse", 0, 1.05)]
 )
 def test_each_pass_gains_where_it_should(name, case, gain):
     without_us, with_us = (fusion.time_us(fusion.CASES[case], "ascend950", names) for names in ((name,), ()))

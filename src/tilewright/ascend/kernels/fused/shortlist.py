@@ -32,8 +32,7 @@ def geometries(work: MapReduce) -> Iterator[Geometry]:
         yield plain
         if plain.needs_whole_rows and len(work.swept) > 1:
             yield replace(plain, within_row=True)
-        # A tile of one line needs no broadcasts: all that does not change along the lanes is a scalar.
-        if plain.needs_whole_rows and work.kept and plain.lanes >= _LONG_LINE and _is_swept_from_gm(plain):
+        if _suits_single_lines(plain):
             swept = (*work.swept[:-1], Axis(1, (0,) * len(work.views)), work.swept[-1])
             yield Geometry(work.with_axes(work.kept, swept), along_rows=True, within_row=True)
         # Where the innermost kept axis is too short to fill a tile, a longer one can give it its lines.
@@ -50,6 +49,16 @@ def shortlist(work: MapReduce, chip: Chip) -> list[Geometry]:
     costs = {g: rough_cycles(g, chip) for g in geometries(work) if all(map(g.can_move, g.operands))}
     ranked = sorted(costs, key=costs.__getitem__)[:_MOST_PLANNED]
     return [geometry for geometry in ranked if costs[geometry] <= _MARGIN * costs[ranked[0]]]
+
+
+def _suits_single_lines(plain: Geometry) -> bool:
+    """A tile of one line needs no broadcasts, since all that does not change along the lanes is a scalar.
+
+    A row's own inputs would then be read from GM for every chunk, where `input_cache` reads them once.
+    """
+    has_row_inputs = any(not operand.is_stored and not operand.is_streamed for operand in plain.operands)
+    is_long = plain.lanes >= _LONG_LINE and _is_swept_from_gm(plain)
+    return plain.needs_whole_rows and bool(plain.work.kept) and is_long and not has_row_inputs
 
 
 def _is_swept_from_gm(geometry: Geometry) -> bool:
