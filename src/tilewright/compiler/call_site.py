@@ -12,7 +12,7 @@ from tilewright.compiler.request import Request
 from tilewright.compiler.targets import backend_for
 from tilewright.ir.backend import Options
 from tilewright.ir.errors import ArgumentTypeError, Error, InternalError
-from tilewright.ir.sizes import Dim, Pattern
+from tilewright.ir.sizes import Pattern
 from tilewright.runtime.arrays import Array, Handle, is_tensor, key_of
 from tilewright.runtime.executable import Executable
 
@@ -26,6 +26,7 @@ _REPEATS_TO_SPECIALISE = 16
 class _Known(NamedTuple):
     pattern: Pattern  # of its calls' keys
     family: Family | None  # None if it has turned out to need fixed sizes
+    as_tensor: bool
 
 
 class CallSite:
@@ -56,9 +57,6 @@ class CallSite:
         options: Options,
     ) -> tuple[Executable, Sizes]:
         """What may run on these arrays, and the sizes to give it. Its destinations have been checked."""
-        input_count = len(arrays) - key[2]
-        sizes: Sizes = ()
-        as_tensor = input_count > 0 and is_tensor(arrays[0])
         try:
             executable = self._fixed.get(key)
         except TypeError as error:
@@ -66,30 +64,30 @@ class CallSite:
                 "an argument that is not an array or a number selects the plan, so it must be hashable "
                 f"({error})"
             ) from None
-
-        def build(request: Request) -> Executable:
-            compiled = compile_request(self._front_end, request, backend_for(key[0], request.npu), options)
-            return compiled.executable(as_tensor=as_tensor, npu=request.npu)
-
+        sizes: Sizes = ()
         if executable is None:
             known, sizes = self._match(key) or self._learn(key, arrays, describe(), options) or (None, ())
-            if known is None or (executable := self._member(known, sizes, key, as_tensor)) is None:
-                executable, sizes = self._fixed.remember(key, build(describe())), ()
-        if aliases := executable.claim(arrays, handles, input_count, sizes):
-            safe = self._fixed.get((key, aliases))
-            return safe or self._fixed.remember(
-                (key, aliases), build(replace(describe(), aliases=aliases))
-            ), ()
+            if known is None or (executable := self._member(known, sizes, key)) is None:
+                executable, sizes = (
+                    self._fixed.remember(key, self._build(key, arrays, describe(), options)),
+                    (),
+                )
+        if executable.writes_arguments and (
+            aliases := executable.claim(arrays, handles, len(arrays) - key[2], sizes)
+        ):
+            if (safe := self._fixed.get((key, aliases))) is None:
+                request = replace(describe(), aliases=aliases)
+                safe = self._fixed.remember((key, aliases), self._build(key, arrays, request, options))
+            return safe, ()
         return executable, sizes
+
+    def _build(self, key: Key, arrays: Sequence[Array], request: Request, options: Options) -> Executable:
+        compiled = compile_request(self._front_end, request, backend_for(key[0], request.npu), options)
+        return compiled.executable(as_tensor=_gives_tensors(arrays, request), npu=request.npu)
 
     def _match(self, key: Key) -> tuple[_Known, Sizes] | None:
         for known in self._general.get(len(key), ()):
-            sizes = known.pattern.read(key)
-            if (
-                sizes
-                and known.pattern.expected(*sizes) == key
-                and all(map(_is_within, known.pattern.dims, sizes))
-            ):
+            if sizes := known.pattern.match(key):
                 return known, sizes
         return None
 
@@ -102,7 +100,8 @@ class CallSite:
         layouts = zip(general.inputs + general.outs, arrays, strict=True)
         pattern = Pattern((key[0], general.statics, key[2], *(x for pair in layouts for x in key_of(*pair))))
         others = (known for known in self._general.get(len(key), ()) if known.family is not family)
-        self._general.remember(len(key), [_Known(pattern, family), *others][:_MAX_FAMILIES])
+        found = _Known(pattern, family, _gives_tensors(arrays, request))
+        self._general.remember(len(key), [found, *others][:_MAX_FAMILIES])
         return self._match(key)
 
     def _family_for(self, key: Key, request: Request, options: Options) -> Family | None:
@@ -115,12 +114,12 @@ class CallSite:
         general = replace(request, inputs=layouts[:count], outs=layouts[count:], statics=statics)
         return Family(self._front_end, general, backend_for(key[0], request.npu), options)
 
-    def _member(self, known: _Known, sizes: Sizes, key: Key, as_tensor: bool) -> Executable | None:
+    def _member(self, known: _Known, sizes: Sizes, key: Key) -> Executable | None:
         self._streak = sizes, self._streak[1] + 1 if sizes == self._streak[0] else 0
         if known.family is None or self._streak[1] >= _REPEATS_TO_SPECIALISE:
             return None
         try:
-            return known.family.at(sizes).executable(as_tensor)
+            return known.family.at(sizes).executable(known.as_tensor)
         except InternalError:
             raise
         except Error:  # if the call itself is at fault, its own plan will say so, with its own numbers
@@ -139,9 +138,9 @@ class DeclaredCallSite(CallSite):
     def _family_for(self, key: Key, request: Request, options: Options) -> Family | None:
         return self._declared(request)
 
-    def _member(self, known: _Known, sizes: Sizes, key: Key, as_tensor: bool) -> Executable | None:
-        return known.family.at(sizes).executable(as_tensor) if known.family else None
+    def _member(self, known: _Known, sizes: Sizes, key: Key) -> Executable | None:
+        return known.family.at(sizes).executable(known.as_tensor) if known.family else None
 
 
-def _is_within(dim: Dim, size: int) -> bool:
-    return dim.min <= size <= dim.max
+def _gives_tensors(arrays: Sequence[Array], request: Request) -> bool:
+    return bool(request.inputs) and is_tensor(arrays[0])

@@ -44,9 +44,15 @@ class Family:
         self._lowered: list[tuple[Region, Lowered]] = []
         self._members = Table[list[Member]]()  # by the numbers of their ranges
         self._memo: Memo = {}
+        self._latest: Member | None = None
 
     def at(self, sizes: Sizes, observe: Observer | None = None) -> Member:
         """The plan for sizes that the family covers."""
+        if (member := self._latest) is None or not member.region.holds(sizes):
+            member = self._latest = self._find(sizes, observe)
+        return member
+
+    def _find(self, sizes: Sizes, observe: Observer | None) -> Member:
         ranges = tuple([-(-(size - 1).bit_length() // self._doublings) for size in sizes])
         members = self._members.get(ranges) or self._members.remember(ranges, [])
         for member in members:

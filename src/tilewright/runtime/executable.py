@@ -61,6 +61,10 @@ class Executable:
         self._weights = [program.weights[buffer] for buffer in program.with_role(Role.WEIGHT)]
         self._destinations = program.with_role(Role.STATE)
         self._exposed = [buffer for buffer in self._destinations if buffer not in kept_apart]
+        self.writes_arguments = bool(self._destinations)
+        # Most calls return one new array, and a small one is not to pay for the general case.
+        is_single = list(program.results) == program.with_role(Role.RESULT) and self._pack_results is None
+        self._make_single = self._makers[0] if is_single and len(self._makers) == 1 else None
         self._launch: Launcher | None = None
 
     def claim(
@@ -84,6 +88,12 @@ class Executable:
         if self._compute_scalars is not None:
             scalars = self._compute_scalars(scalars)
         try:
+            if self._make_single is not None:
+                result = self._make_single(*sizes)
+                launch(
+                    *handles, result.data_ptr() if self._tensors else result, *self._weights, *sizes, *scalars
+                )
+                return result
             if self._makers:
                 made = (
                     [*map(call, self._makers, *map(repeat, sizes))] if sizes else [*map(call, self._makers)]

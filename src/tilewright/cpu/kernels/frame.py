@@ -32,7 +32,7 @@ class Frame:
         ):
             argument.ir.name = name
         self._params: Pointer = arguments[0]
-        self._operands: Pointer = arguments[1]
+        self.operands: Pointer = arguments[1]
         self.begin: Value = arguments[2]
         self.end: Value = arguments[3]
         self.scratch: Pointer = arguments[4]
@@ -42,11 +42,11 @@ class Frame:
 
     def operand(self, index: Int) -> Pointer:
         """One of the step's buffers, with the kernel's offset for it already added."""
-        return self._operands.word(index).load_pointer()
+        return self.operands.word(index).load_pointer()
 
     def scalar(self, index: int, dtype: DType) -> Value:
         """One of the step's scalars, float64 or int64. They are numbered on from its buffers."""
-        return self._operands.word(index).load(dtype)
+        return self.operands.word(index).load(dtype)
 
     def param(self, name: str, dtype: DType = INT64) -> Value:
         """The number that the stage's parameters give this name. Ask outside hot loops."""

@@ -67,10 +67,17 @@ def substituted(value: T, sizes: Mapping[Dim, int]) -> T:
 class _Source:
     """A Python function of dimensions, in which each call among the sizes is computed once."""
 
-    def __init__(self, dims: Sequence[Dim]) -> None:
+    def __init__(self, dims: Sequence[Dim], *other_parameters: str) -> None:
         self._names: dict[Atom, str] = {dim: f"d{position}" for position, dim in enumerate(dims)}
-        self._lines = [f"def evaluate({', '.join(self._names.values())}):"]
+        self._lines = [f"def evaluate({', '.join([*self._names.values(), *other_parameters])}):"]
         self._constants: dict[str, object] = {}
+
+    def define(self, atom: Atom, expression: str) -> None:
+        self._names[atom] = f"t{len(self._names)}"
+        self._lines.append(f"    {self._names[atom]} = {expression}")
+
+    def require(self, condition: str) -> None:
+        self._lines.append(f"    if not {condition}: return None")
 
     def spell(self, value: object) -> str:
         if isinstance(value, Size):
@@ -89,8 +96,7 @@ class _Source:
                 if atom.function.isalpha()
                 else f"{left} {atom.function} {right}"
             )
-            self._names[atom] = f"t{len(self._names)}"
-            self._lines.append(f"    {self._names[atom]} = {call}")
+            self.define(atom, call)
         return self._names[atom]
 
     def returning(self, expression: str) -> Callable[..., Any]:
@@ -112,8 +118,7 @@ class Pattern:
     def __init__(self, value: tuple[Any, ...]) -> None:
         self.dims = dims_of(value)
         self.expected = compiled(value, self.dims)
-        self._paths: list[tuple[int, ...]] = []
-        readings: list[Dim] = []
+        readings: dict[Dim, tuple[int, ...]] = {}
         solved: dict[Dim, int] = {}
         # Extents come before strides, which say nothing along an axis of extent 1.
         sizes = sorted(
@@ -126,25 +131,35 @@ class Pattern:
                     continue
                 rest = size - scale * Size.of(unknown)
                 if unknown not in dims_of(rest):
-                    self._paths.append(path)
-                    readings.append(reading := Dim(f"reading{len(readings)}", -(MAX_DIM**2), MAX_DIM**2))
+                    readings[reading := Dim(f"reading{len(readings)}", -(MAX_DIM**2), MAX_DIM**2)] = path
                     solved[unknown] = (Size.of(reading) - substituted(rest, solved)) // scale
         if missing := [dim.name for dim in self.dims if dim not in solved]:
             raise ArgumentError(
                 f"a call would not tell {' or '.join(missing)}: make it an extent of an argument"
             )
-        self._solve = compiled(tuple(solved[dim] for dim in self.dims), readings)
+        source = _Source((), "actual")
+        for reading, path in readings.items():
+            source.define(reading, "actual" + "".join(f"[{position!r}]" for position in path))
+        for dim in self.dims:
+            source.define(dim, source.spell(solved[dim]))
+        values = source.spell(tuple(map(Size.of, self.dims)))
+        self._read = source.returning(values)
+        for dim in self.dims:
+            source.require(f"{dim.min} <= {source.spell(Size.of(dim))} <= {dim.max}")
+        self._match = source.returning(f"{values} if {source.spell(value)} == actual else None")
 
-    def read(self, actual: Any) -> tuple[int, ...] | None:
+    def read(self, actual: object) -> tuple[int, ...] | None:
         """The only sizes at which the pattern could equal `actual`, or None if that is built otherwise."""
-        readings = []
         try:
-            for path in self._paths:
-                item = actual
-                for position in path:
-                    item = item[position]
-                readings.append(item)
-            sizes: tuple[int, ...] = self._solve(*readings)
+            sizes: tuple[int, ...] = self._read(actual)
+        except (IndexError, TypeError):
+            return None
+        return sizes
+
+    def match(self, actual: object) -> tuple[int, ...] | None:
+        """Those sizes, if they are in range and the pattern does equal `actual` there."""
+        try:
+            sizes: tuple[int, ...] | None = self._match(actual)
         except (IndexError, TypeError):
             return None
         return sizes

@@ -15,11 +15,12 @@ from typing import NamedTuple
 
 from tilewright.cpu.builder import Int, Pointer, Value, Var, convert, fold
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.fused import arithmetic, division
+from tilewright.cpu.kernels.fused import arithmetic, division, leaves
+from tilewright.cpu.kernels.fused.leaves import Site
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.kernels.indices import IndexedAxis
 from tilewright.cpu.machine import CACHE_LINE_BYTES
-from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
+from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from tilewright.ir.mapreduce import Level
 from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 
@@ -43,14 +44,6 @@ class Run(NamedTuple):
     pointers: list[Pointer]  # to each operand's first element of it, in the block's first row
     length: Value
     position: Value
-
-
-class Site(NamedTuple):
-    """Where an operand's first lane lies, indices aside, how far apart lanes are, and how many are live."""
-
-    pointer: Pointer
-    stride_bytes: Value
-    live_lanes: Value | None
 
 
 class Emitter(ABC):
@@ -142,10 +135,9 @@ class Emitter(ABC):
         op, dtype, _, args, slot = self.recipe.body[value]
         if args:
             return None
-        word = FLOAT64 if dtype in FLOATS else INT64
         if op is Op.CONSTANT:
-            return convert(self.frame.param(f"constant{slot}", word), dtype)
-        return convert(self.frame.scalar(len(self.recipe.accesses) + slot, word), dtype)
+            return leaves.constant(self.frame, self.recipe.body[value])
+        return convert(self.frame.scalar(len(self.recipe.accesses) + slot, leaves.word_dtype(dtype)), dtype)
 
     # Memory
 
@@ -153,7 +145,7 @@ class Emitter(ABC):
         b, (op, dtype, _, args, operand) = self.b, self.recipe.body[value]
         (pointer, stride_bytes, count), access = site, self.recipe.accesses[operand]
         if op is Op.IOTA:
-            return _iota(site, dtype, 1 if access is Access.SAME else lanes)
+            return leaves.iota(site, dtype, 1 if access is Access.SAME else lanes)
         apart = []
         for axis, arg in zip(self.indexed_axes.get(operand, ()), args, strict=True):
             index = known[arg].lane(0) if arg in self.recipe.same else known[arg]
@@ -167,12 +159,7 @@ class Emitter(ABC):
                 lane = b.vector(range(lanes), INT64)
                 apart.append((lane if count is None else b.minimum(lane, count - 1)) * stride_bytes)
             return pointer.gather_at(dtype, fold(apart, operator.add))
-        match access:
-            case Access.DENSE:
-                return pointer.load(dtype, lanes, count)
-            case Access.SAME:
-                return pointer.load(dtype)
-        return pointer.gather(dtype, lanes, stride_bytes, count)
+        return leaves.load(Site(pointer, stride_bytes, count), access, dtype, lanes)
 
     def _store(
         self, operand: int, vector: Value, pointer: Pointer, stride_bytes: Value, count: Value | None
@@ -323,11 +310,3 @@ class Emitter(ABC):
             is_finite = b.intrinsic("fabs", lost.value) < math.inf
             result.value = convert(finished(total.value + b.select(is_finite, lost.value, 0.0)), dtype)
         return result.value
-
-
-def _iota(site: Site, dtype: DType, lanes: int) -> Value:
-    """An iota's buffer starts at address 0, so an element's address says its value."""
-    counted = dtype if dtype.kind in "iu" else INT64
-    shift = dtype.itemsize.bit_length() - 1
-    first, step = (convert(x >> shift, counted) for x in (site.pointer.address, site.stride_bytes))
-    return convert(first + step * first.builder.vector(range(lanes), counted), dtype)

@@ -3,16 +3,14 @@
 from tilewright.cpu.kernels.frame import nest_table
 from tilewright.cpu.kernels.fused.columns import Columns
 from tilewright.cpu.kernels.fused.emitter import BlockField, RunField
+from tilewright.cpu.kernels.fused.leaves import constant_params
 from tilewright.cpu.kernels.fused.rows import Rows
 from tilewright.cpu.kernels.fused.tiling import GRAIN_COST, Tiling
 from tilewright.cpu.kernels.indices import index_params
-from tilewright.cpu.kernels.kernel import CpuKernel, Param, Real, Stage
+from tilewright.cpu.kernels.kernel import CpuKernel, Param, Stage
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.axes import Axis, trips
-from tilewright.ir.dtypes import FLOATS, DType
 from tilewright.ir.integers import ceil_div, round_up
-from tilewright.ir.ops import Op
-from tilewright.ir.sizes import Size
 
 
 def launch(tiling: Tiling) -> CpuKernel:
@@ -31,11 +29,7 @@ def launch(tiling: Tiling) -> CpuKernel:
     buffer_elems = (tiling.buffer_rows if recipe.stashed else 1) * tiling.buffer_row_elems
     buffer_bytes = round_up(buffer_elems * recipe.itemsize, CACHE_LINE_BYTES)
     params: dict[str, Param] = {
-        **{
-            f"constant{x.slot}": _as_word(work.constants[x.slot], x.dtype)
-            for x in work.body
-            if x.op is Op.CONSTANT
-        },
+        **constant_params(work.body, work.constants),
         **index_params(work.views),
         "row_strides": tiling.kept.strides,
         "axis_rows": tiling.kept.extent,
@@ -121,9 +115,3 @@ def _run_axes(tiling: Tiling) -> list[Axis]:
         axes.append(Axis(axis.extent, (0, position, *axis.strides)))
         position *= axis.extent
     return axes[::-1]
-
-
-def _as_word(number: int | float, dtype: DType) -> Param:
-    if isinstance(number, Size):
-        return Real(number) if dtype in FLOATS else number
-    return number - 2**64 if isinstance(number, int) and number >= 2**63 else number

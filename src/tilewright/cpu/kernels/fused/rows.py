@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 
 from tilewright.cpu.builder import Int, Pointer, Value, Var, fold
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.fused.emitter import Emitter, Run, Site
+from tilewright.cpu.kernels.fused.emitter import Emitter, Run
+from tilewright.cpu.kernels.fused.leaves import Site
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.mapreduce import Level
