@@ -18,6 +18,7 @@ CLASSES = {
     "fused": "fused",
     "awkward": "awkward",
     "programs": "programs",
+    "indexed": "indexed",
     "models": "models",
 }
 

@@ -52,17 +52,17 @@ def test_residual_and_norm_are_one_kernel_with_two_results(compiled):
 
 def test_other_operators_run_in_pytorch_and_are_reported(compiled):
     def function(x, z):
-        return (x * 2).cumsum(0).exp(), z * z
+        return (x * 2).erfinv().exp(), z * z
 
-    args = torch.randn(7), torch.randn(3, dtype=torch.complex64)
+    args = torch.rand(7) / 3, torch.randn(3, dtype=torch.complex64)
     results, report = reported(compiled(function), *args)
     assert_close(results, function(*args))
     assert report.in_tilewright == {"aten.mul.Tensor": 1, "aten.exp.default": 1}
     assert report.in_pytorch == {
-        ("aten.cumsum.default", "not translated"): 1,
+        ("aten.erfinv.default", "not translated"): 1,
         ("aten.mul.Tensor", "dtype torch.complex64"): 1,
     }
-    assert "aten.cumsum.default" in str(report)
+    assert "aten.erfinv.default" in str(report)
     assert report.time_us is None
 
 

@@ -19,7 +19,6 @@ MODELS = {
     ),
 }
 MINILM, GPT2, SMOLLM = MODELS
-ONCE_PER_FORWARD = {"embedding", "gather", "index", "arange", "cumsum"}
 
 
 def load(name, attention="sdpa", dtype=torch.float32):
@@ -47,7 +46,7 @@ def test_inference(compiled, name, attention):
     with record() as report:
         result = compiled(model)(**batch)[0]
     assert_close(result, model(**batch)[0], rtol=1e-4, atol=2e-4)
-    assert {operator.split(".")[1] for operator, _ in report.in_pytorch} <= ONCE_PER_FORWARD
+    assert not report.in_pytorch
 
 
 @torch.no_grad()
@@ -72,3 +71,16 @@ def test_greedy_generation_with_a_cache(compiled):
     with record() as report:
         assert torch.equal(model.generate(prompt, **settings), expected)
     assert report.in_tilewright["aten.silu.default"] == tokens * model.config.num_hidden_layers
+
+
+@torch.no_grad()
+def test_decoding_with_a_static_cache_leaves_nothing_to_pytorch(compiled):
+    model, ids = load(SMOLLM), torch.randint(3, 100, (1, 10))
+    expected, cache = model(ids, use_cache=False).logits, transformers.StaticCache(model.config, 32)
+    model(ids[:, :6], past_key_values=cache)
+    step = compiled(model)
+    with record() as report:
+        results = [step(ids[:, [at]], past_key_values=cache).logits for at in range(6, 10)]
+    assert_close(torch.cat(results, 1), expected[:, 6:], rtol=1e-4, atol=2e-4)
+    assert not report.in_pytorch
+    assert not any(runs.calls < len(results) for runs in report.kernels)  # no position has a plan of its own

@@ -24,21 +24,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewright.torch_backend import record
-from tilewright.torch_backend.eligibility import DTYPES
+from tilewright.torch_backend.eligibility import DTYPES, WRITE
 from tilewright.torch_backend.execution import CompiledGraph
 from tilewright.torch_backend.rules import RULES
 
 aten = torch.ops.aten
 
+OPERATORS = [op for op in RULES if op is not WRITE]  # which test_writes.py covers
 # The OpInfos of our operators, and those that lead to an operator of another name.
 NAMES = frozenset(op.overloadpacket.__name__ for op in RULES) | {
     *("to", "contiguous", "reshape", "narrow", "index_put", "tile", "T", "__getitem__"),
     *("__rsub__", "__rpow__", "threshold", "matmul", "scaled_dot_product_attention"),
     *("softmax", "log_softmax", "torch.ops.aten._safe_softmax.default"),
     *("layer_norm", "group_norm", "batch_norm", "pad", "linalg.vector_norm", "zero_"),
+    *("embedding_bag", "nll_loss"),
 }
-BITWISE_NAMES = frozenset(name for name in NAMES if name.startswith("bitwise"))
+BITWISE_NAMES = frozenset(name for name in NAMES if name.startswith("bitwise") or "shift" in name)
 POINTWISE = [op for op in RULES if torch.Tag.pointwise in op.tags]
+SHIFTS = {aten.bitwise_left_shift: aten.__lshift__, aten.bitwise_right_shift: aten.__rshift__}
+BAGS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 WITH_A_NUMBER = (
     *(aten.sub, aten.rsub, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge),
     *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
@@ -64,6 +68,23 @@ def related_calls(op, args):
     elif op is aten.fill_.Scalar:
         yield aten.fill.Scalar, args
         yield aten.fill.Tensor, (args[0], torch.tensor(args[1]))
+    elif packet in SHIFTS and op is packet.Tensor and args[1].numel():
+        yield from (
+            (x, (args[0], first_number(args[1]))) for x in (packet.Tensor_Scalar, SHIFTS[packet].Scalar)
+        )
+        yield SHIFTS[packet].Tensor, args
+    elif op is aten.index_put_.default:
+        yield aten.index_put.default, args
+    elif op is aten.index.Tensor and all(x is None or x.dtype == torch.int64 for x in args[1]):
+        yield aten._unsafe_index.Tensor, args
+    elif op is aten.arange.start_step and 0 <= args[0] < args[1]:
+        yield from ((aten.arange.start, args[:2]), (aten.arange.default, args[1:2]))
+    elif op is aten.slice.Tensor and len(args) == 4 and 0 <= (args[2] or 0) < args[0].shape[args[1]]:
+        yield aten.narrow.default, (*args[:2], args[2] or 0, op(*args).shape[args[1]])
+    elif op is aten.abs.default and args[0].dtype == torch.float32:
+        yield aten.view.dtype, (args[0], torch.int32)
+    elif op is aten._embedding_bag.default:
+        yield aten._embedding_bag_forward_only.default, args
     elif op is aten.zero_.default:
         yield aten.zero.default, args
     elif op is aten.native_batch_norm.default and not args[5]:
@@ -86,7 +107,7 @@ class Collector(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         for call in [(op, args, kwargs or {}), *((*call, {}) for call in related_calls(op, args))]:
-            if call[0] in RULES and all(x.layout is torch.strided for x in tensors_in(call)):
+            if call[0] in OPERATORS and all(x.layout is torch.strided for x in tensors_in(call)):
                 signature = tree_map_only(torch.Tensor, lambda x: (x.shape, x.stride(), x.dtype), call)
                 self.calls[call[0]].setdefault(
                     repr(signature), tree_map_only(torch.Tensor, torch.detach, call)
@@ -96,6 +117,12 @@ class Collector(TorchDispatchMode):
 
 def tensors_in(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def results_of(op, args, kwargs):
+    """Eager's. An embedding bag's others are private to PyTorch."""
+    results = op(*args, **kwargs)
+    return results[:1] if op in BAGS else results
 
 
 def is_telling(call):
@@ -144,7 +171,7 @@ def run_compiled(calls):
         return node(graph.placeholder(f"x{len(inputs)}"), tensor)
 
     def add_call(op, args, kwargs):
-        expected = op(*args, **kwargs)
+        expected = results_of(op, args, kwargs)
         call = node(
             graph.call_function(op, *tree_map_only(torch.Tensor, placeholder, (args, kwargs))), expected
         )
@@ -175,7 +202,7 @@ def in_float64(op, args, kwargs):
         return (x.double() if is_tensor else torch.float64) if getattr(x, "dtype", x).is_floating_point else x
 
     args, kwargs = tree_map_only((torch.Tensor, torch.dtype), widen, (args, kwargs))
-    results = tensors_in(op(*args, **kwargs))
+    results = tensors_in(results_of(op, args, kwargs))
     if op is aten.native_layer_norm_backward.default and math.prod(args[2]) == 1 and args[-1][0]:
         results[0].zero_()  # a row of one has no gradient, and eager gives its rounding error times rstd
     return results
@@ -185,7 +212,7 @@ def check(*calls):
     """Whether they ran as kernels. Each agrees with eager, or with eager in float64 where those differ."""
     results, were_ours = run_compiled(calls)
     for (op, args, kwargs), tensors in zip(calls, results, strict=True):
-        expected = tensors_in(op(*args, **kwargs))
+        expected = tensors_in(results_of(op, args, kwargs))
         for position, (actual, wanted) in enumerate(zip(tensors, expected, strict=True)):
             assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), op
             assert is_close(actual, wanted) or is_close(actual, in_float64(op, args, kwargs)[position]), (
@@ -203,7 +230,7 @@ def calls_of(op):
     return sorted(calls, key=lambda call: not is_telling(call))
 
 
-@pytest.mark.parametrize("op", [op for op in RULES if op not in POINTWISE], ids=str)
+@pytest.mark.parametrize("op", [op for op in OPERATORS if op not in POINTWISE], ids=str)
 def test_one_sample(op):
     assert any(map(check, calls_of(op))), "none ran as a kernel"
 
@@ -236,7 +263,12 @@ def test_pointwise_operators_at_the_edges():
 NO_EFFECT = {
     *("layout", "device", "pin_memory"),
     *("memory_format", "non_blocking", "implicit", "momentum"),
+    *("sparse", "sparse_grad"),  # which only say how the gradient is stored
     *("half_to_float", "dropout_p"),  # which the CPU takes only as False and 0
+}
+FOR_THE_GRADIENT = {
+    aten.embedding.default: {"padding_idx", "scale_grad_by_freq"},
+    **{op: {"scale_grad_by_freq"} for op in BAGS},
 }
 TRIAL_VALUES = {
     "number": [0.75, -0.5, 3],
@@ -265,7 +297,7 @@ def settings_of(op):
         x
         for x in op._schema.arguments
         if x.has_default_value() or is_optional(x) or type_of(x) in ("number", "float", "bool")
-        if x.name not in NO_EFFECT
+        if x.name not in NO_EFFECT and x.name not in FOR_THE_GRADIENT.get(op, ())
     ]
 
 
@@ -285,7 +317,7 @@ def with_setting(call, name, value):
 def outcome(call):
     op, args, kwargs = call
     with warnings.catch_warnings(action="ignore"), suppress(RuntimeError, IndexError, ValueError):
-        return tensors_in(op(*args, **kwargs))
+        return tensors_in(results_of(op, args, kwargs))
 
 
 def differ(first, second):
@@ -301,10 +333,12 @@ def own_calls():
     """Calls in which a setting tells, where it does in none of PyTorch's samples."""
     torch.manual_seed(0)
     x, (query, key, value) = (torch.randn(size, requires_grad=True) for size in ((6, 6), (3, 1, 2, 6, 8)))
+    at = torch.tensor([0, 1, 5, 1, 2, 3])
     with Collector() as collector:
         differentiate([F.gelu(3 * x), x.clamp_min(0), x.round() != x.new_ones(())])
         differentiate([F.layer_norm(x, (6,), torch.rand(6)), x.slice_scatter(x[:, :2], 1, 2, 4)])
         differentiate([x.slice_scatter(x[:3], step=2), torch.linalg.vector_norm(x, dim=1)])
+        differentiate([F.nll_loss(x, at, torch.rand(6)), F.embedding_bag(at, x, torch.tensor([0, 2, 6]))])
         differentiate(F.scaled_dot_product_attention(query, key, value, x.detach()))
     return collector.calls
 
@@ -326,7 +360,7 @@ def telling_calls(op, argument):
                 yield [base, other]
 
 
-@pytest.mark.parametrize("op", [op for op in RULES if settings_of(op)], ids=str)
+@pytest.mark.parametrize("op", [op for op in OPERATORS if settings_of(op)], ids=str)
 def test_every_setting(op):
     for argument in settings_of(op):
         assert any(check(*calls) for calls in telling_calls(op, argument)), f"no call shows {argument.name}"

@@ -65,7 +65,7 @@ def test_what_fuses_is_recomputed_and_not_kept(compiled):
 
     x, kept = torch.randn(16, 32, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved) or saved, lambda x: x):
-        result = compiled(gelu)(x)
+        result = compiled(gelu)(x * 1)
     assert sum(saved.nbytes for saved in kept) <= 2 * x.nbytes
     assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, gelu(x))))
 

@@ -81,8 +81,12 @@ class _Partitioner:
         base, view = self._views[node]
         if same(view, state):
             return
-        if self._is_state(base):  # which another of these copies may overwrite first
-            self.place(node, source := self._draft.add_buffer(Layout.dense(node.shape, node.dtype)))
+        # A temporary in a transposed state's own order can later move into it.
+        layout = state.layout
+        is_transposed = not layout.is_dense and same(layout.byte_range, (0, layout.nbytes))
+        if is_transposed or self._is_state(base):  # which another of these copies may overwrite first
+            own = layout if is_transposed else Layout.dense(node.shape, node.dtype)
+            self.place(node, source := self._draft.add_buffer(own))
             self._earliest_reader[source.buffer] = len(self.kernels)
         else:
             source = self._read(node)

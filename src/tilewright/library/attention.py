@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.frontends.numpy import Tracer
+from tilewright.ir.dtypes import FLOAT32
 from tilewright.library.norms import masked_softmax
 from tilewright.library.products import product
 from tilewright.library.traced import widened, xp
@@ -45,7 +46,7 @@ class Attention(NamedTuple):
     def _scores(self) -> Tracer:
         scores = self._scaled(product(self.query, self._for_each_head(self.key).mT))
         if self.is_causal:
-            rows, columns = (scores.trace.lift(xp.arange(n, dtype="float32")) for n in scores.shape[-2:])
+            rows, columns = (scores.trace.iota(n, FLOAT32) for n in scores.shape[-2:])
             scores = xp.where(columns <= rows[:, None], scores, -math.inf)
         return scores if self.mask is None else scores + self.mask
 

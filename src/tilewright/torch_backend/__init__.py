@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.torch_backend.decompositions import DECOMPOSITIONS
 from tilewright.torch_backend.execution import CompiledGraph
 from tilewright.torch_backend.report import KernelRuns, Report, record
+from tilewright.torch_backend.writes import narrow_moving_slices, partitioner_for, write_early
 
 __all__ = ["KernelRuns", "Report", "backend", "record"]
 
@@ -31,12 +31,15 @@ def backend(
     target = options.get("target", "cpu")
 
     def compile_aten(aten_module: fx.GraphModule, _: Sequence[Any]) -> CompiledGraph:
+        write_early(aten_module.graph)
+        narrow_moving_slices(aten_module.graph)
         return CompiledGraph(aten_module, aten_module.graph, target)
 
     compile_module = aot_autograd(
         fw_compiler=compile_aten,
         decompositions=DECOMPOSITIONS,
-        partition_fn=min_cut_rematerialization_partition,  # what fuses is recomputed, and not kept
+        keep_inference_input_mutations=True,  # or else each is copied back whole
+        partition_fn=partitioner_for(module.graph),
     )
     compiled: Callable[..., Any] = compile_module(module, example_inputs)
     return compiled

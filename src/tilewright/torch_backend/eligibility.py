@@ -20,6 +20,7 @@ DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
 
+WRITE = aten.copy_.default  # how a graph updates one of its inputs
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 # We keep all of attention's scores in memory, and PyTorch only a block of them.
@@ -49,13 +50,47 @@ def obstacle(node: fx.Node) -> str | None:
             return "not a dense CPU tensor"
         if tensor.dtype not in DTYPES:
             return f"dtype {tensor.dtype}"
-        if None in map(_hint, (*tensor.shape, *tensor.stride())):
+        if None in map(hint, (*tensor.shape, *tensor.stride())):
             return "a size depends on data"
     if any(isinstance(value, complex) for value in (*node.args, *node.kwargs.values())):
         return "a complex number"
-    if not is_view(node) and not all(map(_is_dense, results)):
+    if node.target is WRITE and node.args[0].op != "placeholder":
+        return "it writes into something other than an input"
+    if (
+        not is_view(node)
+        and node.target is not WRITE
+        and not all(map(_is_dense, results))
+        and _shows_its_strides(node)
+    ):
         return "its result has gaps"
     return None
+
+
+def shares_memory(node: fx.Node) -> bool:
+    """Whether a node's result may be a view of an argument, with a rule or without."""
+    return node.target in (operator.getitem, aten._unsafe_view.default) or getattr(
+        node.target, "is_view", False
+    )
+
+
+def depends_on_strides(node: fx.Node) -> bool:
+    """Whether a user could tell its argument from another tensor of the same values."""
+    return node.op == "output" or "as_strided" in str(node.target)
+
+
+def _shows_its_strides(node: fx.Node) -> bool:
+    """A write into a view is traced as operators that inherit its gaps, which may never be seen."""
+    pending, seen = [node], set[fx.Node]()
+    while pending:
+        for user in pending.pop().users.keys() - seen:
+            if depends_on_strides(user):
+                return True
+            seen.add(user)
+            if user.target is not WRITE and (
+                shares_memory(user) or not all(map(_is_dense, tensors_of(user)))
+            ):
+                pending.append(user)
+    return False
 
 
 def advantage_of_pytorch(target: Any, arguments: Sequence[Any]) -> str | None:
@@ -95,20 +130,22 @@ def tensors_of(node: fx.Node) -> list[Any]:
 
 def memory_order(tensor: Any) -> tuple[int, ...]:
     """A traced tensor's axes, from the one with the longest stride to the one with the shortest."""
-    ranks = [(_hint(stride), _hint(n) > 1) for stride, n in zip(tensor.stride(), tensor.shape, strict=True)]
+    ranks = [(hint(stride), hint(n) > 1) for stride, n in zip(tensor.stride(), tensor.shape, strict=True)]
     return tuple(sorted(range(tensor.ndim), key=ranks.__getitem__, reverse=True))
 
 
 def _is_dense(tensor: Any) -> bool:
+    if None in map(hint, (*tensor.shape, *tensor.stride())):
+        return False
     expected = 1
     for axis in reversed(memory_order(tensor)):
-        extent = _hint(tensor.shape[axis])
-        if extent > 1 and _hint(tensor.stride(axis)) != expected:
-            return 0 in map(_hint, tensor.shape)
+        extent = hint(tensor.shape[axis])
+        if extent > 1 and hint(tensor.stride(axis)) != expected:
+            return 0 in map(hint, tensor.shape)
         expected *= max(extent, 1)
-    return bool(_hint(tensor.storage_offset()) == 0)
+    return bool(hint(tensor.storage_offset()) == 0)
 
 
-def _hint(size: Any) -> Any:
+def hint(size: Any) -> Any:
     """The value that a size had while tracing, if any. Asking this way adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size

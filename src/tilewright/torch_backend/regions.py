@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from tilewright.torch_backend.eligibility import aten, is_view, memory_order, tensors_of
+from tilewright.torch_backend.eligibility import WRITE, aten, is_view, memory_order, tensors_of
 
 
 class Cut(NamedTuple):
@@ -89,7 +89,7 @@ def _units(graph: fx.Graph, views: set[fx.Node], work: set[fx.Node]) -> Iterator
                 unfinished.update(members)
             closes = _ends_block(node, views)
         else:
-            closes = waits or _may_write(node)
+            closes = waits or node.op == "output" or _may_write(node)
         if closes and region:
             yield region
             region, unfinished = [], set()
@@ -147,8 +147,13 @@ class _Outer:
 
     def call_region(self, members: list[fx.Node], adopt: Callable[[fx.Graph], Callable[..., Any]]) -> None:
         inside = set(members)
-        results = [node for node in members if not inside.issuperset(_readers(node, self._views))]
-        body = _ancestors(results, lambda node: node in inside or node in self._views)
+        writes = [node for node in members if node.target is WRITE]
+        results = [
+            node
+            for node in members
+            if node not in writes and not inside.issuperset(_readers(node, self._views))
+        ]
+        body = _ancestors(results + writes, lambda node: node in inside or node in self._views)
         if not body:
             return
         inside.update(body)
@@ -168,6 +173,7 @@ class _Outer:
         call = self.graph.call_function(adopt(region), arguments)
         for position, node in enumerate(results):
             self._values[node] = self.graph.call_function(operator.getitem, (call, position))
+        self._values |= {write: self.value(write.args[0]) for write in writes}
 
 
 def _ancestors(nodes: list[fx.Node], belongs: Callable[[fx.Node], bool]) -> list[fx.Node]:

@@ -1,7 +1,7 @@
 """From a region and the layouts of its inputs to a schedule of kernels."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -14,7 +14,15 @@ from tilewright.ir.backend import Backend, Options
 from tilewright.ir.dtypes import FLOAT32, as_dtype
 from tilewright.ir.errors import Error, InternalError, UnsupportedError
 from tilewright.ir.layout import Layout
-from tilewright.torch_backend.eligibility import advantage_of_pytorch, is_view, memory_order, tensors_of
+from tilewright.ir.overlap import may_overlap_itself
+from tilewright.ir.program import Scalar
+from tilewright.torch_backend.eligibility import (
+    WRITE,
+    advantage_of_pytorch,
+    is_view,
+    memory_order,
+    tensors_of,
+)
 from tilewright.torch_backend.rules import RULES, Context
 
 
@@ -26,24 +34,42 @@ class Refusal(Exception):
 
 
 def translate(
-    region: fx.Graph, layouts: Sequence[Layout], numbers: Sequence[Any], backend: Backend
+    region: fx.Graph,
+    layouts: Sequence[Layout],
+    numbers: Sequence[Scalar],
+    positions: Sequence[int],
+    backend: Backend,
 ) -> Compiled:
-    """Plan a region for the target, or raise a `Refusal`."""
-    results = region.output_node().args[0]
+    """Plan a region for the target, or raise a `Refusal`. The numbers at `positions` come with each call."""
+    inputs, results = region.find_nodes(op="placeholder"), region.output_node().args[0]
     orders = [memory_order(node.meta["val"]) for node in results]
+    writes = {node: inputs.index(node.args[0]) for node in writes_of(region)}
+    scalars = tuple(numbers[position] for position in positions)
     values: dict[fx.Node, Any] = {}
 
     def formula(trace: Trace) -> list[Tracer]:
-        values.update(zip(region.find_nodes(op="placeholder"), [*trace.inputs, *numbers], strict=True))
+        moving = dict(zip(positions, map(trace.lift, trace.symbols), strict=True))
+        values.update(
+            zip(inputs, [*trace.inputs, *(moving.get(*pair) for pair in enumerate(numbers))], strict=True)
+        )
         _trace_region(trace, region, values, is_host=backend.is_host)
-        return [values[node].transpose(order) for node, order in zip(results, orders, strict=True)]
+        fresh = [values[node].transpose(order) for node, order in zip(results, orders, strict=True)]
+        return fresh + [values[node] for node in writes]
 
+    if overlapping := [node for node, position in writes.items() if may_overlap_itself(layouts[position])]:
+        raise Refusal(dict.fromkeys(overlapping, "its elements share memory"))
     try:
-        return _compile(formula, layouts, backend, orders)
+        traced = trace_function(formula, layouts, scalars)
+        traced = traced._replace(pack_results=list, memory_orders=orders, written=[*writes.values()])
+        compiled = compile_request(
+            lambda _: traced, Request(tuple(layouts), scalars=scalars), backend, Options()
+        )
     except UnsupportedError as error:
         work = work_of(region)
         reasons = {node: reason for node in work if (reason := _refusal_of(node, values, backend))}
         raise Refusal(reasons or dict.fromkeys(work, str(error))) from None
+    # Nothing keeps a written input apart from the others, so each call has to look.
+    return compiled._replace(convention=compiled.convention._replace(kept_apart=()))
 
 
 def work_of(region: fx.Graph) -> list[fx.Node]:
@@ -51,14 +77,8 @@ def work_of(region: fx.Graph) -> list[fx.Node]:
     return [node for node in region.nodes if node.target in RULES and not is_view(node)]
 
 
-def _compile(
-    formula: Callable[[Trace], Any],
-    layouts: Sequence[Layout],
-    backend: Backend,
-    orders: Sequence[tuple[int, ...]] = (),
-) -> Compiled:
-    traced = trace_function(formula, layouts, ())._replace(memory_orders=orders)
-    return compile_request(lambda _: traced, Request(tuple(layouts)), backend, Options())
+def writes_of(region: fx.Graph) -> list[fx.Node]:
+    return list(region.find_nodes(op="call_function", target=WRITE))
 
 
 def _trace_region(trace: Trace, region: fx.Graph, values: dict[fx.Node, Any], *, is_host: bool) -> None:
@@ -100,9 +120,11 @@ def _apply(trace: Trace, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str
     result = RULES[node.target](context, *args, **kwargs)
     if isinstance(result, Tracer):
         return context.result(result)
+    if any(user.target is operator.getitem and user.args[1] >= len(result) for user in node.users):
+        raise UnsupportedError("it leaves notes for its gradient, in a form of PyTorch's own")
     return [
         None if traced is None else Context(trace, as_dtype(traced.dtype)).result(value)
-        for traced, value in zip(node.meta["val"], result, strict=True)
+        for traced, value in zip(node.meta["val"], result, strict=False)
     ]
 
 
@@ -117,7 +139,8 @@ def _refusal_of(node: fx.Node, values: Mapping[fx.Node, Any], backend: Backend) 
         return (result, result.astype(FLOAT32)) if isinstance(result, Tracer) else result
 
     try:
-        _compile(formula, [Layout.dense(values[x].shape, values[x].dtype) for x in tensors], backend)
+        layouts = tuple(Layout.dense(values[x].shape, values[x].dtype) for x in tensors)
+        compile_request(lambda _: trace_function(formula, layouts, ()), Request(layouts), backend, Options())
     except UnsupportedError as error:
         return str(error)
     return None

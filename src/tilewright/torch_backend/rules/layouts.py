@@ -1,22 +1,28 @@
 """Rules for views, copies, joins and fills. A tensor of rank 0 takes the axes 0 and -1, as in PyTorch."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from tilewright.frontends.numpy import Tracer
-from tilewright.ir.dtypes import FLOATS
+from tilewright.ir.dtypes import FLOAT64, FLOATS, INT64, working_dtype
+from tilewright.ir.errors import UnsupportedError
 from tilewright.library.traced import Operand, rounded, xp
 from tilewright.torch_backend.rules.context import Context, Dims, translates
 
-Key = tuple[int | slice, ...]
+Position = int | Tracer  # a tracer of rank 0 if it comes with each call
+Key = tuple[Position | slice, ...]
 
 
-def _along(x: Tracer, dim: int, index: int | slice) -> Key:
+def _along(x: Tracer, dim: int, index: Position | slice) -> Key:
     return (*[slice(None)] * (dim % x.ndim), index)
 
 
-def _span(x: Tracer, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Key:
-    return _along(x, dim, slice(start, end, step))
+def _run(x: Tracer, dim: int, start: Position | None, count: int, step: int = 1) -> Key:
+    if isinstance(start, Tracer):
+        return _along(x, dim, start + x.trace.iota(count) * step)
+    chosen = range(x.shape[dim])[start::step][:count]
+    return _along(x, dim, slice(chosen.start, chosen.stop, step))
 
 
 @translates("alias", "detach", "clone", "lift_fresh_copy")
@@ -27,6 +33,11 @@ def _same(c: Context, x: Tracer, **_: object) -> Tracer:
 @translates("view", "_unsafe_view")
 def _view(c: Context, x: Tracer, size: Sequence[int]) -> Tracer:
     return x.reshape(size)
+
+
+@translates("view.dtype")
+def _bit_cast(c: Context, x: Tracer, dtype: object) -> Tracer:
+    return rounded(x).view(c.dtype)
 
 
 @translates("permute")
@@ -56,12 +67,17 @@ def _squeeze(c: Context, x: Tracer, dim: Dims = None) -> Tracer:
 
 
 @translates("slice.Tensor")
-def _slice(c: Context, x: Tracer, *where: int) -> Tracer:
-    return x[_span(x, *where)]
+def _slice(c: Context, x: Tracer, dim: int = 0, *bounds: int | None) -> Tracer:
+    return x[_along(x, dim, slice(*bounds, *[None] * (3 - len(bounds))))]
+
+
+@translates("narrow")
+def _narrow(c: Context, x: Tracer, dim: int, start: Position, length: int) -> Tracer:
+    return x[_run(x, dim, start, length)]
 
 
 @translates("select.int")
-def _select(c: Context, x: Tracer, dim: int, index: int) -> Tracer:
+def _select(c: Context, x: Tracer, dim: int, index: Position) -> Tracer:
     return x[_along(x, dim, index)]
 
 
@@ -86,8 +102,9 @@ def _convert(c: Context, x: Tracer, **_: object) -> Tracer:
     return (x if c.dtype in FLOATS else rounded(x)).astype(c.dtype)
 
 
-@translates("copy")
+@translates("copy", "copy_")
 def _copy(c: Context, destination: Tracer, source: Operand, non_blocking: bool = False) -> Tracer:
+    """For `copy_` too, this is only the new content. Translation has the program store it."""
     return xp.broadcast_to(_convert(c, c.trace.lift(source)), destination.shape)
 
 
@@ -158,12 +175,20 @@ translates("triu")(lambda c, *args: xp.triu(*args))
 
 
 @translates("slice_scatter")
-def _slice_scatter(c: Context, x: Tracer, patch: Tracer, *where: int) -> Tracer:
-    return _patched(x, _span(x, *where), patch)
+def _slice_scatter(
+    c: Context,
+    x: Tracer,
+    patch: Tracer,
+    dim: int = 0,
+    start: Position | None = None,
+    end: object = None,
+    step: int = 1,
+) -> Tracer:
+    return _patched(x, _run(x, dim, start, patch.shape[dim], step), patch)
 
 
 @translates("select_scatter")
-def _select_scatter(c: Context, x: Tracer, patch: Tracer, dim: int, index: int) -> Tracer:
+def _select_scatter(c: Context, x: Tracer, patch: Tracer, dim: int, index: Position) -> Tracer:
     return _patched(x, _along(x, dim, index), patch)
 
 
@@ -203,3 +228,20 @@ translates("zero")(lambda c, x: c.full(x.shape, 0))
 @translates("scalar_tensor")
 def _scalar_tensor(c: Context, value: float, **_: object) -> Tracer:
     return c.full((), value)
+
+
+@translates("arange.start", "arange.start_step")
+def arange(c: Context, start: float, end: float, step: float = 1, **_: object) -> Tracer:
+    is_whole = type(start) is type(step) is int
+    if c.dtype in FLOATS:
+        dtype = working_dtype(c.dtype) if is_whole and abs(start) + abs(end) < 2**24 else FLOAT64
+    elif is_whole and type(end) is int:
+        dtype = INT64
+    else:
+        raise UnsupportedError("how a range of integers rounds its bounds is PyTorch's to define")
+    count = int(-((start - end) // step)) if dtype == INT64 else math.ceil((end - start) / step)
+    values = c.trace.iota(count, dtype)
+    return (values if (start, step) == (0, 1) else start + values * step).astype(c.dtype)
+
+
+translates("arange")(lambda c, end, **_: arange(c, 0, end))

@@ -61,6 +61,13 @@ _FORMULAS: dict[str, Formula] = {
     "bitwise_and.Tensor bitwise_and.Scalar": operator.and_,
     "bitwise_or.Tensor bitwise_or.Scalar": operator.or_,
     "bitwise_xor.Tensor bitwise_xor.Scalar": operator.xor,
+    **{
+        f"bitwise_{side}_shift.Tensor bitwise_{side}_shift.Tensor_Scalar {name}.Tensor {name}.Scalar": shift
+        for side, name, shift in (
+            ("left", "__lshift__", operator.lshift),
+            ("right", "__rshift__", operator.rshift),
+        )
+    },
     "bitwise_not": operator.invert,
     "neg": operator.neg,
     "atan2": xp.arctan2,

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 
 from tilewright.frontends.numpy import Tracer
-from tilewright.ir.dtypes import BFLOAT16, FLOAT32
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.layout import as_axes
 from tilewright.library import norms
 from tilewright.library.activations import rsqrt
-from tilewright.library.traced import Axes, widened, xp
+from tilewright.library.traced import Axes, rounded, widened, xp
 from tilewright.torch_backend.rules.context import Context, Dims, Maybe, Results, translates
 
 
@@ -39,6 +39,33 @@ translates("max", "amax")(partial(_reduce, xp.max))
 translates("min", "amin")(partial(_reduce, xp.min))
 translates("any", "any.dim")(lambda c, x, *args: _reduce(xp.any, c, x != 0, *args))
 translates("all", "all.dim")(lambda c, x, *args: _reduce(xp.all, c, x != 0, *args))
+
+
+def _position(
+    find: Callable[..., Tracer], c: Context, x: Tracer, dim: int | None = None, keepdim: bool = False
+) -> Tracer:
+    """A 16-bit value is rounded first, since its last bit decides a tie."""
+    return find(rounded(x), dim if x.ndim else None, keepdims=keepdim)
+
+
+translates("argmax")(partial(_position, xp.argmax))
+translates("argmin")(partial(_position, xp.argmin))
+translates("max.dim")(lambda *args: (_reduce(xp.max, *args), _position(xp.argmax, *args)))
+translates("min.dim")(lambda *args: (_reduce(xp.min, *args), _position(xp.argmin, *args)))
+
+
+def _scan(
+    function: Callable[..., Tracer], c: Context, x: Tracer, dim: int, *, dtype: object = None
+) -> Tracer:
+    """A running total of float32 is kept in float64, as in eager mode, since its errors add up."""
+    values = c.wide(x if dtype is None else x.astype(c.dtype))
+    return function(values, dim if x.ndim else None, FLOAT64 if c.dtype == FLOAT32 else values.dtype).reshape(
+        x.shape
+    )
+
+
+translates("cumsum")(partial(_scan, xp.cumsum))
+translates("cumprod")(partial(_scan, xp.cumprod))
 
 
 @translates("logsumexp")
