@@ -1,6 +1,6 @@
 """An Ascend chip as a target: work goes to its family's planner, and runs on the simulator or on an NPU."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, assert_never, cast
@@ -30,11 +30,13 @@ from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Draft, Program, Role, Step
-from tilewright.ir.sizes import pinned
+from tilewright.ir.sizes import Dim, dims_of, pinned, substituted
 from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
 _TEMPLATES: dict[type, Collection[str]] = {Matmul: MATMUL_TEMPLATES, MapReduce: FUSED_TEMPLATES}
+_TAKE_SIZES: tuple[type, ...] = (Copy, MetadataCopy)
+"""The kinds of step whose planners serve a range of sizes."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class AscendBackend:
         return self.chip.name
 
     def stage(self, program: Program) -> Program:
-        draft = Draft.without_steps(program := pinned(program))
+        draft = Draft.without_steps(program := _pinned_if_need_be(program))
         for step in program.steps:
             if isinstance(step, Scatter | Scan) or step.may_fail_half_done:
                 what = "indexing by an array" if step.may_fail_half_done else step
@@ -65,10 +67,10 @@ class AscendBackend:
             else:
                 draft.steps += split_overlapping(step) if isinstance(step, Copy) else [step]
         # What a product's staging adds may need staging itself.
-        steps, draft.steps = draft.steps, []
-        for step in steps:
+        draft = Draft.without_steps(program := _pinned_if_need_be(draft.finish()))
+        for step in program.steps:
             draft.steps += stage_operands(step, draft, self.chip) if isinstance(step, MapReduce) else [step]
-        return draft.finish()
+        return _pinned_if_need_be(draft.finish())
 
     def plan(self, program: Program, options: Options) -> Schedule:
         """Staging may add steps at the end, so a forced template goes to the last step of its kind."""
@@ -96,15 +98,22 @@ class AscendBackend:
 
     def link(self, schedule: Schedule) -> Launcher:
         program = schedule.program
-        if self.npu is None:  # the simulator may give up half way, as when it is over its budget
-            return undone_on_error(link_in_python(schedule), program)
-        linked = LinkedJob(job_of_schedule(schedule, self.chip, "plan", None), self.npu)
-        parameters = program.parameters
-        pick = picker([position for position, x in enumerate(parameters) if x not in program.weights])
-        first_scalar = len(parameters) + len(program.region.dims)
-        return lambda *operands: linked(pick(operands), operands[first_scalar:])
+        parameters, dims = program.parameters, program.region.dims
+        sizes = slice(len(parameters), len(parameters) + len(dims))
+        if self.npu is None:
 
-    def profile(self, schedule: Schedule, **options: Any) -> Profile:
+            def simulate(*operands: Any) -> None:
+                # The simulator may give up half way, as when it is over its budget.
+                this_call = _at(schedule, dict(zip(dims, operands[sizes], strict=True)))
+                undone_on_error(link_in_python(this_call), this_call.program)(*operands)
+
+            return simulate
+        linked = LinkedJob(job_of_schedule(schedule, self.chip, "plan", None), self.npu)
+        pick = picker([position for position, x in enumerate(parameters) if x not in program.weights])
+        return lambda *operands: linked(pick(operands), operands[sizes.stop :], operands[sizes])
+
+    def profile(self, schedule: Schedule, sizes: Mapping[Dim, int] = {}, **options: Any) -> Profile:
+        schedule = _at(schedule, sizes)
         kernels = cast(tuple[AscendKernel, ...], schedule.kernels)
         names = [name for kernel in kernels for name in kernel.sample_data]
         if unknown := sorted(set(options.get("data") or ()).difference(names)):
@@ -126,6 +135,19 @@ class AscendBackend:
     def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
         job = job_of_schedule(schedule, self.chip, *map(options.pop, ("name", "scalars", "labels")))
         return project.export(job, folder, **options)
+
+
+def _pinned_if_need_be(program: Program) -> Program:
+    return (
+        pinned(program) if dims_of([x for x in program.steps if not isinstance(x, _TAKE_SIZES)]) else program
+    )
+
+
+def _at(schedule: Schedule, sizes: Mapping[Dim, int]) -> Schedule:
+    if not sizes:
+        return schedule
+    kernels = cast(tuple[AscendKernel, ...], schedule.kernels)
+    return Schedule(substituted(schedule.program, sizes), tuple(kernel.at(sizes) for kernel in kernels))
 
 
 def backend(target: str | Chip | None, device: Device | None = None) -> AscendBackend:

@@ -24,6 +24,7 @@ from tilewright.ascend.model.timing.profile import Profile, model
 from tilewright.ascend.model.timing.recorder import Data, Recording, record, record_first
 from tilewright.ascend.model.timing.survey import Use, survey
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.sizes import Dim, representative, substituted
 
 _ESTIMATE_STEPS = 400_000
 """How long to look for the size of a run before leaving the matter to the count kept while it runs."""
@@ -41,10 +42,19 @@ def _observe_blind(binding: Binding, exact: bool) -> tuple[Recording, Mapping[Gl
 
 
 class Launch:
-    """A program with a block count and values for its tiling parameters. Its buffers are known to fit."""
+    """A program with a block count and values for its tiling parameters. Its buffers are known to fit.
+
+    A planner may give `Size`s for these. The launch then stands for a range of launches, and is itself a
+    typical one of them, which is what a search wants to profile. `at` gives any other.
+    """
 
     def __init__(self, program: Program, blocks: int, /, **tiling: Any) -> None:
-        self.binding = bind(program, blocks, tiling)
+        self.formulas = (blocks, tiling)
+        self.binding = bind(program, *representative(self.formulas))
+
+    def at(self, sizes: Mapping[Dim, int]) -> Launch:
+        blocks, tiling = numbers = substituted(self.formulas, sizes)
+        return self if numbers is self.formulas else Launch(self.program, blocks, **tiling)
 
     @property
     def program(self) -> Program:

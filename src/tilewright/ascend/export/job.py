@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.export.names import Namespace, project_name
 from tilewright.ascend.ir.binding import Binding
+from tilewright.ir import sizes
 from tilewright.ir.errors import ArgumentTypeError
 from tilewright.ir.integers import round_up
 from tilewright.ir.layout import Layout
+from tilewright.ir.sizes import dims_of
 
 GM_ALIGNMENT_BYTES = 512
 """That of a device allocation, which the planners and the timing model assume of GM tensors."""
@@ -55,6 +57,21 @@ class Call(NamedTuple):
     summary: str = ""
     scalars: Mapping[str, int] = {}
     """The tiling parameters that take a call's scalars, with their positions among those."""
+    formulas: tuple[int, Mapping[str, Any]] | None = None
+    """The block count and the tiling, if they depend on sizes. `binding` is then a typical launch."""
+
+    @property
+    def blocks(self) -> int:
+        return self.binding.blocks if self.formulas is None else self.formulas[0]
+
+    @property
+    def tiling(self) -> dict[str, Any]:
+        """In the order of the program's parameters."""
+        formulas = {} if self.formulas is None else self.formulas[1]
+        return {
+            name: formulas[name] if dims_of(formulas.get(name)) else x
+            for name, x in self.binding.tiling.items()
+        }
 
 
 @dataclass
@@ -66,6 +83,8 @@ class Job:
     """Whether it only moves bits, so that results are compared without a tolerance."""
     has_hf32: bool = False
     """Whether a product rounds its factors, so that float32 results are only as close as float16 ones."""
+    serves: sizes.Region = field(default_factory=sizes.Region)
+    """The sizes that it is right for. Any of its integers may be a `Size` of those."""
     regions: list[Region] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 
@@ -76,8 +95,7 @@ class Job:
 
     @property
     def workspace_bytes(self) -> int:
-        ends = (region.offset_bytes + region.size_bytes for region in self.regions)
-        return round_up(max(ends, default=0), GM_ALIGNMENT_BYTES)
+        return sum(round_up(region.size_bytes, GM_ALIGNMENT_BYTES) for region in self.regions)
 
     def add_region(
         self,

@@ -8,7 +8,7 @@ from typing import cast
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.export.job import Array, Call, Job, Pointer
 from tilewright.ascend.ir.binding import bind
-from tilewright.ascend.kernels.kernel import AscendKernel, Scratch, Status, Table, Window
+from tilewright.ascend.kernels.kernel import AscendKernel, Status, Table, Window
 from tilewright.ir.backend import Schedule
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.program import Role, Scalar, Step
@@ -36,7 +36,8 @@ def job_of_schedule(
     }
     is_exact = all(isinstance(step, Copy | MetadataCopy) for step in program.steps)
     job = Job(name, chip, list(arrays.values()), is_exact, any("hf32" in x.tiling for x in schedule.kernels))
-    arena = job.add_region("temporaries", program.arena_bytes) if program.arena_bytes else None
+    job.serves = program.region
+    arena = job.add_region("temporaries", program.arena_bytes) if program.with_role(Role.TEMPORARY) else None
     pointers = {buffer: Pointer(array) for buffer, array in arrays.items()}
     pointers |= {
         x: Pointer(arena, program.buffers[x].offset_bytes) for x in program.with_role(Role.TEMPORARY) if arena
@@ -73,6 +74,4 @@ def _call(
                 pointers.append(Pointer(job.add_region(tensor.name, table.nbytes, table.reshape(-1))))
             case Status(faults):
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes, faults=faults)))
-            case Scratch():
-                pointers.append(Pointer(job.add_region(tensor.name, size_bytes)))
-    return Call(binding, tuple(pointers), f"{kernel.template}: {step}", positions)
+    return Call(binding, tuple(pointers), f"{kernel.template}: {step}", positions, kernel.launch.formulas)

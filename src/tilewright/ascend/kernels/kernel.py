@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from tilewright.ascend.ir.tensors import Global
 from tilewright.ascend.launch import Launch
-from tilewright.ascend.model.simulator.local import POISON
 from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.errors import ArgumentError
+from tilewright.ir.sizes import Dim, substituted
 from tilewright.runtime.arrays import bytes_at
 
 
@@ -26,13 +26,9 @@ class Window(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Constant data that the planner computed."""
+    """Constant data that the planner computed. It is the same for every size in a range."""
 
     values: NDArray[Any]
-
-
-class Scratch(NamedTuple):
-    """Workspace, undefined at entry."""
 
 
 class Status(NamedTuple):
@@ -41,7 +37,7 @@ class Status(NamedTuple):
     faults: Mapping[int, str]
 
 
-Argument: TypeAlias = Window | Table | Scratch | Status
+Argument: TypeAlias = Window | Table | Status
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +53,17 @@ class AscendKernel:
     notes: Sequence[str] = ()
     declined: Mapping[str, str] = field(default_factory=dict)
     workspace_bytes: int = 0
-    sample_data: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    sample_data: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """What a profile assumes of the GM tensors, by name, on whose contents the control flow depends."""
     dumps: Sequence[tuple[str, Callable[[], str]]] = ()
     """For `Plan.dump`: each pass's name, and a function that lists what it left."""
+
+    def at(self, sizes: Mapping[Dim, int]) -> AscendKernel:
+        """The kernel of one call, if this one is for a range of sizes."""
+        tiling, arguments, samples = substituted((self.tiling, self.arguments, self.sample_data), sizes)
+        return replace(
+            self, tiling=tiling, launch=self.launch.at(sizes), arguments=arguments, sample_data=samples
+        )
 
     def load(self) -> Callable[..., object]:
         return self._simulate
@@ -74,9 +77,9 @@ class AscendKernel:
         buffers: Sequence[Hashable] = (),
     ) -> Profile:
         """`data` replaces entries of `sample_data`. `l2` knows the step's operands as `buffers`."""
-        given = data or {}
-        samples = self.sample_data.items()
-        known = {name: np.array(given.get(name, array), array.dtype, ndmin=1) for name, array in samples}
+        given = {**self.sample_data, **(data or {})}
+        tensors = [tensor for tensor in self.launch.program.tensors if tensor.name in self.sample_data]
+        known = {x.name: np.array(given[x.name], x.dtype, ndmin=1) for x in tensors}
         arrays = {
             tensor: buffers[argument.operand]
             for tensor, argument in zip(self.launch.program.tensors, self.arguments, strict=True)
@@ -103,4 +106,4 @@ class AscendKernel:
                 return bytes_at(operands[operand], start_bytes, start_bytes + size_bytes).view(tensor.dtype)
             case Table(values):
                 return values
-        return np.full(size_bytes, 0 if isinstance(argument, Status) else POISON, np.uint8).view(tensor.dtype)
+        return np.zeros(size_bytes, np.uint8).view(tensor.dtype)

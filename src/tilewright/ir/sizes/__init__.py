@@ -35,6 +35,7 @@ from tilewright.ir.sizes.trials import (
     Trial,
     assume,
     pinned,
+    representative,
     reused,
     sample,
 )
@@ -59,6 +60,7 @@ __all__ = [
     "maximum",
     "minimum",
     "pinned",
+    "representative",
     "reused",
     "same",
     "sample",

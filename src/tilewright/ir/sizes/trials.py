@@ -188,6 +188,15 @@ def sample(value: T) -> T:
     return substituted(value, trial.values) if trial and trial.values else value
 
 
+def representative(value: T) -> T:
+    """The value at the typical sizes, or at the trial's own if those would break a condition."""
+    if not ((trial := _trial()) and trial.values):
+        return value
+    region = trial.region
+    middles = {dim: trial.typical(Size.of(dim)) for dim in region.dims}
+    return substituted(value, middles if region.holds(tuple(middles.values())) else trial.values)
+
+
 def pinned(value: T) -> T:
     """The value at the trial's own sizes, to which the trial shrinks."""
     if (trial := _trial()) and trial.values:

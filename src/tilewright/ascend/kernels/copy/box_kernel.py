@@ -16,6 +16,7 @@ from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.copy.boxes import Boxes, Method, Side
 from tilewright.ascend.kernels.copy.fill import fill
+from tilewright.ascend.kernels.copy.offsets import OffsetTable
 from tilewright.ascend.kernels.copy.words import deal, declare_views, unravel
 from tilewright.ascend.kernels.kernel import Argument, Table
 from tilewright.ascend.language.builder import Builder
@@ -23,6 +24,7 @@ from tilewright.ascend.language.isa.convert import cast
 from tilewright.ascend.language.isa.dma import data_copy_pad
 from tilewright.ascend.language.isa.rearrange import duplicate, gather
 from tilewright.ascend.launch import Launch
+from tilewright.ir import sizes
 
 
 class _Structure(NamedTuple):
@@ -39,13 +41,15 @@ class _Structure(NamedTuple):
     """The broadcast axes with several boxes, which all hold the same data."""
     reversed: tuple[int, ...]
     widens: bool
+    digits: tuple[int, ...] | None
+    """If the kernel computes its table: the stored box's axes, outermost first."""
     element_words: int
     """Of a fill."""
 
 
 def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]:
     copy, counts = boxes.copy, boxes.counts
-    several = [n for n, count in enumerate(counts) if count > 1]
+    several = [n for n, count in enumerate(counts) if not sizes.same(count, 1)]
     structure = _Structure(
         name=name,
         chip=boxes.chip,
@@ -58,13 +62,14 @@ def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]
         repeated=tuple(n for n in several if not copy.axes[n].src_stride),
         reversed=boxes.reversed_axes,
         widens=boxes.widens,
+        digits=_outermost_first(boxes.store.side) if boxes.computes_table else None,
         element_words=math.prod(boxes.tile[n] for n in boxes.load.side.run)
         if boxes.method is Method.FILL
         else 0,
     )
     launch = Launch(
         _build(structure),
-        min(boxes.chip.vector_cores, math.prod(counts)),
+        sizes.minimum(boxes.chip.vector_cores, math.prod(counts)),
         **copy.placement(),
         **copy.geometry(),
         tile=boxes.tile,
@@ -74,7 +79,13 @@ def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]
         load_words=boxes.load_words,
         store_words=boxes.store.words,
     )
-    return launch, (*copy.windows, *([Table(boxes.offsets())] if boxes.method is Method.GATHER else []))
+    has_table = boxes.method is Method.GATHER and not boxes.computes_table
+    return launch, (*copy.windows, *([Table(boxes.offsets())] if has_table else []))
+
+
+def _outermost_first(side: Side) -> tuple[int, ...]:
+    """Of the stored side, where a run's axes are nested as the destination's are."""
+    return (*side.loops, *([] if side.rows is None else [side.rows]), *side.run)
 
 
 @functools.lru_cache(maxsize=256)
@@ -201,7 +212,19 @@ class _Kernel:
         if structure.method is Method.FILL:
             return lambda stored, loaded: fill(k, stored, loaded, structure.element_words, self.store_words)
         offsets = k.buffer("offsets", np.uint32, self.store_words)
-        data_copy_pad(offsets, k.input("table", np.uint32, self.store_words), self.store_words * 4)
+        if structure.digits is None:
+            data_copy_pad(offsets, k.input("table", np.uint32, self.store_words), self.store_words * 4)
+        else:
+            table = OffsetTable(
+                k, offsets, k.buffer("scratch", np.float32, self.store_words, slots=2), self.store_words
+            )
+            for n in structure.digits:
+                step = -self.load_pitch[n] if n in structure.reversed else self.load_pitch[n]
+                if n in structure.store.run[-1:]:
+                    table.add_last_axis(self.tile[n], step)
+                else:
+                    table.add_axis(self.tile[n], self.store_pitch[n], step)
+            table.finish(self.load_words, 2 if structure.widens else structure.word_bytes)
         if not structure.widens:
             return lambda stored, loaded: gather(stored, loaded, offsets, self.store_words)
         wide_loaded = k.buffer("wide_loaded", np.float16, self.load_words)

@@ -3,6 +3,9 @@
 A box is loaded in the source's order and stored in the destination's, both by multi-row DMA. In between it is
 left as it is, filled from one element, or rearranged by Gather through a table of offsets. The table is the
 same for every box, and is how one kernel transposes, reverses, broadcasts and skips.
+
+For a range of sizes, a box's extent along an axis is a constant or the whole axis. Each choice is made on
+what is sure throughout the range, so none narrows it.
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ from tilewright.ascend.language.isa.rearrange import (
 )
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.integers import ceil_div, round_up
+from tilewright.ir.sizes import at_most, dims_of, maximum, minimum, same, typical
 
 TILES_PER_CORE = 4
 """Enough for loads, vector work and stores to overlap, if the tiles do not become too small."""
@@ -90,7 +94,7 @@ class Boxes:
         if self.method is not Method.GATHER:
             return self.load.words
         least_bytes = least_gather_source_bytes(self.chip, self.store.words * self._gathered_bytes)
-        return max(self.load.words, round_up(least_bytes // self._gathered_bytes, self._block_words))
+        return maximum(self.load.words, round_up(least_bytes // self._gathered_bytes, self._block_words))
 
     @cached_property
     def load(self) -> Arrangement:
@@ -98,7 +102,7 @@ class Boxes:
         if self.method is Method.DIRECT:
             return self._arrange(self._moving[-1:], self._moving[:-1], strides)
         strides = [abs(stride) for stride in strides]
-        order = sorted((n for n in self._moving if strides[n]), key=strides.__getitem__)
+        order = sorted((n for n in self._moving if strides[n]), key=lambda n: typical(strides[n]))
         # A gap of less than a block is cheaper to load than to skip, since each row is padded to a block.
         return self._arrange(*self._split_run(order, strides, self._block_words - 1), strides)
 
@@ -109,6 +113,11 @@ class Boxes:
         strides = [axis.dst_stride for axis in self.copy.axes]
         return self._arrange(*self._split_run(self._moving[::-1], strides, 0), strides)
 
+    @property
+    def computes_table(self) -> bool:
+        """Whether Gather's table depends on the call's sizes, and is left to the kernel."""
+        return self.method is Method.GATHER and bool(dims_of((self.tile, self.load, self.store)))
+
     def fits(self) -> bool:
         word_bytes = self.copy.word_bytes
         loaded, stored = self.load_words, self.store.words
@@ -117,11 +126,14 @@ class Boxes:
             needed += 2 * stored * word_bytes
         if self.method is Method.GATHER:
             needed += round_up(4 * stored, BLOCK_BYTES) + (2 * (loaded + stored) if self.widens else 0)
-            if loaded * word_bytes > max_gather_offset_bytes(self.chip, word_bytes):
+            needed += 2 * round_up(4 * stored, BLOCK_BYTES) * self.computes_table
+            if not at_most(loaded * word_bytes, max_gather_offset_bytes(self.chip, word_bytes)):
                 return False
-            if stored > max_gather_count(self.chip, self._gathered_bytes):
+            if not at_most(stored, max_gather_count(self.chip, self._gathered_bytes)):
                 return False
-        return needed <= self.chip.ub_bytes and max(loaded, stored) * word_bytes <= MAX_ROW_BYTES
+        return at_most(needed, self.chip.ub_bytes) and at_most(
+            maximum(loaded, stored) * word_bytes, MAX_ROW_BYTES
+        )
 
     def offsets(self) -> NDArray[np.uint32]:
         """Gather's table: for each word of a stored box, its byte offset in the loaded box."""
@@ -157,7 +169,7 @@ class Boxes:
         """The leading axes of `order` that form one row, with gaps of at most `gap_words`, and the others."""
         span = 1
         for position, n in enumerate(order):
-            if strides[n] > span + gap_words:
+            if not at_most(strides[n], span + gap_words):
                 return order[:position], order[position:]
             span += (self.tile[n] - 1) * strides[n]
         return order, []
@@ -167,14 +179,14 @@ class Boxes:
         span = 1 + sum((self.tile[n] - 1) * strides[n] for n in run)
 
         def can_count_rows(n: int) -> bool:
-            widest_bytes = max(map(abs, self.copy.axes[n].strides)) * self.copy.word_bytes
+            widest_bytes = maximum(*map(abs, self.copy.axes[n].strides)) * self.copy.word_bytes
             return (
-                self.tile[n] <= MAX_ROWS
-                and strides[n] >= span
-                and widest_bytes <= max_gm_gap_bytes(self.chip)
+                at_most(self.tile[n], MAX_ROWS)
+                and at_most(span, strides[n])
+                and at_most(widest_bytes, max_gm_gap_bytes(self.chip))
             )
 
-        rows = max(filter(can_count_rows, others), key=self.tile.__getitem__, default=None)
+        rows = max(filter(can_count_rows, others), key=lambda n: typical(self.tile[n]), default=None)
         loops = sorted(n for n in others if n != rows)
         words = round_up(span, self._block_words)
         for n in [*([] if rows is None else [rows]), *reversed(loops)]:
@@ -193,7 +205,7 @@ def gather_boxes(copy: WordCopy, chip: Chip, *, square: bool) -> Boxes:
     """Consecutive ranges of the destination's index or, if `square`, boxes with long rows on both sides."""
     by_dst = list(reversed(range(len(copy.axes))))
     by_src = sorted(
-        (n for n in by_dst if copy.axes[n].src_stride), key=lambda n: abs(copy.axes[n].src_stride)
+        (n for n in by_dst if copy.axes[n].src_stride), key=lambda n: abs(typical(copy.axes[n].src_stride))
     )
     return _grow(copy, chip, Method.GATHER, [by_dst, by_src] if square else [by_dst])
 
@@ -203,27 +215,35 @@ def fill_boxes(copy: WordCopy, chip: Chip, least_run_bytes: int) -> Boxes | None
     axes = list(copy.axes)
     element = [axes.pop().extent] if axes[-1].strides == (1, 1) else []
     element_bytes = math.prod(element) * copy.word_bytes
-    if not axes or axes[-1].strides != (math.prod(element), 0) or not can_fill(element_bytes):
+    if (
+        dims_of(element)
+        or not axes
+        or axes[-1].strides != (math.prod(element), 0)
+        or not can_fill(element_bytes)
+    ):
         return None
-    if axes[-1].extent * element_bytes < least_run_bytes:
+    if typical(axes[-1].extent) * element_bytes < least_run_bytes:
         return None
     per_core = ceil_div(copy.size // math.prod(element), chip.vector_cores)
-    extent = min(axes[-1].extent, tile_size(per_core, element_bytes, chip.ub_bytes // 2 - BLOCK_BYTES))
+    extent = minimum(axes[-1].extent, tile_size(per_core, element_bytes, chip.ub_bytes // 2 - BLOCK_BYTES))
     return Boxes(copy, chip, Method.FILL, (*[1] * (len(axes) - 1), extent, *element))
 
 
 def _grow(copy: WordCopy, chip: Chip, method: Method, orders: list[list[int]]) -> Boxes:
     """Double a box, along the first unfinished axis of whichever order has the shorter rows so far."""
-    enough = max(copy.size // (chip.vector_cores * TILES_PER_CORE), MIN_TILE_BYTES // copy.word_bytes)
+    share = typical(copy.size) // (chip.vector_cores * TILES_PER_CORE)
+    least = MIN_TILE_BYTES // copy.word_bytes
     boxes = Boxes(copy, chip, method, (1,) * len(copy.axes))
     if not boxes.fits():
         raise Ineligible(f"UB of {chip.ub_bytes} B has no room for a tile")
-    while orders and math.prod(boxes.tile) < enough:
+    # A table takes as long to compute as several boxes do to gather, so then more cores take smaller ones.
+    while orders and typical(math.prod(boxes.tile)) < max(share, least // (1 + boxes.computes_table)):
         frontiers = [_frontier(boxes, order) for order in orders]
         choice = min(range(len(orders)), key=lambda index: frontiers[index][0])
         if (axis := frontiers[choice][1]) is not None:
             tile = list(boxes.tile)
-            tile[axis] = min(2 * tile[axis], copy.axes[axis].extent)
+            extent = copy.axes[axis].extent
+            tile[axis] = 2 * tile[axis] if at_most(2 * tile[axis], extent) else extent
             larger = Boxes(copy, chip, method, tuple(tile))
             if larger.fits() and not _outgrows_rows(larger, axis):
                 boxes = larger
@@ -236,11 +256,14 @@ def _frontier(boxes: Boxes, order: list[int]) -> tuple[int, int | None]:
     """The words that a box covers along `order` up to its first unfinished axis, and that axis."""
     words = 1
     for n in order:
-        words *= boxes.tile[n]
-        if boxes.tile[n] < boxes.copy.axes[n].extent:
+        words *= typical(boxes.tile[n])
+        if not same(boxes.tile[n], boxes.copy.axes[n].extent):
             return words, n
     return words, None
 
 
 def _outgrows_rows(boxes: Boxes, axis: int) -> bool:
-    return boxes.tile[axis] > MAX_ROWS and axis in (*boxes.load.side.loops, *boxes.store.side.loops)
+    return not at_most(boxes.tile[axis], MAX_ROWS) and axis in (
+        *boxes.load.side.loops,
+        *boxes.store.side.loops,
+    )

@@ -7,14 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.ascend.chips import BLOCK_BYTES
-from tilewright.ascend.ir.expr import Expr, Var, as_int, maximum, minimum, select, to_float
+from tilewright.ascend.ir.expr import Expr, Var, as_int, maximum, minimum, select
 from tilewright.ascend.ir.tensors import DType
 from tilewright.ascend.kernels.copy.device_tiling import Arrangement, Axes
+from tilewright.ascend.kernels.copy.offsets import OffsetTable
 from tilewright.ascend.language.builder import Builder
-from tilewright.ascend.language.isa.convert import cast, floor
+from tilewright.ascend.language.isa.convert import cast
 from tilewright.ascend.language.isa.rearrange import WIDEST_GATHER_BYTES, duplicate, gather
-from tilewright.ascend.language.isa.scalar import set_value
-from tilewright.ascend.language.isa.vector import add, adds, maxs, mins, muls
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.integers import round_down
 
@@ -48,9 +47,20 @@ class Gatherer:
         is_wide = self._moves_whole_lanes(axes, tile, load, store) if self._is_narrow else as_int(1)
         lane_bytes = k.let("lane_bytes", select(is_wide, WIDEST_GATHER_BYTES, self._word_bytes))
         lanes = k.let("lanes", store.words * self._word_bytes // lane_bytes)
-        self._number_lanes(lanes)
-        self._trace_lanes(axes, tile, load, store, lanes, lane_bytes)
-        muls(self._offsets, self._offsets, maximum(lane_bytes, 2) if self._widens else lane_bytes, lanes)
+        table = OffsetTable(k, offsets, self.scratch, lanes)
+        with k.loop("done", store.length) as done:
+            n = k.let("axis", store.nest[store.length - 1 - done])
+            pitch, distance = (
+                k.let("pitch", x.pitch[n] * self._word_bytes // lane_bytes) for x in (store, load)
+            )
+            with k.when(pitch > 0):
+                table.add_axis(
+                    tile[n], pitch, k.let("step", maximum(minimum(axes.src_stride[n], 1), -1) * distance)
+                )
+        table.finish(
+            load.words * self._word_bytes // lane_bytes,
+            maximum(lane_bytes, 2) if self._widens else lane_bytes,
+        )
         if self._widens:
             k.comment("Cast reads all of a slot, which a short box does not fill.")
             for slot in range(2):
@@ -82,42 +92,3 @@ class Gatherer:
             for side in (load, store):
                 k.assign(is_wide, is_wide & (side.pitch[axis] % lane_words == 0))
         return is_wide
-
-    def _number_lanes(self, lanes: Expr) -> None:
-        k, numbers = self._k, self.scratch.slot(0)
-        k.comment("Number the stored lanes from 0.5, so that no quotient below is near a whole number.")
-        for lane in range(BLOCK_BYTES // 4):
-            set_value(numbers[lane], lane + 0.5)
-        filled = k.var("filled", BLOCK_BYTES // 4)
-        with k.while_(filled < lanes):
-            adds(numbers[filled], numbers, to_float(filled), minimum(filled, lanes - filled))
-            k.assign(filled, filled * 2)
-
-    def _trace_lanes(
-        self, axes: Axes, tile: Var, load: Arrangement, store: Arrangement, lanes: Expr, lane_bytes: Expr
-    ) -> None:
-        """From each stored lane's number to the loaded one's, axis by axis. Floats err far below 0.5."""
-        k, table = self._k, self._offsets
-        rest, term, total = self.scratch.slot(0), self.scratch.slot(1), table.view(np.float32)
-        duplicate(total, 0.0, lanes)
-        start = k.var("start")
-        with k.loop("done", store.length) as done:
-            n = k.let("axis", store.nest[store.length - 1 - done])
-            pitch, distance = (
-                k.let("pitch", side.pitch[n] * self._word_bytes // lane_bytes) for side in (store, load)
-            )
-            with k.when(pitch > 0):
-                step = k.let("step", maximum(minimum(axes.src_stride[n], 1), -1) * distance)
-                k.assign(start, start - minimum(step, 0) * (tile[n] - 1))
-                muls(term, rest, 1 / pitch, lanes)
-                floor(term, term, lanes)
-                muls(term, term, to_float(-pitch), lanes)
-                add(rest, rest, term, lanes)
-                muls(term, term, -step / pitch, lanes)
-                add(total, total, term, lanes)
-        add(total, total, rest, lanes)
-        adds(total, total, start - 0.5, lanes)
-        cast(table, total, lanes)
-        k.comment("The lanes that pad a row may point anywhere in the box, but not outside it.")
-        maxs(table, table, 0, lanes)
-        mins(table, table, load.words * self._word_bytes // lane_bytes - 1, lanes)

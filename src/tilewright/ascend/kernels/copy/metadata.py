@@ -19,6 +19,7 @@ from tilewright.ascend.kernels.kernel import AscendKernel, Status, Window
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, set_value
 from tilewright.ascend.launch import Launch
+from tilewright.ir import sizes
 from tilewright.ir.copy import MetadataCopy
 
 _BAD_SIZES, _DST_OUTSIDE, _SRC_OUTSIDE = 1, 2, 3
@@ -27,22 +28,20 @@ _HUGE_STRIDE = 2**62
 
 
 def plan_metadata_copy(work: MetadataCopy, chip: Chip) -> AscendKernel:
-    word_bytes = math.gcd(work.itemsize, WIDEST_WORD_BYTES)
-    program = _build(chip, word_bytes, work.itemsize // word_bytes, work.rank, work.index_dtype)
+    word_bytes, rank = math.gcd(work.itemsize, WIDEST_WORD_BYTES), int(work.rank)
+    program = _build(chip, word_bytes, work.itemsize // word_bytes, rank, work.index_dtype)
     faults = {
         _BAD_SIZES: "dst_size and src_size must be equal, with no negative extent",
         _DST_OUTSIDE: f"the dst view reaches outside its storage of {work.dst_elems} elements",
         _SRC_OUTSIDE: f"the src view reaches outside its storage of {work.src_elems} elements",
     }
-    size = np.array(
-        [*[1] * (work.rank - 1), min(work.dst_elems, work.src_elems, 2**31 - 1)], work.index_dtype
-    )
+    size = [*[1] * (rank - 1), sizes.minimum(sizes.minimum(work.dst_elems, work.src_elems), 2**31 - 1)]
     return AscendKernel(
         template="device_metadata",
         tiling={
             "tiling_key": work.itemsize,
             "metadata_ready": 0,
-            "rank": work.rank,
+            "rank": rank,
             "block_num": chip.vector_cores,
         },
         launch=Launch(program, chip.vector_cores, dst_elems=work.dst_elems, src_elems=work.src_elems),
@@ -53,8 +52,8 @@ def plan_metadata_copy(work: MetadataCopy, chip: Chip) -> AscendKernel:
         ],
         sample_data={
             **dict.fromkeys(["dst_size", "src_size"], size),
-            **dict.fromkeys(["dst_stride", "src_stride"], np.ones_like(size)),
-            **dict.fromkeys(["dst_storage_offset", "src_storage_offset"], np.zeros_like(size)),
+            **dict.fromkeys(["dst_stride", "src_stride"], (1,) * rank),
+            **dict.fromkeys(["dst_storage_offset", "src_storage_offset"], (0,)),
         },
     )
 
@@ -92,11 +91,11 @@ def _build(chip: Chip, word_bytes: int, element_words: int, rank: int, index_dty
 
 
 def _read_metadata(k: Builder, name: str, rank: int, dtype: DType, storage_elems: Expr) -> _Metadata:
-    sizes, strides = k.input(f"{name}_size", dtype, rank), k.input(f"{name}_stride", dtype, rank)
+    extents, strides = k.input(f"{name}_size", dtype, rank), k.input(f"{name}_stride", dtype, rank)
     offset = get_value(k.input(f"{name}_storage_offset", dtype, 1), f"{name}_offset")
     size, stride = k.var(f"{name}_sizes", length=rank), k.var(f"{name}_strides", length=rank)
     with k.loop("axis", rank) as axis:
-        k.assign(size[axis], get_value(sizes[axis]))
+        k.assign(size[axis], get_value(extents[axis]))
         k.assign(stride[axis], maximum(minimum(get_value(strides[axis]), _HUGE_STRIDE), -_HUGE_STRIDE))
     return _Metadata(size, stride, offset, storage_elems)
 

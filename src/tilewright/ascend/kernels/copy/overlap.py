@@ -21,6 +21,7 @@ from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, line_offset, set_value
 from tilewright.ascend.launch import Launch
+from tilewright.ir import sizes
 from tilewright.ir.copy import Copy
 from tilewright.ir.errors import UnsupportedError
 
@@ -57,7 +58,7 @@ def split_overlapping(copy: Copy) -> list[Copy]:
 def plan_overlap(copy: Copy, chip: Chip) -> AscendKernel:
     words = WordCopy.of(copy, math.gcd(copy.itemsize, WIDEST_WORD_BYTES))
     span = 1 + sum((axis.extent - 1) * abs(axis.dst_stride) for axis in words.axes)
-    blocks = min(chip.vector_cores, -(-span * words.word_bytes // CACHE_LINE_BYTES))
+    blocks = sizes.minimum(chip.vector_cores, -(-span * words.word_bytes // CACHE_LINE_BYTES))
     program = _build(chip, words.word_bytes, len(words.axes))
     return AscendKernel(
         template="overlap",

@@ -15,11 +15,13 @@ from tilewright.ascend.kernels.copy.single_axis import WORKSPACE_BYTES, plan_sin
 from tilewright.ascend.kernels.copy.words import WordCopy
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.isa.rearrange import WIDEST_GATHER_BYTES
+from tilewright.ir.axes import Axis
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ineligible, choose_template
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.integers import ceil_div
+from tilewright.ir.sizes import typical
 
 _MAX_METADATA_AXES = 8
 _LONG_RUN_BYTES = 4 * KIB
@@ -71,9 +73,13 @@ def _plan_slice(copy: Copy, chip: Chip) -> AscendKernel:
 
 
 def _plan_transpose(copy: Copy, chip: Chip) -> AscendKernel:
-    if not any(0 < abs(axis.src_stride) < abs(copy.axes[-1].src_stride) for axis in copy.axes):
+    if not any(0 < _distance(axis) < _distance(copy.axes[-1]) for axis in copy.axes):
         raise Ineligible("no axis is faster in the source than the destination's fastest")
     return _plan_boxes("transpose", copy, chip)
+
+
+def _distance(axis: Axis) -> int:
+    return abs(typical(axis.src_stride))
 
 
 def _plan_boxes(template: str, copy: Copy, chip: Chip) -> AscendKernel:
@@ -93,7 +99,7 @@ def _candidates(template: str, copy: Copy, chip: Chip) -> list[Boxes]:
     fastest = words.axes[-1]
     if fastest.strides != (1, 1):
         return [gathered()]
-    if len(words.axes) == 1 or fastest.extent * words.word_bytes >= _LONG_RUN_BYTES:
+    if len(words.axes) == 1 or typical(fastest.extent) * words.word_bytes >= _LONG_RUN_BYTES:
         return [direct_boxes(words, chip)]
     return [direct_boxes(words, chip), gathered()]
 

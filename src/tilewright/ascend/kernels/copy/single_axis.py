@@ -15,6 +15,7 @@ from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.dma import MAX_ROW_BYTES, data_copy_pad
 from tilewright.ascend.launch import Launch
+from tilewright.ir import sizes
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.copy import Copy
 from tilewright.ir.integers import ceil_div, round_down, round_up
@@ -32,7 +33,8 @@ def tile_size(elements_per_core: int, itemsize: int, buffer_bytes: int) -> int:
     capacity = round_down(min(buffer_bytes, MAX_ROW_BYTES), unit)
     if capacity <= 0:
         raise Ineligible(f"UB has no room for a tile of {unit} B")
-    return min(round_up(max(elements_per_core * itemsize, MIN_TILE_BYTES), unit), capacity) // itemsize
+    share = round_up(sizes.maximum(elements_per_core, ceil_div(MIN_TILE_BYTES, itemsize)), unit // itemsize)
+    return sizes.minimum(share, capacity // itemsize)
 
 
 def plan_single_axis(copy: Copy, chip: Chip, *, is_broadcast: bool) -> AscendKernel:
@@ -46,7 +48,7 @@ def plan_single_axis(copy: Copy, chip: Chip, *, is_broadcast: bool) -> AscendKer
     buffer_bytes = chip.ub_bytes - BLOCK_BYTES if is_broadcast else chip.ub_bytes // 2
     tile = tile_size(ceil_div(copy.size, chip.vector_cores), copy.itemsize, buffer_bytes)
     tiles = ceil_div(copy.size, tile)
-    blocks = min(chip.vector_cores, tiles)
+    blocks = sizes.minimum(chip.vector_cores, tiles)
     program = _build(chip, words.word_bytes, copy.itemsize // words.word_bytes, is_broadcast)
     return AscendKernel(
         template=program.name,

@@ -15,6 +15,7 @@ from tilewright.ascend.kernels.kernel import Window
 from tilewright.ascend.language.builder import Builder
 from tilewright.ir.axes import Axis, merge_axes
 from tilewright.ir.copy import Copy
+from tilewright.ir.sizes import divides
 
 WIDEST_WORD_BYTES = 8
 
@@ -46,7 +47,8 @@ class WordCopy:
         outer = list(merge_axes([*copy.axes, Axis(copy.itemsize, (1, 1))]))
         run_bytes = outer.pop().extent if outer and outer[-1].strides == (1, 1) else 1
         offsets = [view.offset_bytes for view in copy.views]
-        word = math.gcd(widest_bytes, run_bytes, *offsets, *(s for axis in outer for s in axis.strides))
+        steps = (run_bytes, *offsets, *(stride for axis in outer for stride in axis.strides))
+        word = next(x for x in (8, 4, 2, 1) if x <= widest_bytes and all(divides(x, step) for step in steps))
         axes = [Axis(axis.extent, (axis.dst_stride // word, axis.src_stride // word)) for axis in outer]
         if run_bytes > word or not axes:
             axes.append(Axis(run_bytes // word, (1, 1)))

@@ -16,6 +16,7 @@ from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.isa.scalar import as_element
 from tilewright.ascend.language.isa.vector import MAX_REPEATS, VectorCall, repeats, vector_cost
 from tilewright.ascend.language.tracing import emitter
+from tilewright.ir.sizes import maximum, minimum
 
 WIDEST_GATHER_BYTES = 4
 """The 950's debug check refuses the 8-byte elements that it can gather
@@ -37,8 +38,8 @@ def least_gather_source_bytes(chip: Chip, result_bytes: int) -> int:
 
     See TikcppVecGatherCheck::CheckAllLowLevel in asc-tools.
     """
-    further = max(result_bytes // REPEAT_BYTES - 1, 0)
-    return 0 if chip.has_vector_registers else min(result_bytes, REPEAT_BYTES) + further * BLOCK_BYTES
+    further = maximum(result_bytes // REPEAT_BYTES - 1, 0)
+    return 0 if chip.has_vector_registers else minimum(result_bytes, REPEAT_BYTES) + further * BLOCK_BYTES
 
 
 @dataclass(frozen=True, eq=False)
