@@ -221,7 +221,7 @@ def test_a_method_sees_its_object_change(traces):
         scaler.gain += 1
         expected = X * (1 + scaler.gain) * (1 + scaler.training)
         assert_same([scaler(X), plan(X), Scaler(X)(X)], [expected, expected, X * (1 + X)])
-    assert traces() <= 5
+    assert traces() <= 8  # for calls and the plan, in either mode, before and after it is seen to vary
     Scaler.bias = 1
     assert_same([scaler(X)], [expected + 1])
 

@@ -14,6 +14,8 @@ from tilewright.compiler.targets import Target
 from tilewright.cpu.runtime import native
 from tilewright.frontends.numpy import Trace, Tracer, pinned
 from tilewright.frontends.numpy.formulas import Formula, Traced, trace_function
+from tilewright.frontends.numpy.scalars import private
+from tilewright.frontends.numpy.tracer import mapped
 from tilewright.ir.backend import Options
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentTypeError, TraceError
@@ -115,7 +117,8 @@ class Operator:
         if self._formula is None or outs or trace is None:
             what = self.name + " with out=" * bool(outs)
             raise TraceError(f"{what} writes in place, so it cannot be called in a fused function")
-        return self._formula([trace.lift(x) for x in inputs], statics, scalars)
+        sized = mapped(private, statics)
+        return trace.run(self._formula, [trace.lift(x) for x in inputs], sized, scalars)
 
 
 def _trace_formula(formula: Formula, request: Request) -> Traced:
@@ -126,14 +129,18 @@ def _trace_formula(formula: Formula, request: Request) -> Traced:
 
 
 def capture(
-    op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], target: Target = None
+    op: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    target: Target = None,
+    planned: Hashable = None,
 ) -> Call:
-    """The call that `op(*args, **kwargs)` would make."""
+    """The call that `op(*args, **kwargs)` would make, through a plan with these statics if any."""
     if isinstance(op, MethodType):
-        return capture(op.__func__, (op.__self__, *args), kwargs, target)
+        return capture(op.__func__, (op.__self__, *args), kwargs, target, planned)
     bind = getattr(op, "_bind", None)  # a fused function's keywords are all the user's own
     is_ours = str(getattr(op, "__module__", "")).startswith("tilewright.api.")
     if bind is None and not (is_ours and any(operator.name == op.__name__ for operator in list(_operators))):
         raise ArgumentTypeError(f"{op!r} is not a Tilewright operator: wrap a function in tw.fuse first")
-    call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs, target)
+    call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs, target, planned)
     return call

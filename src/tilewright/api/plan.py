@@ -20,7 +20,8 @@ from tilewright.compiler.call_site import DeclaredCallSite
 from tilewright.compiler.family import Family
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
-from tilewright.frontends.numpy.state.calls import TracedCall
+from tilewright.frontends.numpy.state.calls import Statics, TracedCall
+from tilewright.frontends.numpy.state.declared import Declared
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.graph.nodes import Graph
 from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision
@@ -61,6 +62,10 @@ def plan(
         if npu := npu_of(call.inputs + call.outs):
             target = backend_for(target, npu).name if isinstance(target, str) else target
     return Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision))
+
+
+def shown_size(dim: Dim) -> int:
+    return dim.max if dim.max < MAX_DIM else max(dim.min, _SHOWN_SIZE)
 
 
 def as_precision(name: Precision | None) -> Precision | None:
@@ -109,9 +114,7 @@ class Plan:
         self._family = Family(call.operator.front_end, self._request, backend_for(target), options)
         self._pattern = Pattern(self._request.sized)
         # What the plan shows of itself is its choice for the largest sizes.
-        self._shown_sizes = {
-            x: x.max if x.max < MAX_DIM else max(x.min, _SHOWN_SIZE) for x in self._family.dims
-        }
+        self._shown_sizes = {dim: shown_size(dim) for dim in self._family.dims}
         shown = self._family.at(tuple(self._shown_sizes.values()), self._keep_dump)
         self._schedule, self._backend, self._convention = shown.compiled
         self._site = DeclaredCallSite(call.operator.front_end, self._family_for)
@@ -124,7 +127,7 @@ class Plan:
         if len(args) != len(self._specs[0]):
             args, op_kwargs = self._spelled_as_planned(args, op_kwargs)
         kwargs = self._op_kwargs | op_kwargs | ({} if out is None else {"out": out})
-        call = capture(self._op, args, kwargs, self._target)
+        call = capture(self._op, args, kwargs, self._target, self._request.statics)
         if self._shown_sizes and type(call.statics) is tuple and dims_of(call.statics):  # left as planned
             sizes = Pattern(self._request.inputs).read(tuple(map(layout_of, call.inputs))) or ()
             values = dict(zip(dims_of(self._request.inputs), sizes, strict=False))
@@ -177,9 +180,9 @@ class Plan:
             )
         planned = self._request.at(self._sizes_of(request))
         arguments = planned.inputs
-        if isinstance(planned.statics, TracedCall):
-            planned.statics.check_alike(cast(TracedCall, request.statics), self._operator.name)
-            arguments = arguments[: planned.statics.argument_count]
+        if (traced := self._traced) is not None:
+            traced.check_alike(cast(Statics, request.statics)[0], self._operator.name)
+            arguments = arguments[: traced.argument_count]
         elif request.statics != planned.statics or len(request.inputs) != len(planned.inputs):
             raise ArgumentError(
                 f"this plan is for {len(planned.inputs)} arrays and the structural arguments "
@@ -195,6 +198,18 @@ class Plan:
                     f"array {position} is {given}, and was planned as {expected}: make another plan"
                 )
         return replace(request, inputs=(*arguments, *request.inputs[len(arguments) :]))
+
+    @cached_property
+    def _traced(self) -> TracedCall | None:
+        """A fused function's trace, at the sizes that are shown."""
+        source = (
+            self._request.statics[0]
+            if type(self._request.statics) is tuple and self._request.statics
+            else None
+        )
+        if isinstance(source, Declared):
+            return source.at(tuple(self._shown_sizes.values()))
+        return source if isinstance(source, TracedCall) else None
 
     def _sizes_of(self, request: Request) -> dict[Dim, int]:
         """None at all, if the call is built otherwise."""
@@ -216,6 +231,10 @@ class Plan:
         planned = self._request
         outs = (*planned.outs, *describing.result_layouts(self._schedule)[len(planned.outs) :])
         general = replace(planned, outs=outs[: len(request.outs)], npu=request.npu)
+        if (traced := self._traced) is not None:  # the call has a trace and state of its own
+            inputs = (*planned.inputs[: traced.argument_count], *request.inputs[traced.argument_count :])
+            statics = cast(Statics, request.statics)[0], cast(Statics, planned.statics)[1]
+            general = replace(general, inputs=inputs, statics=statics)
         if not self._family.dims or dims_of(general.sized) != self._family.dims:
             return None
         if general == planned:
@@ -295,7 +314,13 @@ class Plan:
             )
         scalars, given, results = self._request.scalars, None, None
         if args is not None:
-            call = capture(self._op, tuple(args), self._op_kwargs | dict(kwargs or {}), self._target)
+            call = capture(
+                self._op,
+                tuple(args),
+                self._op_kwargs | dict(kwargs or {}),
+                self._target,
+                self._request.statics,
+            )
             self._as_planned(call.request())
             scalars = call.scalars
             given, results = take_sample(

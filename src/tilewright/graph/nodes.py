@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from tilewright.ir.errors import ArgumentError, BadIndexError, UnsupportedError
 from tilewright.ir.layout import Shape, broadcast_shapes
 from tilewright.ir.matmul import product_shape
 from tilewright.ir.ops import COMPARISONS, ELEMENTWISE, REDUCTIONS, VIEWS, Op
-from tilewright.ir.sizes import Size, at_most, same, typical
+from tilewright.ir.sizes import Dim, Size, at_most, same, substituted, typical
 from tilewright.ir.slices import Slice
 
 MAX_NODES = 1_000_000
@@ -260,6 +260,19 @@ class Graph:
                 node.op, [rebuilt[x] for x in node.inputs], node.shape, node.dtype, node.attribute
             )
             rebuilt[node] = rule(nodes, copy, [users[source] == 1 for source in node.inputs])
+        return Graph([rebuilt[node] for node in self.outputs])
+
+    def at(self, sizes: Mapping[Dim, int]) -> "Graph":
+        """With numbers, or other sizes, in place of its dimensions."""
+        nodes = Nodes()
+        rebuilt: dict[Node, Node] = {}
+        for node in self.nodes:
+            shape, attribute = substituted((node.shape, node.attribute), sizes)
+            if node.op is Op.CONSTANT:
+                rebuilt[node] = nodes.constant(attribute, node.dtype)
+            else:
+                inputs = [rebuilt[x] for x in node.inputs]
+                rebuilt[node] = nodes.make(node.op, inputs, shape, node.dtype, attribute)
         return Graph([rebuilt[node] for node in self.outputs])
 
     def listing(self) -> str:

@@ -287,7 +287,7 @@ def _through(node: Node, place: View) -> View | None:
         case Op.SLICE:
             return place.sliced(node.attribute)
         case Op.WINDOWS:
-            return place._replace(shape=node.shape, strides=(*place.strides, place.strides[node.attribute]))
+            return place.windows(node.attribute, node.shape[-1])
         case Op.TRANSPOSE:
             return place.transposed(node.attribute)
     return place.reshaped(node.shape)

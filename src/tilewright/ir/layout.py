@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, AxisError
-from tilewright.ir.sizes import Size, at_most, maximum, minimum, same
+from tilewright.ir.sizes import Size, SizeNeeded, at_most, maximum, minimum, same
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -105,17 +105,21 @@ def spec(shape: int | Sequence[int], dtype: Any, strides: Sequence[int] | None =
 
 
 def as_integer(value: Any) -> int:
-    return value if type(value) is Size else operator.index(value)
+    """A size stays one, also if a traced function holds it as a symbol."""
+    size = value if type(value) in (int, Size) else getattr(value, "as_size", None)
+    return operator.index(value) if size is None else size
 
 
 def as_integers(name: str, values: Any) -> tuple[int, ...]:
     """One integer, or any sequence or array of them, as a tuple."""
-    if hasattr(values, "tolist"):
+    if hasattr(type(values), "tolist") or getattr(values, "ndim", 0) > 0:
         values = values.tolist()
     try:
         if hasattr(values, "__iter__"):  # several times quicker than asking `Iterable`
             return tuple(map(as_integer, values))
         return (as_integer(values),)
+    except SizeNeeded:
+        raise
     except TypeError:
         raise ArgumentTypeError(f"{name} must be an integer or a sequence of them, not {values!r}") from None
 

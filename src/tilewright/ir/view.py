@@ -76,6 +76,11 @@ class View(NamedTuple):
         shape, strides = (tuple(values[axis] for axis in order) for values in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
 
+    def windows(self, axis: int, extent: int) -> "View":
+        """Every run of `extent` neighbours along an axis, on a new last axis."""
+        shape = (*self.shape[:axis], self.shape[axis] - extent + 1, *self.shape[axis + 1 :], extent)
+        return self._replace(shape=shape, strides=(*self.strides, self.strides[axis]))
+
     def reshaped(self, shape: Shape) -> "View | None":
         """None if no strides describe the same elements in that shape."""
         if 0 in self.shape:

@@ -1,6 +1,7 @@
 """Tracing rules for the functions that are short formulas in other traceable ones."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
@@ -89,9 +90,11 @@ def _rot90(trace: Trace, m: Tracer, k: int = 1, axes: Sequence[int] = (0, 1)) ->
 def _roll(trace: Trace, a: Tracer, shift: Integers, axis: Axes = None) -> Tracer:
     if axis is None:
         return _roll(trace, a.ravel(), shift, 0).reshape(a.shape)
-    for steps, number in np.broadcast(as_integers("shift", shift), as_integers("axis", axis)):
+    shifts = [*map(operator.index, as_integers("shift", shift))]
+    for steps, number in np.broadcast(shifts, as_integers("axis", axis)):
         (position,) = as_axes(number, a.ndim)
-        cut = -int(steps) % max(a.shape[position], 1)
+        extent = a.shape[position]
+        cut = -int(steps) if -extent < steps < extent else -int(steps) % max(extent, 1)
         pieces = along(a, position, slice(cut, None)), along(a, position, slice(cut))
         a = trace.apply("concatenate", pieces, position)
     return a
@@ -143,7 +146,9 @@ def _triangle(is_lower: bool, trace: Trace, m: Tracer, k: int = 0) -> Tracer:
         raise ArgumentError("an array of rank 0 has no triangle")
     # Positions are floats where that is exact, since every target computes in those.
     sides = (m.shape * 2)[-2:]
-    rows, columns = (trace.iota(extent, FLOAT32 if max(sides) < 2**24 else INT64) for extent in sides)
+    rows, columns = (
+        trace.iota(extent, FLOAT32 if all(n < 2**24 for n in sides) else INT64) for extent in sides
+    )
     excess = columns - rows[:, None]
     return trace.apply("where", excess <= k if is_lower else excess >= k, m, m.dtype.type(0))
 
@@ -239,7 +244,7 @@ def _average(
 ) -> Tracer | tuple[Tracer, Tracer]:
     if weights is None:
         mean = a.mean(axis, keepdims=keepdims)
-        total = trace.converted(a.size / max(mean.size, 1), mean.dtype)
+        total = trace.converted(math.prod(a.shape[i] for i in as_axes(axis, a.ndim)), mean.dtype)
     else:
         shares, axes = trace.lift(weights), as_axes(axis, a.ndim)
         if shares.shape != a.shape:

@@ -6,12 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.frontends.numpy.scalars import Symbol, computed, is_number, pinned
+from tilewright.frontends.numpy.indexing import stepped
+from tilewright.frontends.numpy.scalars import Symbol, computed, distance, is_number, pinned
 from tilewright.frontends.numpy.trace import MAX_TABLE_SIZE, RULES, Trace, require_traceable, traces
 from tilewright.frontends.numpy.tracer import DTypeLike, Integers, Tracer
-from tilewright.ir.dtypes import BOOL, as_dtype
+from tilewright.ir.dtypes import BOOL, FLOAT64, as_dtype
 from tilewright.ir.errors import ArgumentError, TraceError
-from tilewright.ir.layout import as_integers
+from tilewright.ir.layout import as_integer, as_integers
+from tilewright.ir.sizes import Size
 
 
 @traces("copy")
@@ -86,16 +88,41 @@ def _filled_like(
 RULES.update({f"{name}_like": partial(_filled_like, name == "ones") for name in ("zeros", "ones", "empty")})
 
 
+def _filled(number: int, trace: Trace, shape: Integers, dtype: DTypeLike | None = None) -> Tracer:
+    return _full(trace, shape, trace.lift(number), FLOAT64 if dtype is None else dtype)
+
+
+RULES.update({name: partial(_filled, name == "ones") for name in ("zeros", "ones", "empty", "ndarray")})
+
+
+@traces("tri")
+def _tri(trace: Trace, N: int, M: int | None = None, k: int = 0, dtype: DTypeLike = float) -> Tracer:
+    return trace.apply("tril", _filled(1, trace, (N, N if M is None else M), dtype), k)
+
+
+@traces("eye")
+def _eye(trace: Trace, N: int, M: int | None = None, k: int = 0, dtype: DTypeLike = float) -> Tracer:
+    return trace.apply("triu", _tri(trace, N, M, k, dtype), k)
+
+
+RULES["identity"] = lambda trace, n, dtype=float: _eye(trace, n, dtype=dtype)
+
+
 @traces("arange")
 def _arange(trace: Trace, *bounds: int | Symbol, dtype: DTypeLike | None = None) -> Tracer:
     """Of integers, if it is long or moves, as `np.arange(pos, pos + 4)` does. NumPy makes the others."""
-    are_integers = all(is_number(x) and isinstance(x, int | np.signedinteger) for x in bounds)
-    if not are_integers or not 0 < len(bounds) <= 3:
+    are_integers = all(is_number(x) and isinstance(x, int | np.signedinteger | Size) for x in bounds)
+    if not are_integers or not 0 < len(bounds) <= 3 or (len(bounds) == 3 and not bounds[2]):
         raise TraceError("arange can be traced only for integers that do not depend on arrays")
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    count = pinned(computed(len, computed(range, start, stop, step)))
-    if count <= MAX_TABLE_SIZE and not (type(start) is type(stop) is Symbol):
-        raise TraceError("a short arange is for NumPy to make")
+    if (span := distance(start, stop)) is not None:
+        count = stepped(0, span, operator.index(step)).extent
+    elif type(start) is type(stop) is Symbol:
+        count = pinned(computed(len, computed(range, start, stop, step)))
+    else:
+        count = stepped(as_integer(start), as_integer(stop), operator.index(step)).extent
+        if Size not in map(type, bounds) and count <= MAX_TABLE_SIZE:
+            raise TraceError("a short arange is for NumPy to make")
     positions = trace.iota(count)
     scaled = positions if pinned(step) == 1 else positions * operator.index(step)
     shifted = scaled if type(start) is int and start == 0 else scaled + start

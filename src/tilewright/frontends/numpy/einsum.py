@@ -12,6 +12,7 @@ from tilewright.frontends.numpy.trace import Trace, traces
 from tilewright.frontends.numpy.tracer import Operand, Tracer
 from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.errors import ArgumentError, TraceError
+from tilewright.ir.sizes import sample
 
 Label = str | int  # a letter, or an axis of the ellipsis counted from its end
 Order = bool | str | Sequence[str | tuple[int, ...]]  # a search, or the path that one found
@@ -106,7 +107,7 @@ def _path(subscripts: str, arrays: Sequence[Tracer], optimize: Order) -> list[tu
         return [tuple(range(len(arrays)))]
     search = ("optimal" if optimize == "optimal" else "greedy", 2**62)
     given = list(optimize) if isinstance(optimize, list | tuple) and optimize[0] == "einsum_path" else None
-    shaped = [np.broadcast_to(False, x.shape) for x in arrays]
+    shaped = [np.broadcast_to(False, sample(x.shape)) for x in arrays]
     try:
         (_, *path), _ = np.einsum_path(subscripts, *shaped, optimize=given or search)
     except (ValueError, IndexError, RuntimeError) as error:

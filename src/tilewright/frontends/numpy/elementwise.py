@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import cast
 
 import ml_dtypes
 import numpy as np
@@ -28,12 +29,14 @@ from tilewright.ir.dtypes import (
 )
 from tilewright.ir.errors import TraceError
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import Size
 
 _MAX_MULTIPLIED_EXPONENT = 16  # each multiplication rounds, so larger float powers go through log and exp
 
 
 def _plain(operand: object) -> object:
-    return operand.value if type(operand) is Symbol else operand
+    """A number of the operand's type, if it stands for one."""
+    return operand.value if type(operand) is Symbol else 0 if type(operand) is Size else operand
 
 
 def _is_weak(operand: object) -> bool:
@@ -255,7 +258,7 @@ def _loop_dtypes(
 def _comparable_integers(trace: Trace, operands: tuple[Operand, ...]) -> DType:
     """A comparison takes any Python integer. int32 is enough for most, and has twice the lanes."""
     (dtype,) = [trace.lift(x).dtype for x in operands if not _is_weak(x)] or [INT64]
-    is_small = all(type(x) is int and abs(x) < 2**31 for x in operands if _is_weak(x))
+    is_small = all(type(x) in (int, Size) and abs(cast(int, x)) < 2**31 for x in operands if _is_weak(x))
     return INT32 if is_small and np.can_cast(dtype, INT32) else INT64 if np.can_cast(dtype, INT64) else dtype
 
 
@@ -263,6 +266,8 @@ def _as_stored(trace: Trace, operand: Operand, dtype: DType) -> Operand:
     """The operand of a function in `dtype`, rounded to 16 bits wherever NumPy would have."""
     if type(operand) is Tracer:
         return Tracer(trace, operand.rounded(), operand.dtype)
+    if type(operand) is Size and dtype in FLOATS:
+        return trace.converted(operand, dtype).astype(dtype)
     is_narrowed = _is_weak(operand) and working_dtype(dtype) != dtype
     return computed(_rounded_number, operand, dtype) if is_narrowed else operand
 

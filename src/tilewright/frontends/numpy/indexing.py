@@ -6,15 +6,17 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from tilewright.frontends.numpy.scalars import Symbol, computed, pinned
-from tilewright.frontends.numpy.storage import Reshaped, Sliced, Span, Window
+from tilewright.frontends.numpy.scalars import Symbol, computed, distance, pinned
+from tilewright.frontends.numpy.storage import Reshaped, Sliced, Span, Window, shape_of, whole
 from tilewright.frontends.numpy.trace import RULES, Trace, contents_of, traces
 from tilewright.frontends.numpy.tracer import Operand, Tracer, leaves_in
 from tilewright.graph.nodes import MAX_NODES, Node
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.errors import ArgumentError, AxisError, BadIndexError, TraceError, UnsupportedError
-from tilewright.ir.layout import Shape, as_axes, broadcast_shapes
+from tilewright.ir.layout import Shape, as_axes, as_integer, broadcast_shapes
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import Size, at_most, same
+from tilewright.ir.slices import Slice
 
 # A loop that has come this far along an axis of which a graph cannot hold every position is refused at once.
 _MAX_LONG_WALK = 10_000
@@ -57,9 +59,9 @@ def _item(trace: Trace, item: object) -> object:
     """One entry of an index, with any kind of array as a tracer."""
     if item is None or item is ... or type(item) is slice:
         return item
-    if type(item) is not Tracer and isinstance(item, int | np.integer) and not isinstance(item, bool):
+    if type(item) is not Tracer and isinstance(item, int | np.integer | Size) and not isinstance(item, bool):
         return item
-    if any(type(leaf) in (Tracer, Symbol) for leaf in leaves_in(item)):
+    if any(type(leaf) in (Tracer, Symbol, Size) for leaf in leaves_in(item)):
         array = trace.lift(cast(Operand, item))
     else:
         values = contents_of(item)
@@ -100,7 +102,7 @@ def _select(a: Tracer, items: list[object]) -> _Selection:
             shape.append(1)
         elif type(item) is slice:
             region.append(_slice(trace, item, a.shape[len(region)]))
-            shape.append(len(region[-1]))
+            shape.append(region[-1].extent)
         elif item is not ...:
             picks.append(position)
             first = len(shape) if first is None else first
@@ -108,12 +110,16 @@ def _select(a: Tracer, items: list[object]) -> _Selection:
                 region.append(_position(trace, item, a.shape[len(region)]))
                 continue
             extents = a.shape[len(region) :][: item.ndim if _is_mask(item) else 1]
-            region += map(range, extents)
+            region += whole(extents)
             axes += range(len(shape), len(shape) + max(len(extents), 1))
             shape += extents or [1]
             indices += _positions(item, extents)
-    part = a.through(Sliced(tuple(region)), tuple(map(len, region)))
-    view = part if part.shape == tuple(shape) else part.through(Reshaped(tuple(shape)), tuple(shape))
+    part = a.through(Sliced(tuple(region)), shape_of(tuple(region)))
+    view = (
+        part
+        if part.ndim == len(shape) and same(part.shape, tuple(shape))
+        else part.through(Reshaped(tuple(shape)), tuple(shape))
+    )
     are_adjacent = bool(picks) and picks[-1] - picks[0] == len(picks) - 1
     return _Selection(view, axes, indices, first if first and are_adjacent else 0)
 
@@ -133,34 +139,58 @@ def _positions(index: Tracer, extents: Shape) -> list[Tracer]:
 
 
 def _position(trace: Trace, index: object, extent: int) -> Span:
-    trace.long_walk += 2 * extent > MAX_NODES
+    trace.long_walk += at_most(MAX_NODES, 2 * extent)
     if trace.long_walk > _MAX_LONG_WALK:
         raise UnsupportedError(
             f"a loop along an axis of extent {extent:,} cannot fit the {MAX_NODES:,} nodes that a graph may "
             "have: use NumPy's functions on the whole array, or fuse the loop's body"
         )
     if type(index) is Tracer:  # looking it up among the positions checks it, and counts it from the front
-        return Window(range(1), trace.nodes.gather(trace.nodes.iota(extent, INT64), [0], [index.node]))
-    start = computed(_from_the_front, index if trace.is_host else pinned(index), extent)
-    return Window(range(1), trace.node(start, INT64)) if type(start) is Symbol else range(start, start + 1)  # type: ignore[comparison-overlap]
+        return Window(Slice(0, 1), trace.nodes.gather(trace.nodes.iota(extent, INT64), [0], [index.node]))
+    start = computed(
+        _from_the_front, index if trace.is_host or type(index) is Size else pinned(index), extent
+    )
+    return Window(Slice(0, 1), trace.node(start, INT64)) if type(start) is Symbol else Slice(start, 1)  # type: ignore[comparison-overlap]
 
 
 def _from_the_front(index: int, extent: int) -> int:
     if not -extent <= index < extent:
         raise AxisError(f"index {index} is out of bounds for an axis of extent {extent}")
-    return operator.index(index) % extent
+    return as_integer(index) + extent * int(index < 0)
 
 
 def _slice(trace: Trace, item: slice, extent: int) -> Span:
     """One whose two ends move is taken to keep its length, as `pos : pos + 1` does."""
+    step = 1 if item.step is None else operator.index(item.step)
     if trace.is_host and type(item.start) is Symbol and type(item.stop) is Symbol:
-        step = 1 if item.step is None else operator.index(item.step)
+        count = distance(item.start, item.stop)
+        if step == 1 and count is not None and count > 0:
+            room = computed(operator.sub, extent, item.stop)
+            if item.start >= 0 and room >= 0:  # type: ignore[operator]
+                return Window(Slice(0, count), trace.node(item.start, INT64))
         chosen = computed(_chosen, item.start, item.stop, step, extent)
         if count := pinned(computed(len, chosen)):
-            start = computed(operator.getitem, chosen, 0)
-            return Window(range(0, count * step, step), trace.node(start, INT64))
-        return range(0)
-    return range(extent)[item]
+            return Window(Slice(0, count, step), trace.node(computed(operator.getitem, chosen, 0), INT64))
+        return Slice(0, 0)
+    if not step:
+        raise ArgumentError("a slice's step cannot be zero")
+    lowest, highest = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamped(bound: object, default: int) -> int:
+        if bound is None:
+            return default
+        position = as_integer(bound)
+        position += extent * int(position < 0)
+        return lowest if position < lowest else highest if position > highest else position
+
+    first, last = (lowest, highest) if step > 0 else (highest, lowest)
+    return stepped(clamped(item.start, first), clamped(item.stop, last), step)
+
+
+def stepped(start: int, stop: int, step: int) -> Slice:
+    """As `range`."""
+    distance = (stop - start) * (1 if step > 0 else -1)
+    return Slice(start, (distance + abs(step) - 1) // abs(step), step) if distance > 0 else Slice(0, 0)
 
 
 def _chosen(start: int, stop: int, step: int, extent: int) -> range:
@@ -224,7 +254,7 @@ def _assigned(value: Operand, target: Tracer) -> Tracer:
 
 
 def _fitted(value: Tracer, shape: Shape) -> Node:
-    while value.ndim > len(shape) and len(value) == 1:
+    while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0]
     return value.trace.apply("broadcast_to", value, shape).node
 

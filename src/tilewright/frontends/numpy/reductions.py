@@ -12,6 +12,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT64, DT
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, TraceError
 from tilewright.ir.layout import as_axes
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import Size
 
 
 def _result_dtype(op: Op, source: DType) -> DType:
@@ -193,7 +194,11 @@ def _var(
         variance = trace.apply("square", values - mean).mean(axes, dtype, keepdims=True, where=where)
     if (lost := ddof if correction is None else correction) and where is True:
         count = math.prod(a.shape[axis] for axis in axes)
-        variance = variance * (float(count / (count - lost)) if count > lost else math.inf)
+        if type(count) is Size:
+            total = trace.converted(count, dtype)
+            variance = variance * (total / trace.apply("maximum", total - float(lost), 0))
+        else:
+            variance = variance * (float(count / (count - lost)) if count > lost else math.inf)
     elif lost:
         counts = trace.apply("ones_like", values).sum(axes, keepdims=True, where=where)
         variance = variance * (counts / trace.apply("maximum", counts - float(lost), 0))

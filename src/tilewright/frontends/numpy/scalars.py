@@ -7,14 +7,16 @@ whose very value is needed (as an axis, in a branch) is *pinned*: the trace then
 import inspect
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, cast, overload
 
 import numpy as np
 
+from tilewright.frontends.numpy.sizes import Sizes
 from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.ir.dtypes import FLOATS, DType
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.sizes import Dim, Size
 from tilewright.runtime.arrays import NDArray
 
 Number: TypeAlias = int | float | np.number[Any] | np.bool_
@@ -24,18 +26,53 @@ T = TypeVar("T")
 class Numbers:
     """The run-time numbers of one trace."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, *, is_host: bool) -> None:
         self.tape = tape
+        self.sizes = Sizes(tape)
         self.exports: dict[Slot, int] = {}  # those that kernels are given, with their positions
         self.pins: list[Symbol] = []
+        self._is_host = is_host
 
-    def apply(self, function: Callable[..., object], *operands: object) -> "Symbol":
+    def public(self, size: int) -> Any:
+        """A size as the user's code has it: as a symbol, which any Python may use and none can misread."""
+        return Symbol(self, None, size.dims, size) if type(size) is Size else size
+
+    def apply(self, function: Callable[..., object], *operands: object) -> Any:
+        operands = tuple(map(self.public, operands))  # type: ignore[arg-type]
+        if function in _ON_SIZES and (sizes := self._as_sizes(operands)):
+            return self.public(function(*sizes))  # type: ignore[arg-type]
         slot = self.tape.call(function, *(x.slot if type(x) is Symbol else x for x in operands))
         if function in _TYPE_FOLLOWS_VALUE:
             self.tape.require_same("type({})", slot)
-        return Symbol(self, slot, frozenset().union(*(x.sources for x in operands if type(x) is Symbol)))
+        result = Symbol(self, slot, frozenset().union(*(x.sources for x in operands if type(x) is Symbol)))
+        if function in (operator.add, operator.sub) and type(result.value) is int:
+            left, right = map(
+                private,
+                operands[::-1]
+                if function is operator.add and type(private(operands[0])) is not Symbol
+                else operands,
+            )
+            if type(left) is Symbol and type(right) in (int, Size):
+                result.base, result.offset = left.base or left.slot, cast(int, function(left.offset, right))
+        if not self._is_host:  # whose programs are exported, with no Python around them
+            self._refuse_sizes(result)
+        return result
+
+    @staticmethod
+    def _as_sizes(operands: Sequence[Any]) -> list[int] | None:
+        """If one is a size, and the others are too or are plain integers."""
+        sizes = [*map(private, operands)]
+        return sizes if all(type(x) in (int, Size) for x in sizes) else None
+
+    def _refuse_sizes(self, symbol: "Symbol") -> None:
+        if dims := [x for x in symbol.sources if type(x) is Dim]:
+            raise self.sizes.needs(dims)
 
     def pin(self, symbol: "Symbol") -> Number:
+        if symbol.as_size is not None:
+            return operator.index(symbol.as_size)
+        if not isinstance(symbol.value, bool | np.bool_):
+            self._refuse_sizes(symbol)
         self.tape.require_value(symbol.slot)
         self.pins.append(symbol)
         return symbol.value
@@ -58,6 +95,11 @@ class Numbers:
 
 _TYPE_FOLLOWS_VALUE = (operator.pow, min, max)  # 2**1 and 2**-1 promote differently
 
+_ON_SIZES = frozenset(
+    {operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg, operator.pos}
+    | {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne, abs, bool, min, max}
+)
+
 
 def checked_integer(number: int, dtype: DType) -> int:
     if dtype.kind in "iu" and not fits(number, dtype):
@@ -71,7 +113,7 @@ def fits(number: int, dtype: DType) -> bool:
 
 
 def is_number(value: object) -> TypeGuard["Number | Symbol"]:
-    return isinstance(value, int | float | np.number | np.bool_) and not _is_traced_array(value)
+    return isinstance(value, int | float | np.number | np.bool_ | Size) and not _is_traced_array(value)
 
 
 class TracedArray:
@@ -87,11 +129,22 @@ def _is_traced_array(value: object) -> bool:
 class Symbol:
     """Stands in for a number. `sources` are the paths of the arguments and state that it is computed from."""
 
-    def __init__(self, numbers: Numbers, slot: Slot, sources: frozenset[Hashable]) -> None:
+    def __init__(
+        self, numbers: Numbers, slot: Slot | None, sources: frozenset[Hashable], as_size: int | None = None
+    ) -> None:
         self.numbers = numbers
-        self.slot = slot
         self.sources = sources
-        self.value: Number = slot.value  # in the call being traced
+        self.as_size = as_size  # what the compiler knows it as, if it is a polynomial of dimensions
+        # An integer that is another plus an offset, as `start + n` is, knows that other's slot.
+        self.base: Slot | None = None
+        self.offset = 0
+        self._slot = slot
+        # In the call being traced.
+        self.value: Number = numbers.sizes.now(cast(int, as_size)) if slot is None else slot.value
+
+    @property
+    def slot(self) -> Slot:
+        return self._slot or self.numbers.sizes.slot_of(self.as_size)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -145,13 +198,27 @@ def pinned(value: Symbol) -> Number: ...
 def pinned(value: T) -> T: ...
 def pinned(value: object) -> object:
     """A symbol's own value, on which the trace depends from now on. Anything else is returned as it is."""
+    if type(value) is Size:
+        return operator.index(value)
     return value.numbers.pin(value) if type(value) is Symbol else value
+
+
+def distance(start: object, stop: object) -> int | None:
+    """`stop - start`, if they are symbols that differ by the same number or size on every call."""
+    if type(start) is not Symbol or type(stop) is not Symbol:
+        return None
+    return stop.offset - start.offset if (start.base or start.slot) is (stop.base or stop.slot) else None
+
+
+def private(value: Any) -> Any:
+    """A symbol as rules have it, which is as a size if it is one."""
+    return value.as_size if type(value) is Symbol and value.as_size is not None else value
 
 
 def computed(function: Callable[..., T], *operands: object) -> T:
     """A function of numbers, which goes on the tape if one of them is a symbol. It then gives a symbol."""
     symbol = next((x for x in operands if type(x) is Symbol), None)
-    return function(*operands) if symbol is None else symbol.numbers.apply(function, *operands)  # type: ignore[return-value]
+    return function(*operands) if symbol is None else cast(T, symbol.numbers.apply(function, *operands))
 
 
 def _operator(function: Callable[..., object], *, reflected: bool, is_pinned: bool) -> Callable[..., object]:

@@ -14,15 +14,21 @@ from tilewright.frontends.numpy.storage import (
     Transposed,
     Windows,
     long_extents,
-    reshapes_in_place,
+    view_of,
 )
 from tilewright.frontends.numpy.trace import RULES, Trace, traces
 from tilewright.frontends.numpy.tracer import Axes, DTypeLike, Integers, Operand, Tracer
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.layout import Layout, as_axes, as_integers
+from tilewright.ir.sizes import Size, dims_of, minimum, same
 
-RULES.update({"shape": lambda trace, a: trace.lift(a).shape, "ndim": lambda trace, a: trace.lift(a).ndim})
+RULES["ndim"] = lambda trace, a: trace.lift(a).ndim
+
+
+@traces("shape")
+def _shape(trace: Trace, a: Tracer) -> tuple[int, ...]:
+    return tuple(map(trace.numbers.public, a.shape))
 
 
 @traces("size")
@@ -49,9 +55,9 @@ def _reshape(
         extents[extents.index(-1)] = a.size // known
     if math.prod(extents) != a.size or any(extent < 0 for extent in extents):
         raise ArgumentError(f"an array of shape {list(a.shape)} cannot be reshaped to {shape}")
-    step, layout = Reshaped(tuple(extents)), a.storage.layout
-    is_view = long_extents(step.shape) == long_extents(a.shape) or (
-        layout is not None and reshapes_in_place(layout, a.steps, step.shape)
+    step, layout = Reshaped(tuple(extents)), view_of(a.storage.layout, a.steps)
+    is_view = same(long_extents(step.shape), long_extents(a.shape)) or (
+        layout is not None and layout.reshaped(step.shape) is not None
     )
     if is_view and not copy:
         return a.through(step, step.shape)
@@ -60,7 +66,7 @@ def _reshape(
             f"this view of shape {list(a.shape)} cannot be reshaped to {shape} without a copy"
         )
     result = Tracer(trace, step.of_node(trace.nodes, a.node), a.dtype)
-    if layout is None and not copy:
+    if not copy and (layout is None or dims_of(layout)):
         result.storage.pair_with(a.storage)
     return result
 
@@ -202,11 +208,11 @@ def _split(
 ) -> list[Tracer]:
     (position,) = as_axes(axis, ary.ndim)
     extent, cuts = ary.shape[position], list(as_integers("indices_or_sections", indices_or_sections))
-    if np.ndim(indices_or_sections) == 0:  # type: ignore[arg-type]
+    if type(indices_or_sections) is Size or np.ndim(indices_or_sections) == 0:  # type: ignore[arg-type]
         if cuts[0] < 1 or (is_even and extent % cuts[0]):
             raise ArgumentError(f"an axis of extent {extent} cannot be split into {cuts[0]} equal parts")
         share, spare = divmod(extent, cuts[0])
-        cuts = [share * part + min(part, spare) for part in range(1, cuts[0])]
+        cuts = [share * part + minimum(part, spare) for part in range(1, cuts[0])]
     return [along(ary, position, slice(*ends)) for ends in itertools.pairwise([0, *cuts, extent])]
 
 

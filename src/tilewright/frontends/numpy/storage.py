@@ -17,6 +17,9 @@ from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout, Shape
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import at_most, same, sample
+from tilewright.ir.slices import Slice
+from tilewright.ir.view import View
 from tilewright.runtime.arrays import NDArray
 
 
@@ -24,36 +27,45 @@ from tilewright.runtime.arrays import NDArray
 class Window:
     """Positions along an axis, counted from one that is known only at run time. All are within the axis."""
 
-    positions: range
+    positions: Slice
     offset: Node
 
-    def __len__(self) -> int:
-        return len(self.positions)
+    @property
+    def extent(self) -> int:
+        return self.positions.extent
 
 
-Span: TypeAlias = range | Window
+Span: TypeAlias = Slice | Window
 Region: TypeAlias = tuple[Span, ...]  # what is chosen along each axis
 
 
 def whole(shape: Shape) -> Region:
-    return tuple(map(range, shape))
+    return tuple(map(Slice.whole, shape))
 
 
-def _as_slice(chosen: range) -> slice:
-    return slice(chosen.start, None if chosen.stop < 0 else chosen.stop, chosen.step) if chosen else slice(0)
+def shape_of(region: Region) -> Shape:
+    return tuple(span.extent for span in region)
+
+
+def _is_whole(span: Span, extent: int) -> bool:
+    return isinstance(span, Slice) and same(span.extent, extent) and (span.step == 1 or at_most(extent, 1))
+
+
+def _as_slice(chosen: Slice) -> slice:
+    stop = chosen.start + chosen.extent * chosen.step
+    return slice(chosen.start, None if stop < 0 else stop, chosen.step) if chosen.extent else slice(0)
 
 
 def _affine(nodes: Nodes, x: Node, factor: int, term: Node | int) -> Node:
     scaled = x if factor == 1 else nodes.elementwise(Op.MULTIPLY, x, nodes.constant(factor, INT64))
-    added = nodes.constant(term, INT64) if isinstance(term, int) else term
-    return scaled if term == 0 else nodes.elementwise(Op.ADD, scaled, added)
+    added = term if isinstance(term, Node) else nodes.constant(term, INT64)
+    return scaled if same(term, 0) else nodes.elementwise(Op.ADD, scaled, added)
 
 
 def _within(nodes: Nodes, outer: Span, inner: Span) -> Span:
     """What `inner` chooses of what `outer` has chosen."""
-    own, part = (x if isinstance(x, range) else x.positions for x in (outer, inner))
-    start, step = own.start + own.step * part.start, own.step * part.step
-    positions = range(start, start + step * len(part), step)
+    own, part = (x if isinstance(x, Slice) else x.positions for x in (outer, inner))
+    positions = Slice(own.start + own.step * part.start, part.extent, own.step * part.step)
     offset = outer.offset if isinstance(outer, Window) else None
     if isinstance(inner, Window):
         offset = _affine(nodes, inner.offset, own.step, offset or 0)
@@ -64,19 +76,21 @@ def _indices(nodes: Nodes, spans: Sequence[Span]) -> list[Node]:
     """The positions that each span chooses, along an axis of its own."""
     indices = []
     for axis, span in enumerate(spans):
-        chosen = span if isinstance(span, range) else span.positions
+        chosen = span if isinstance(span, Slice) else span.positions
         start = nodes.constant(chosen.start, INT64)
         if isinstance(span, Window):
             start = _affine(nodes, span.offset, 1, chosen.start)
         index = (
-            start if len(chosen) == 1 else _affine(nodes, nodes.iota(len(chosen), INT64), chosen.step, start)
+            start
+            if same(chosen.extent, 1)
+            else _affine(nodes, nodes.iota(chosen.extent, INT64), chosen.step, start)
         )
-        indices.append(nodes.reshape(index, (len(chosen),) + (1,) * (len(spans) - axis - 1)))
+        indices.append(nodes.reshape(index, (chosen.extent,) + (1,) * (len(spans) - axis - 1)))
     return indices
 
 
 def _sliced(nodes: Nodes, node: Node, region: Region) -> Node:
-    fixed = [x if isinstance(x, range) else range(n) for x, n in zip(region, node.shape, strict=True)]
+    fixed = [x if isinstance(x, Slice) else Slice.whole(n) for x, n in zip(region, node.shape, strict=True)]
     node, axes = nodes.slice(node, fixed), [axis for axis, x in enumerate(region) if isinstance(x, Window)]
     if not axes:
         return node
@@ -86,17 +100,17 @@ def _sliced(nodes: Nodes, node: Node, region: Region) -> Node:
 
 
 def updated(nodes: Nodes, node: Node, region: Region, patch: Node) -> Node:
-    if region == whole(node.shape):
+    if all(map(_is_whole, region, node.shape)):
         return patch
     patch = nodes.cast(patch, node.dtype)
-    if len(ranges := [x for x in region if isinstance(x, range)]) == len(region):
+    if len(ranges := [x for x in region if isinstance(x, Slice)]) == len(region):
         return nodes.update(node, ranges, patch)
-    axes = [axis for axis, extent in enumerate(node.shape) if region[axis] != range(extent)]
+    axes = [axis for axis, extent in enumerate(node.shape) if not _is_whole(region[axis], extent)]
     values = nodes.transpose(patch, axes + [axis for axis in range(len(region)) if axis not in axes])
     return nodes.scatter(node, axes, _indices(nodes, [region[axis] for axis in axes]), values)
 
 
-# Each step can view a node and an array, and can turn a write into the view into one into what it views.
+# Each step can view a node, a layout and an array, and can pass a write on to what it views.
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,15 +120,12 @@ class Sliced:
     def of_node(self, nodes: Nodes, node: Node) -> Node:
         return _sliced(nodes, node, self.region)
 
+    def of_view(self, view: View) -> View | None:
+        return view.sliced([x if isinstance(x, Slice) else x.positions for x in self.region])
+
     def of_array(self, array: NDArray) -> NDArray:
-        """A window is taken at offset 0, which has the same strides."""
-        ranges = (
-            x
-            if isinstance(x, range)
-            else range((len(x) - 1) * abs(x.positions.step) + 1)[:: x.positions.step]
-            for x in self.region
-        )
-        return array[tuple(map(_as_slice, ranges))] if self.region else array[...]
+        slices = (_as_slice(x) for x in self.region if isinstance(x, Slice))
+        return array[tuple(slices)] if self.region else array[...]
 
     def behind(self, nodes: Nodes, source: Node, region: Region, patch: Node) -> tuple[Region, Node]:
         return tuple(_within(nodes, own, part) for own, part in zip(self.region, region, strict=True)), patch
@@ -126,6 +137,9 @@ class Transposed:
 
     def of_node(self, nodes: Nodes, node: Node) -> Node:
         return nodes.transpose(node, self.order)
+
+    def of_view(self, view: View) -> View | None:
+        return view.transposed(self.order)
 
     def of_array(self, array: NDArray) -> NDArray:
         return array.transpose(self.order)
@@ -142,14 +156,17 @@ class Reshaped:
     def of_node(self, nodes: Nodes, node: Node) -> Node:
         return nodes.reshape(node, self.shape)
 
+    def of_view(self, view: View) -> View | None:
+        return view.reshaped(self.shape)
+
     def of_array(self, array: NDArray) -> NDArray:
         return array.reshape(self.shape)
 
     def behind(self, nodes: Nodes, source: Node, region: Region, patch: Node) -> tuple[Region, Node]:
-        if long_extents(source.shape) == long_extents(self.shape):
+        if same(long_extents(source.shape), long_extents(self.shape)):
             parts = (part for part, extent in zip(region, self.shape, strict=True) if extent != 1)
-            region = tuple(range(1) if extent == 1 else next(parts) for extent in source.shape)
-            return region, nodes.reshape(patch, tuple(map(len, region)))
+            region = tuple(Slice(0, 1) if extent == 1 else next(parts) for extent in source.shape)
+            return region, nodes.reshape(patch, shape_of(region))
         new = updated(nodes, self.of_node(nodes, source), region, patch)
         return whole(source.shape), nodes.reshape(new, source.shape)
 
@@ -160,6 +177,9 @@ class Broadcast:
 
     def of_node(self, nodes: Nodes, node: Node) -> Node:
         return nodes.broadcast(node, self.shape)
+
+    def of_view(self, view: View) -> View | None:
+        return view.broadcast_to(self.shape)
 
     def of_array(self, array: NDArray) -> NDArray:
         return np.broadcast_to(array, self.shape)
@@ -177,6 +197,9 @@ class Windows:
 
     def of_node(self, nodes: Nodes, node: Node) -> Node:
         return nodes.windows(node, self.axis, self.extent)
+
+    def of_view(self, view: View) -> View | None:
+        return view.windows(self.axis, self.extent)
 
     def of_array(self, array: NDArray) -> NDArray:
         return sliding_window_view(array, self.extent, self.axis)
@@ -196,6 +219,9 @@ class Picked:
     def of_node(self, nodes: Nodes, node: Node) -> Node:
         return nodes.gather(node, [0], [self.positions])
 
+    def of_view(self, view: View) -> View | None:
+        return View(0, *self.layout)
+
     def of_array(self, array: NDArray) -> NDArray:
         return as_strided(array[self.start :], self.layout.shape, self.layout.strides)
 
@@ -212,8 +238,8 @@ def moves(step: Step) -> bool:
     return isinstance(step, Sliced) and Window in map(type, step.region)
 
 
-def long_extents(shape: Shape) -> list[int]:
-    return [extent for extent in shape if extent != 1]
+def long_extents(shape: Shape) -> Shape:
+    return tuple(extent for extent in shape if extent != 1)
 
 
 def viewed(array: NDArray, steps: Sequence[Step]) -> NDArray:
@@ -222,27 +248,18 @@ def viewed(array: NDArray, steps: Sequence[Step]) -> NDArray:
     return array
 
 
-def reshapes_in_place(layout: Layout, steps: Sequence[Step], shape: Shape) -> bool:
-    """Whether NumPy would reshape this view without a copy."""
-    try:
-        viewed(_phantom(layout), steps).reshape(shape, copy=False)
-    except ValueError:
-        return False
-    return True
-
-
-def is_contiguous(layout: Layout, steps: Sequence[Step]) -> bool:
-    return viewed(_phantom(layout), steps).flags.c_contiguous
-
-
-def _phantom(layout: Layout) -> NDArray:
-    """An array without data, of which NumPy can be asked about strides alone."""
-    return as_strided(np.empty(1, f"S{layout.dtype.itemsize}"), layout.shape, layout.strides)
+def view_of(layout: Layout | None, steps: Sequence[Step]) -> View | None:
+    view = None if layout is None else View(0, *layout)
+    for step in steps:
+        view = view and step.of_view(view)
+    return view
 
 
 def is_row_major(layout: Layout) -> bool:
     """Whether NumPy lays out in row-major order what it computes from such an array."""
-    strides = [abs(stride) for extent, stride in zip(*layout[:2], strict=True) if extent > 1 and stride]
+    strides = [
+        abs(stride) for extent, stride in zip(*sample(layout[:2]), strict=True) if extent > 1 and stride
+    ]
     return strides == sorted(strides, reverse=True)
 
 

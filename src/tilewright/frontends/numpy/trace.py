@@ -9,15 +9,16 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from tilewright.frontends.numpy.scalars import Numbers, Symbol, checked_integer, is_number, pinned
+from tilewright.frontends.numpy.scalars import Numbers, Symbol, checked_integer, is_number, pinned, private
 from tilewright.frontends.numpy.storage import Storage
 from tilewright.frontends.numpy.tape import Slot, Tape
-from tilewright.frontends.numpy.tracer import Operand, Tracer, leaves_in, tracers_in
+from tilewright.frontends.numpy.tracer import Listed, Operand, Tracer, leaves_in, mapped, tracers_in
 from tilewright.graph.nodes import Graph, Node, Nodes
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, DType, working_dtype
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout, Shape, broadcast_shapes
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import Size, SizeNeeded, dims_of
 from tilewright.runtime.arrays import (
     NDArray,
     as_numpy,
@@ -28,6 +29,7 @@ from tilewright.runtime.arrays import (
 )
 
 Rule = TypeVar("Rule", bound=Callable[..., object])
+T = TypeVar("T")
 
 # By NumPy's name for the function, ufunc or method. Names also catch SciPy's ufuncs without importing it.
 RULES: dict[str, Callable[..., object]] = {}
@@ -104,12 +106,14 @@ class Trace:
         self.is_host = is_host
         self.defers_tables = is_host
         self.nodes = Nodes()
-        self.numbers = Numbers(tape)
+        self.numbers = Numbers(tape, is_host=is_host)
         self.inputs: list[Tracer] = []
         self.input_slots: list[Slot] = []
+        self.input_layouts: list[Layout] = []
         self.symbols: list[Symbol] = []  # a formula's scalar arguments
         self.arrays: list[NDArray] = []  # those that the function brought along
         self.image_of: Callable[[Any], Any] | None = None  # while it runs the user's code
+        self.rule_depth = 0  # how many of our own rules and formulas are running, one inside another
         self.has_written = False
         self.hides_arrays = False  # whether some tracer stands for an array that could have been itself
         self.long_walk = 0  # how many single positions have been taken of axes too long to loop over
@@ -131,10 +135,11 @@ class Trace:
         self.inputs.append(self._leaf(Op.INPUT, layout, len(self.inputs)))
         return self.inputs[-1]
 
-    def read_input(self, slot: Slot) -> Tracer:
+    def read_input(self, slot: Slot, layout: Layout) -> Tracer:
         """An input that the tape provides."""
         self.input_slots.append(slot)
-        return self.add_input(layout_of(slot.value))
+        self.input_layouts.append(layout)
+        return self.add_input(layout)
 
     def capture(self, array: object) -> Tracer:
         """An array that the kernels will read by reference."""
@@ -202,14 +207,17 @@ class Trace:
             if value.trace is not self:
                 raise TraceError("a traced value was kept from another call: return it instead of storing it")
             return value
+        if type(value) is Listed:
+            return value.array
         if is_number(value):
-            dtype = require_traceable(np.result_type(value.value if type(value) is Symbol else value))
+            number = value.value if type(value) is Symbol else value
+            dtype = INT64 if type(number) is Size else require_traceable(np.result_type(number))
             return Tracer(self, self.node(value, dtype), dtype)
         if isinstance(value, list | tuple):
             kinds = set(map(type, leaves_in(value)))
-            if Symbol in kinds and self.image_of and all(map(is_number, value)):
+            if Symbol in kinds and Size not in kinds and self.image_of and all(map(is_number, value)):
                 return self._array_of_numbers(value)
-            if not kinds.isdisjoint((Tracer, Symbol)):
+            if not kinds.isdisjoint((Tracer, Symbol, Size)):
                 return self.apply("stack", [self.lift(item) for item in value])
             return self.known(as_numpy(value))
         if id(value) not in self._captured:
@@ -230,7 +238,7 @@ class Trace:
         tape, slots = self.numbers.tape, [x.slot if type(x) is Symbol else x for x in numbers]
         array = tape.read("{}((" + "{}, " * len(slots) + "))", np.array, *slots)
         tape.require_equal("{}.dtype", array)
-        tracer = self.read_input(array)
+        tracer = self.read_input(array, layout_of(array.value))
         self.sources[tracer.node] = frozenset().union(*(x.sources for x in numbers if type(x) is Symbol))
         return tracer
 
@@ -245,12 +253,16 @@ class Trace:
 
     def node(self, value: Operand, dtype: DType, shape: Shape | None = None) -> Node:
         """`value` converted for arithmetic in `dtype`, which for the 16-bit floats is done in float32."""
-        working = working_dtype(dtype)
+        working, value = working_dtype(dtype), private(value)
         if type(value) is Symbol:
             node = self.nodes.make(Op.SCALAR, (), (), working, self.numbers.export(value, working))
             self.sources[node] = value.sources
         elif type(value) is not Tracer and is_number(value):
-            number = checked_integer(value, working) if type(value) is int else cast(float, value)
+            number = (
+                checked_integer(cast(int, value), working)
+                if type(value) in (int, Size)
+                else cast(float, value)
+            )
             node = self.nodes.constant(number, working)
         else:
             x = self.lift(value)
@@ -282,20 +294,26 @@ class Trace:
     def call(self, name: str, function: Callable[..., object], /, *args: object, **kwargs: object) -> Tracer:
         """A call of NumPy's `function`. Like `apply`, it may give something other than one array."""
         leaves = list(leaves_in((args, *kwargs.values())))
+        if self.numbers.sizes.dims and not {Symbol, Listed}.isdisjoint(map(type, leaves)):
+            args, kwargs = mapped(_for_rules, args), {key: mapped(_for_rules, x) for key, x in kwargs.items()}
+            leaves = list(leaves_in((args, *kwargs.values())))
         tracers = [leaf for leaf in leaves if type(leaf) is Tracer]
         is_known = all(tracer.is_known for tracer in tracers)
         has_symbols = Symbol in map(type, leaves) and (bool(tracers) or name in _BUILD_FROM_NUMBERS)
         is_table = is_known and self.defers_tables and (name == "arange" or _is_large_table(name, leaves))
-        if not is_known or is_table or (has_symbols and self.is_host):
+        has_sizes = Size in map(type, leaves)
+        if not is_known or is_table or has_sizes or (has_symbols and self.is_host):
             try:
                 result = self._finished(name, self.apply(name, *args, **kwargs), tracers)
+            except SizeNeeded:
+                raise
             except TraceError as refusal:
                 if not is_known:
                     self.demand_values(tracers, refusal)
             else:
-                if is_table:
+                if is_table and not has_sizes:
                     self.sources[result.node] = self.sources.get(result.node, frozenset()) | {TABLES}
-                elif not self.is_host and self.hides_arrays:
+                elif not self.is_host and (self.hides_arrays or self.numbers.sizes.dims):
                     self._leave_to_numpy([*tracers, *tracers_in(result)])
                 return result
         return cast(Tracer, self._evaluate(name, function, args, kwargs))
@@ -304,9 +322,15 @@ class Trace:
         is_wide = any(x.dtype != BOOL and working_dtype(x.dtype) != FLOAT32 for x in tracers)
         if is_wide and (paths := self._paths_behind(tracers)):
             raise NeedsValues(paths)
+        if is_wide and (dims := dims_of([x.extents for x in tracers])):
+            graph = Graph([x.node for x in tracers])
+            if all(node.op is not Op.INPUT for node in graph.nodes):
+                raise self.numbers.sizes.needs(dims)
 
     def _finished(self, name: str, result: Tracer, operands: Sequence[Tracer]) -> Tracer:
         """Say of a new array what NumPy would have made it."""
+        if type(result) is Size and not self.rule_depth:
+            return cast(Tracer, self.numbers.public(result))
         if type(result) is not Tracer or any(result is x for x in operands):
             return result
         if not result.ndim and name not in _GIVE_ARRAYS:
@@ -328,10 +352,6 @@ class Trace:
                 return operands[-1][0]
             if type(value) is np.ndarray:
                 operands.append((value, None))
-            if type(value) is slice:
-                return slice(*map(pinned, (value.start, value.stop, value.step)))
-            if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-                return (list if isinstance(value, list) else tuple)(map(plain, value))
             return pinned(value)
 
         def wrapped(value: object) -> object:
@@ -349,13 +369,23 @@ class Trace:
             return self.known(value)
 
         views: list[Tracer] = []
-        result = wrapped(function(*map(plain, args), **{key: plain(x) for key, x in kwargs.items()}))
+        result = wrapped(
+            function(*mapped(plain, args), **{key: mapped(plain, x) for key, x in kwargs.items()})
+        )
         if views and name in RULES:  # the rule's views will share the traced values that are written later
             try:
                 return self.apply(name, *args, **kwargs)
             except TraceError:
                 pass
         return result
+
+    def run(self, formula: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+        """Run code of our own, to which shapes hold sizes."""
+        self.rule_depth += 1
+        try:
+            return formula(*args, **kwargs)
+        finally:
+            self.rule_depth -= 1
 
     def apply(self, name: str, /, *args: object, out: object = None, **kwargs: object) -> Tracer:
         """Apply the rule of this name."""
@@ -373,7 +403,7 @@ class Trace:
         args = tuple(self.lift(cast(Operand, x)) if i in positions else x for i, x in enumerate(args))
         kwargs |= {key: self.lift(cast(Operand, kwargs[key])) for key in names & kwargs.keys()}
         try:
-            result = cast(Tracer, rule(self, *args, **kwargs))
+            result = cast(Tracer, self.run(rule, self, *args, **kwargs))
         except TypeError:
             _require_arguments(name, rule, self, *args, **kwargs)
             raise
@@ -386,8 +416,12 @@ class Trace:
             raise TraceError(f"the {result.dtype} result of {name} cannot be written into {target.dtype}")
         if where is not True:
             result = self.apply("where", where, result, target)
-        target.overwrite(self.node(result, target.dtype, target.shape))
+        target.overwrite(self.node(result, target.dtype, target.extents))
         return target
+
+
+def _for_rules(value: object) -> object:
+    return value.array if type(value) is Listed else private(value)
 
 
 def _is_large_table(name: str, operands: Sequence[object]) -> bool:

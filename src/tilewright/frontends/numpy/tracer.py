@@ -15,8 +15,8 @@ from tilewright.frontends.numpy.storage import (
     Storage,
     Transposed,
     Windows,
-    is_contiguous,
     moves,
+    view_of,
     viewed,
     whole,
     written,
@@ -25,12 +25,13 @@ from tilewright.graph.nodes import Node
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, TraceError
 from tilewright.ir.layout import Shape
+from tilewright.ir.sizes import dims_of
 from tilewright.runtime.arrays import NDArray
 
 if TYPE_CHECKING:
     from tilewright.frontends.numpy.trace import Trace
 
-Operand: TypeAlias = Union["Tracer", Symbol, Number, NDArray, Sequence["Operand"]]
+Operand: TypeAlias = Union["Tracer", "Listed", Symbol, Number, NDArray, Sequence["Operand"]]
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Axes: TypeAlias = Integers | None
 DTypeLike: TypeAlias = DType | type | str
@@ -63,11 +64,11 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[["Tracer", Operand], "Tracer"]
 
 
 class Tracer(TracedArray):
-    __slots__ = ("_node", "_seen", "is_scalar", "shape", "steps", "storage", "trace")
+    __slots__ = ("_node", "_seen", "extents", "is_scalar", "steps", "storage", "trace")
     trace: "Trace"
     storage: Storage
     steps: tuple[Step, ...]
-    shape: Shape
+    extents: Shape
     is_scalar: bool  # whether NumPy would have a scalar here, and not an array of rank 0
     _node: Node
     _seen: Node | None  # the storage's node, when `_node` was made from it
@@ -83,7 +84,7 @@ class Tracer(TracedArray):
         _set(self, "trace", trace)
         _set(self, "storage", storage)
         _set(self, "steps", steps)
-        _set(self, "shape", shape)
+        _set(self, "extents", shape)
         _set(self, "is_scalar", False)
         _set(self, "_seen", None)
         return self
@@ -96,7 +97,7 @@ class Tracer(TracedArray):
         return Tracer.__new__(Tracer)._fill(self.trace, storage, (*steps, step), shape)
 
     def become(self, other: "Tracer") -> None:
-        self._fill(self.trace, other.storage, other.steps, other.shape)
+        self._fill(self.trace, other.storage, other.steps, other.extents)
 
     def as_scalar(self) -> "Tracer":
         scalar = Tracer(self.trace, self.node, self.dtype)
@@ -120,7 +121,9 @@ class Tracer(TracedArray):
 
     @property
     def is_known(self) -> bool:
-        return self.storage.known is not None and not any(map(moves, self.steps))
+        if self.storage.known is None or any(map(moves, self.steps)):
+            return False
+        return not (self.trace.numbers.sizes.dims and dims_of(self.steps))
 
     def value(self, refusal: str) -> NDArray:
         """The array itself, if it does not depend on the call's arrays."""
@@ -134,7 +137,7 @@ class Tracer(TracedArray):
         if self.is_scalar:
             raise ArgumentTypeError("a NumPy scalar cannot be written into: make it an array with np.array")
         if patch.size:
-            trace, region = self.trace, whole(self.shape) if region is None else region
+            trace, region = self.trace, whole(self.extents) if region is None else region
             trace.has_written = True
             self.storage.replace(
                 written(trace.nodes, trace.contents(self.storage), self.steps, region, patch)
@@ -147,8 +150,8 @@ class Tracer(TracedArray):
     @property
     def is_contiguous(self) -> bool | None:
         """None if NumPy's layout of it is not known."""
-        layout = self.storage.layout
-        return None if layout is None else is_contiguous(layout, self.steps)
+        view = view_of(self.storage.layout, self.steps)
+        return None if view is None else view.layout.is_dense
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -162,8 +165,16 @@ class Tracer(TracedArray):
         return self.storage.dtype
 
     @property
+    def shape(self) -> Shape:
+        """Sizes are symbols to the user's code."""
+        trace = self.trace
+        if trace.rule_depth or not trace.numbers.sizes.dims:
+            return self.extents
+        return tuple(map(trace.numbers.public, self.extents))
+
+    @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.extents)
 
     @property
     def size(self) -> int:
@@ -235,9 +246,9 @@ class Tracer(TracedArray):
         self.trace.call("setitem", operator.setitem, self, key, value)
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.extents:
             raise ArgumentError("an array of rank 0 has no length")
-        return self.shape[0]
+        return operator.index(self.extents[0])
 
     def __iter__(self) -> Iterator["Tracer"]:
         return (self[index] for index in range(len(self)))
@@ -329,10 +340,38 @@ class Tracer(TracedArray):
         return format(self._number(), specification) if self.is_known else repr(self)
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype}{list(self.shape)}>"
+        return f"<traced {self.dtype}{list(self.extents)}>"
 
 
 _set = object.__setattr__
+
+
+class Listed:
+    """A list or a range of integers whose length is a size. NumPy's functions take it as its array."""
+
+    def __init__(self, array: Tracer, kind: type) -> None:
+        self.array = array
+        self._kind = kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    def __bool__(self) -> bool:
+        return bool(self.shape[0])
+
+    def __getitem__(self, key: object) -> "Listed":
+        return Listed(self.array[key], self._kind) if type(key) is slice else self.refuse()
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise self.array.trace.numbers.sizes.needs(dims_of(self.array.extents))
+
+    __iter__ = __len__ = __eq__ = __ne__ = __hash__ = __repr__ = __add__ = __radd__ = __mul__ = refuse
+
 
 # Those that take the arguments of NumPy's function of the same name.
 _METHODS = frozenset(
@@ -351,11 +390,20 @@ def leaves_in(value: object) -> Iterator[object]:
     """All that is nested in the argument of a NumPy function."""
     if type(value) is slice:
         yield from (value.start, value.stop, value.step)
-    elif isinstance(value, list | tuple):
+    elif type(value) is not Listed and isinstance(value, list | tuple):
         for item in value:
             yield from leaves_in(item)
     else:
         yield value
+
+
+def mapped(function: Callable[[object], object], value: object) -> Any:
+    """The same nesting, with each of those leaves replaced."""
+    if type(value) is slice:
+        return slice(*map(function, (value.start, value.stop, value.step)))
+    if type(value) is not Listed and isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(mapped(function, item) for item in value)
+    return function(value)
 
 
 def tracers_in(value: object) -> Iterator[Tracer]:

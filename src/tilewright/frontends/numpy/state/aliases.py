@@ -10,6 +10,7 @@ from tilewright.frontends.numpy.tracer import Tracer
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout
+from tilewright.ir.slices import Slice
 from tilewright.runtime.arrays import NDArray, bytes_at, layout_of, take_in
 
 if TYPE_CHECKING:
@@ -55,12 +56,14 @@ def _group(arrays: Sequence["External"]) -> Group:
 def join(mirror: "Mirror", array: "External", group: Group) -> None:
     """Make an array's tracer a view of its group's storage."""
     offset_bytes, layout = group.offsets_bytes[array.slot.path], layout_of(array.slot.value)
+    if group.size is not None and mirror.trace.numbers.sizes.dims:
+        raise mirror.trace.numbers.sizes.needs(mirror.trace.numbers.sizes.dims)
     if group not in mirror.unions:
         if group.size is None:
             mirror.unions[group] = array
         else:
             union = mirror.tape.call(_union, array.slot, offset_bytes, group.size, group.dtype)
-            mirror.unions[group] = mirror.add_input(union)
+            mirror.unions[group] = mirror.add_input(union, layout_of(union.value))
     whole = mirror.unions[group].tracer
     array.tracer.become(whole if group.size is None else _part(whole, layout, offset_bytes))
 
@@ -73,7 +76,7 @@ def _union(member: object, offset_bytes: int, size: int, dtype: DType) -> NDArra
 def _part(flat: Tracer, layout: Layout, offset_bytes: int) -> Tracer:
     trace, start = flat.trace, offset_bytes // flat.itemsize
     if layout.is_dense:
-        run = flat.through(Sliced((range(start, start + layout.size),)), (layout.size,))
+        run = flat.through(Sliced((Slice(start, layout.size),)), (layout.size,))
         return run.through(Reshaped(layout.shape), layout.shape)
     positions = trace.lift(start)
     for extent, stride_bytes in zip(layout.shape, layout.strides, strict=True):

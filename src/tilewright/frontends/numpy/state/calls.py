@@ -4,14 +4,14 @@ import ctypes
 import sys
 from collections.abc import Callable, Hashable
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from tilewright.frontends.numpy.formulas import Traced, at_users_line
 from tilewright.frontends.numpy.scalars import is_number
-from tilewright.frontends.numpy.state import aliases, code, containers, libraries
+from tilewright.frontends.numpy.state import aliases, code, containers, extents, libraries
 from tilewright.frontends.numpy.state.effects import Effects
 from tilewright.frontends.numpy.state.mirror import Lessons, Mirror, is_array_argument
 from tilewright.frontends.numpy.state.sharing import Sharing
@@ -22,21 +22,25 @@ from tilewright.frontends.numpy.trees import flatten, is_container
 from tilewright.graph.nodes import Graph
 from tilewright.ir.errors import ArgumentError, TraceError
 from tilewright.ir.overlap import may_overlap_itself
+from tilewright.ir.sizes import Dim, Region
 from tilewright.runtime.arrays import Array, claim_for_writing, layout_of, take_in
 
 Arguments: TypeAlias = tuple[object, ...]
 Keywords: TypeAlias = dict[str, object]
-# A call's input arrays, the numbers for its kernels, and what `finish` needs of it.
-Reading: TypeAlias = tuple[tuple[Array, ...], tuple[int | float, ...], tuple[object, ...]]
+# A call's input arrays, the numbers for its kernels, what `finish` needs of it, and its dimensions' values.
+Reading: TypeAlias = tuple[tuple[Array, ...], tuple[int | float, ...], tuple[object, ...], tuple[int, ...]]
 
 _TYPE_ERRORS = (TypeError, AttributeError, ctypes.ArgumentError)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class TracedCall:
-    """What a function does on every call whose arguments and state `read` accepts."""
+    """What a function does on every call whose arguments and state `read` accepts.
+
+    It is no dataclass, so that a search of a request for dimensions does not find the trace's own.
+    """
 
     traced: Traced
+    region: Region  # its dimensions, and the values of them that it holds for
     read: Callable[[Arguments, Keywords], Reading | Miss]
     finish: Callable[[Any, tuple[object, ...]], object] | None  # None if the one result is all there is
     returned_count: int  # the first so many results are returned, and the others stored
@@ -59,42 +63,86 @@ class TracedCall:
                 )
 
 
+# What tells a fused function's plans apart: a trace, and a number or a size for each of its dimensions.
+Statics: TypeAlias = tuple[TracedCall, tuple[int, ...]]
+
+
+class Mode(NamedTuple):
+    """What a trace is for."""
+
+    is_host: bool
+    may_generalise: bool
+    declared: extents.Declaration | None = None
+
+
 def trace_call(
-    function: Callable[..., object], args: Arguments, kwargs: Keywords, lessons: Lessons, is_host: bool
+    function: Callable[..., object], args: Arguments, kwargs: Keywords, lessons: Lessons, mode: Mode
 ) -> tuple[TracedCall, Reading]:
-    """Each attempt may show that some state must be treated otherwise, and that takes another."""
-    groups: dict[Hashable, aliases.Group] = {}
-    written: set[Hashable] = set()
-    failure: Exception | None = None
-    before_draws: object = None
-    while True:
-        mirror = Mirror(
-            Trace(Tape(args, kwargs), is_host=is_host), lessons, groups, keeps_real_arrays=failure is not None
-        )
-        random_state = _random_state()
-        try:
-            with closing(mirror), at_users_line():
-                outcome = _attempt(mirror, function, written)
-        except NeedsValues as need:
-            if need.paths <= lessons.by_value:
-                raise failure or need.__cause__ or need from None
-            lessons.by_value |= need.paths
-            continue
-        except Exception as error:
-            # Compiled code may have insisted on a real array, where a tracer stood for one that is known.
-            if failure is not None or not mirror.trace.hides_arrays or not isinstance(error, _TYPE_ERRORS):
-                raise failure or error  # noqa: B904 (the first error has its own cause)
-            failure = error
-            continue
-        if outcome is not None and _random_state() != random_state:
-            # Either a library drew for the function, or another thread drew for itself.
-            traced = outcome[0].traced
-            constants = traced.graph.listing(), [array.tobytes() for array in traced.arrays]
-            if before_draws not in (None, constants):
-                raise TraceError(libraries.DRAWS)
-            outcome, before_draws = outcome if before_draws else None, constants
-        if outcome is not None:
-            return outcome
+    rigid = set(lessons.rigid)
+    try:
+        return _Attempts(function, args, kwargs, lessons, mode).run()
+    except Exception:  # the call itself is at fault, and not its dimensions
+        lessons.rigid = rigid
+        raise
+
+
+@dataclass
+class _Attempts:
+    """Each attempt at a trace may show that something must be treated otherwise, and that takes another."""
+
+    function: Callable[..., object]
+    args: Arguments
+    kwargs: Keywords
+    lessons: Lessons
+    mode: Mode
+    groups: dict[Hashable, aliases.Group] = field(default_factory=dict)
+    written: set[Hashable] = field(default_factory=set)  # found while each array is still traced on its own
+    failure: Exception | None = None  # which real arrays in place of known tracers may mend
+    constants: object = None  # of an attempt during which random numbers were drawn
+
+    def run(self) -> tuple[TracedCall, Reading]:
+        while True:
+            mirror = Mirror(
+                Trace(Tape(self.args, self.kwargs), is_host=self.mode.is_host),
+                self.lessons,
+                self.groups,
+                keeps_real_arrays=self.failure is not None,
+                declared=self.mode.declared,
+                may_generalise=self.mode.may_generalise,
+            )
+            random_state = _random_state()
+            try:
+                with closing(mirror), mirror.trace.numbers.sizes, at_users_line():
+                    outcome = _attempt(mirror, self.function, self.written)
+            except (Exception, NeedsValues) as error:
+                if not self._learn(mirror, error):
+                    cause = error.__cause__ if isinstance(error, NeedsValues) else error
+                    raise self.failure or cause or error  # noqa: B904 (it has its own cause)
+            else:
+                if outcome and (_random_state() == random_state or self._is_repeated(outcome[0].traced)):
+                    return outcome
+
+    def _learn(self, mirror: Mirror, error: BaseException) -> bool:
+        """Whether another attempt may do better."""
+        lessons, sizes = self.lessons, mirror.trace.numbers.sizes
+        paths = {x for x in error.paths if type(x) is not Dim} if isinstance(error, NeedsValues) else set()
+        if not paths <= lessons.by_value:
+            lessons.by_value |= paths
+        elif self.mode.may_generalise and sizes.dims:
+            lessons.rigid |= {path for dim in sizes.needed or sizes.dims for path in sizes.paths[dim]}
+        elif self.failure is None and mirror.trace.hides_arrays and isinstance(error, _TYPE_ERRORS):
+            self.failure = error  # compiled code may have insisted on a real array
+        else:
+            return False
+        return True
+
+    def _is_repeated(self, traced: Traced) -> bool:
+        """Either a library drew for the function, or another thread drew for itself."""
+        before = self.constants
+        self.constants = traced.graph.listing(), [array.tobytes() for array in traced.arrays]
+        if before not in (None, self.constants):
+            raise TraceError(libraries.DRAWS)
+        return before is not None
 
 
 def _random_state() -> object:
@@ -107,8 +155,9 @@ def _random_state() -> object:
 def _attempt(
     mirror: Mirror, function: Callable[..., object], written_paths: set[Hashable]
 ) -> tuple[TracedCall, Reading] | None:
-    """`written_paths` gathers the arrays that are written, while each is still traced on its own."""
-    trace, tape = mirror.trace, mirror.tape
+    trace, tape, sizes = mirror.trace, mirror.tape, mirror.trace.numbers.sizes
+    if mirror.declared is not None:
+        mirror.declared.start(mirror)
     positional, named = tape.arguments
     args = containers.reflect_items(mirror, positional, is_argument=True)
     tape.require_equal("tuple({})" if named.value else "len({})", named)
@@ -124,9 +173,9 @@ def _attempt(
     if written_paths and not _guard_sharing(mirror, written_paths):
         return None
     if trace.has_written:  # whether a reshape is a view depends on strides
-        for slot in trace.input_slots:
-            is_plain = isinstance(slot.value, np.ndarray)
-            tape.require_equal(*(("{}.strides", slot) if is_plain else ("{}({}).strides", layout_of, slot)))
+        for slot, layout in zip(trace.input_slots, trace.input_layouts, strict=True):
+            described = slot if isinstance(slot.value, np.ndarray) else tape.call(layout_of, slot)
+            tape.require_same("{}.strides == {}", described, sizes.slot_of(layout.strides))
 
     changes = [(holder, change) for holder in mirror.holders for change in holder.changes()]
     _guard_distinct(mirror, {holder.slot for holder, _ in changes})
@@ -139,18 +188,17 @@ def _attempt(
     is_bare = type(returned) is Tracer and len(effects.outputs) == returned_count == 1 and not changes
     graph = Graph([*effects.outputs, *(array.tracer.rounded() for array in written)])
     positions = tuple(cast(int, array.position) for array in written)
-    lists = trace.input_slots, list(trace.numbers.exports), list(effects.keeps)
-    call = TracedCall(
-        Traced(graph, trace.arrays, None, None if is_bare else list, written=positions),
-        tape.compile(*lists),
-        None if is_bare else effects.tape.compile(result, may_miss=False),
-        returned_count,
-        cast(int, mirror.argument_count),
-        _structure(positional.value, named.value),
-        tuple(repr(x.value) for x in trace.numbers.pins if x.sources <= mirror.argument_numbers),
-    )
-    inputs, scalars, kept = (tuple(slot.value for slot in slots) for slots in lists)
-    return call, (inputs, scalars, kept)
+    lists = trace.input_slots, list(trace.numbers.exports), list(effects.keeps), list(sizes.dims.values())
+    extents.note_pins(mirror)
+    call = TracedCall()
+    call.traced = Traced(graph, trace.arrays, None, None if is_bare else list, written=positions)
+    call.region = sizes.guard()
+    call.read = tape.compile(*lists)
+    call.finish = None if is_bare else effects.tape.compile(result, may_miss=False)
+    call.returned_count, call.argument_count = returned_count, cast(int, mirror.argument_count)
+    call.structure = _structure(positional.value, named.value)
+    call.pins = tuple(repr(x.value) for x in trace.numbers.pins if x.sources <= mirror.argument_numbers)
+    return call, cast(Reading, tuple(tuple(slot.value for slot in slots) for slots in lists))
 
 
 def _guard_sharing(mirror: Mirror, written_paths: set[Hashable]) -> bool:

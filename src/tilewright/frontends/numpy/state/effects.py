@@ -13,9 +13,10 @@ from tilewright.frontends.numpy.state.mirror import Mirror
 from tilewright.frontends.numpy.storage import Sliced, Step, Storage, Window, moves, viewed
 from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.frontends.numpy.trace import contents_of
-from tilewright.frontends.numpy.tracer import Tracer
+from tilewright.frontends.numpy.tracer import Listed, Tracer
 from tilewright.graph.nodes import Node
 from tilewright.ir.errors import TraceError
+from tilewright.ir.sizes import Dim, dims_of, substituted
 from tilewright.runtime.arrays import is_tensor
 
 # What can hide no traced array, and is handed on as it is.
@@ -63,6 +64,8 @@ class Effects:
             return self._keep(image)
         if kind is Tracer:
             return self._array(self._mirror.trace.lift(image), is_stored)
+        if kind is Listed and id(image) not in self._mirror.originals:
+            image.refuse()
         if kind is Symbol and is_stored:
             return self._keep(image.slot)
         is_array = isinstance(image, np.ndarray) or is_tensor(image)
@@ -106,7 +109,11 @@ class Effects:
             whole = self._wholes[storage] = self.output(Tracer.of(tracer.trace, storage))
         if tracer.is_scalar:
             return self.tape.emit("{}[()]", whole)
-        return self._call(_view, whole, tracer.steps) if tracer.steps else whole
+        if not tracer.steps:
+            return whole
+        sizes = self._mirror.trace.numbers.sizes
+        dims = dims_of(tracer.steps)
+        return self._call(_view, whole, tracer.steps, dims, *(self._keep(sizes.dims[dim]) for dim in dims))
 
     def _build(self, image: Any, is_stored: bool) -> None:
         """Make on each call what the function made. Mutable things are filled last, as they may be cyclic."""
@@ -153,5 +160,6 @@ def _attributes(record: Any) -> dict[str, object]:
     return {name: getattr(record, name) for name in record.__dataclass_fields__}
 
 
-def _view(array: object, steps: tuple[Step, ...]) -> object:
-    return viewed(contents_of(array), steps)
+def _view(array: object, steps: tuple[Step, ...], dims: tuple[Dim, ...], *sizes: int) -> object:
+    values = dict(zip(dims, sizes, strict=True))
+    return viewed(contents_of(array), substituted(steps, values) if dims else steps)

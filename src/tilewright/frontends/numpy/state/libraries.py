@@ -4,6 +4,7 @@ Such code is taken to be pure and to stay as it is, but for what this module lis
 """
 
 import contextvars
+import math
 import os
 import queue
 import random
@@ -18,10 +19,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from tilewright.frontends.numpy.scalars import Symbol, computed, is_number, pinned
+from tilewright.frontends.numpy.scalars import Symbol, computed, is_number, pinned, private
+from tilewright.frontends.numpy.state import extents
 from tilewright.frontends.numpy.tape import Slot
 from tilewright.frontends.numpy.tracer import numpy_name
 from tilewright.ir.errors import TraceError
+from tilewright.ir.sizes import Size
 
 if TYPE_CHECKING:
     from tilewright.frontends.numpy.state.mirror import Mirror
@@ -163,6 +166,8 @@ def _image_of_function(mirror: "Mirror", function: Any) -> Callable[..., object]
         return None
     if any(function is query for query in _QUERIES):
         return partial(_ask, mirror, mirror.tape.constant(function))
+    if function is np.prod:
+        return partial(_product, mirror)
     if module == "math":
         return _on_the_tape(function)
     if module.partition(".")[0] == "numpy" and name and not mirror.keeps_real_arrays:
@@ -208,6 +213,13 @@ def _seeded(real: Callable[..., object]) -> Callable[..., object]:
     return _constructor(real, make)
 
 
+def _product(mirror: "Mirror", values: Any, *args: object, **kwargs: object) -> object:
+    """`np.prod(x.shape[1:])` stays a size."""
+    if type(values) is tuple and not (args or kwargs) and Size in map(type, map(private, values)):
+        return math.prod(values)
+    return mirror.trace.call("prod", np.prod, values, *args, **kwargs)
+
+
 def _on_the_tape(function: Callable[..., object]) -> Callable[..., object]:
     """`math.sqrt(step)` and `min(step, limit)` need no trace for each value."""
 
@@ -224,7 +236,9 @@ def _on_the_tape(function: Callable[..., object]) -> Callable[..., object]:
 def builtin(mirror: "Mirror", value: Any) -> object:
     if value is min or value is max:
         return _on_the_tape(value)
-    return partial(_identity, mirror) if value is id else value
+    if value is range:
+        return _constructor(range, partial(extents.sized_range, mirror))
+    return partial(_identity, mirror) if value is id else extents.sized_len if value is len else value
 
 
 def _identity(mirror: "Mirror", image: object) -> int:

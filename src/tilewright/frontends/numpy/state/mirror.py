@@ -1,5 +1,6 @@
 """From each real value to its image, and the guards under which that stands for it."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tilewright.frontends.numpy.scalars import Symbol, is_number
-from tilewright.frontends.numpy.state import aliases, code, containers, libraries
+from tilewright.frontends.numpy.state import aliases, code, containers, extents, libraries
 from tilewright.frontends.numpy.tape import Slot
 from tilewright.frontends.numpy.trace import TABLES, Trace, contents_of, is_traceable, same_bits
 from tilewright.frontends.numpy.tracer import Tracer
@@ -23,6 +24,7 @@ from tilewright.runtime.arrays import (
     require_plain_arithmetic,
 )
 
+_VALUES_TO_GENERALISE = 3
 _SINGLETONS = (type(None), bool, np.bool_, type(...), Enum)
 _COMPARED = (str, bytes, complex, range, frozenset, np.dtype, np.generic)
 
@@ -38,10 +40,14 @@ class Lessons:
     last_seen: dict[Hashable, Hashable] = field(default_factory=dict)
     varying: set[Hashable] = field(default_factory=set)
     by_value: set[Hashable] = field(default_factory=set)  # arrays and numbers whose contents are needed
+    # The values that traces have been made for, of each extent and of each integer that they needed.
+    extents: defaultdict[Hashable, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
+    sized: set[Hashable] = field(default_factory=set)  # those with so many values that they are dimensions
+    rigid: set[Hashable] = field(default_factory=set)  # those that have turned out not to serve as such
 
     @property
     def count(self) -> int:
-        return len(self.varying) + len(self.by_value)
+        return len(self.varying) + len(self.by_value) + len(self.sized) + len(self.rigid)
 
     def varies(self, path: Hashable, identity: Hashable) -> bool:
         if self.last_seen.setdefault(path, identity) != identity:
@@ -82,7 +88,12 @@ class Mirror:
         groups: dict[Hashable, aliases.Group],
         *,
         keeps_real_arrays: bool,
+        declared: "extents.Declaration | None",
+        may_generalise: bool,
     ) -> None:
+        self.declared = declared
+        self.shapes: list[Slot] = []  # of the arguments, if they are declared
+        self.may_generalise = may_generalise
         self.keeps_real_arrays = keeps_real_arrays  # which can then be read, but not be written
         self.trace = trace
         trace.image_of = self.image_of
@@ -128,12 +139,27 @@ class Mirror:
         for reflect in (code.reflect_code, libraries.reflect_library, code.reflect_instance):
             if (image := reflect(self, slot, is_argument)) is not None:
                 return image
+        if is_argument and (tokens := extents.growing_list(self, slot)) is not None:
+            return self.remember(slot, tokens)
         if containers.is_container(slot.value):
             return containers.reflect_container(self, slot, is_argument)
         if slot.value.__class__.__eq__ is object.__eq__ or not isinstance(slot.value, Hashable):
             return self.remember(self.fixed(slot), slot.value)
         self.tape.require_value(slot)
         return self.remember(slot, slot.value)
+
+    def generalises(self, path: Hashable, extent: int | None = None) -> bool:
+        """Whether to make this extent a dimension. Without one, the integer at this path is meant."""
+        lessons = self.lessons
+        if not self.may_generalise or path in lessons.rigid:
+            return False
+        if path not in lessons.sized:
+            seen = lessons.extents[path]
+            if extent is not None:
+                seen.add(extent)
+            if len(seen) + (extent is None) >= _VALUES_TO_GENERALISE:
+                lessons.sized.add(path)
+        return path in lessons.sized
 
     def fixed(self, slot: Slot) -> Slot:
         """The same object as a constant, so that what is read from it need not be looked for."""
@@ -165,7 +191,8 @@ class Mirror:
             return slot.value
         self.tape.require_same("type({})", slot)
         symbol = Symbol(self.trace.numbers, slot, frozenset([slot.path]))
-        return self.trace.numbers.pin(symbol) if slot.path in self.lessons.by_value else symbol
+        is_needed = slot.path in self.lessons.by_value
+        return self.trace.numbers.pin(symbol) if is_needed else extents.integer(self, symbol)
 
     def _array(self, slot: Slot, is_argument: bool) -> object:
         value, tape, trace = slot.value, self.tape, self.trace
@@ -187,13 +214,15 @@ class Mirror:
             tape.require_same("{}", array := slot)
             if not is_plain:  # a tensor's memory can be replaced
                 tape.require_equal("{}.data_ptr()", slot)
-        tape.require_equal("{}.shape", array)
         if is_input:
             tape.require_equal("{}.dtype", array)
+            layout = extents.input_layout(self, slot, array, layout)
+        else:
+            tape.require_equal("{}.shape", array)
 
         is_known = not is_argument and (is_needed or not is_traceable(layout.dtype))
         if is_input and (is_argument or is_traceable(layout.dtype)):
-            external = self.add_input(slot)
+            external = self.add_input(slot, layout)
         else:
             external = External(slot, trace.known(value) if is_known else trace.capture(value), None)
         if is_known:
@@ -207,14 +236,16 @@ class Mirror:
             aliases.join(self, external, self.groups[slot.path])
         return external.tracer
 
-    def add_input(self, slot: Slot) -> External:
-        tracer = self.trace.read_input(slot)
+    def add_input(self, slot: Slot, layout: Layout) -> External:
+        tracer = self.trace.read_input(slot, layout)
         tracer.storage.origin = slot
         return External(slot, tracer, len(self.trace.inputs) - 1)
 
     def end_arguments(self) -> None:
         """Their arrays are the first inputs, in order, so nothing else could be made one until now."""
         self.argument_count = len(self.trace.inputs)
+        if self.declared is not None:
+            self.declared.read(self)
         for array in self.arrays:
             if array.slot.path in self.groups:
                 aliases.join(self, array, self.groups[array.slot.path])
