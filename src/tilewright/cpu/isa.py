@@ -31,6 +31,10 @@ class Isa:
         """Whether one instruction shuffles 32-bit lanes by indices known only at run time."""
         return self.is_x86 and self.vector_bytes >= 32
 
+    @property
+    def converts_bfloat16(self) -> bool:
+        return self.vector_bytes == 64 and "+avx512bf16" in self.features.split(",")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -84,3 +84,37 @@ def test_groups_of_adjacent_channels(shape, set_threads):
 def test_groups_with_gaps_between_them_are_not_joined():
     x, weight = random_floats((2, 90, 16, 6), np.float32)[..., :4], random_floats((16, 4), np.float32)
     assert_close(tw.fuse(group_norm)(x, weight)[0], group_norm(x.astype(np.float64), weight)[0])
+
+
+def test_a_rows_value_that_moves_when_the_work_is_turned():
+    x, across, down = random_floats((13, 33), np.float32), np.arange(33.0), np.arange(13.0)[:, None]
+    turned = tw.fuse(lambda x, across, down: (x * np.sqrt(across) + np.exp(down)).T)
+    assert_close(turned(x, across, down), (x * np.sqrt(across) + np.exp(down)).T)
+
+
+def residual_norm(x, residual):
+    total = x + residual
+    return total / np.sqrt((total * total).mean(-1, keepdims=True)), total > 0
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("shape", [(70, 72), (37, 100), (5, 509), (66, 64), (9, 1001)], ids=str)
+def test_short_rows_in_place_and_at_any_alignment(shape, streams, monkeypatch):
+    """The last row of a block may be taken twice, and a staged block starts and ends inside a line."""
+    monkeypatch.setattr(
+        "tilewright.cpu.backend.cache_sizes", lambda: Caches(l3_bytes=1 << (10 if streams else 30))
+    )
+    x, residual = (fenced(random_floats(shape, np.float32, seed)) for seed in (0, 1))
+    expected = residual_norm(x.astype(np.float64), residual)
+    plan = tw.plan(tw.fuse(residual_norm), x, residual, template="rows")
+    assert ("as one run" in str(plan)) == (streams and shape[1] % 64 != 0 and plan.tiling["segments"] == 1)
+    _, signs = tw.fuse(residual_norm)(x, residual, out=x)
+    assert_close(x, expected[0])
+    np.testing.assert_array_equal(signs, expected[1])
+
+
+def test_rows_with_gaps_between_them_are_not_streamed_as_one_run(monkeypatch):
+    monkeypatch.setattr("tilewright.cpu.backend.cache_sizes", lambda: Caches(l3_bytes=1 << 10))
+    x, storage = random_floats((40, 72), np.float32), np.zeros((40, 75), np.float32)
+    tw.fuse(lambda x: x - x.max(1, keepdims=True))(x, out=storage[:, :72])
+    np.testing.assert_array_equal(storage, np.pad(x - x.max(1, keepdims=True), [(0, 0), (0, 3)]))

@@ -4,8 +4,11 @@ LLVM turns several 16-bit conversions into library calls that a JIT cannot link,
 in others, so those are integer arithmetic here.
 """
 
+import operator
+
 from llvmlite import ir
 
+from tilewright.cpu.builder.shuffles import concatenate, fold
 from tilewright.cpu.builder.values import Value, llvm_type
 from tilewright.ir.dtypes import (
     BFLOAT16,
@@ -24,6 +27,7 @@ from tilewright.ir.dtypes import (
 
 _SIGN = 0x8000_0000
 _INFINITY = 0x7F80_0000
+_SUBNORMAL_CLASS = 0x20  # of vfpclassps
 
 
 def convert(value: Value, dtype: DType) -> Value:
@@ -31,7 +35,7 @@ def convert(value: Value, dtype: DType) -> Value:
     if source == dtype:
         return value
     if source == BFLOAT16:
-        return convert((convert(value.bitcast(UINT16), UINT32) << 16).bitcast(FLOAT32), dtype)
+        return convert(_from_bfloat16(value), dtype)
     if source == FLOAT16:
         return convert(_from_float16(value), dtype)
     if dtype in (FLOAT16, BFLOAT16):
@@ -79,7 +83,42 @@ def _round_to_odd(value: Value) -> Value:
     return (toward_zero | convert(rounded.ne(exact), UINT32)).bitcast(FLOAT32)
 
 
+def _from_bfloat16(value: Value) -> Value:
+    b, bits, lanes = value.builder, value.bitcast(UINT16), value.builder.isa.lanes(FLOAT32)
+    if not b.isa.has_masks(2) or value.lanes < lanes:
+        return (convert(bits, UINT32) << 16).bitcast(FLOAT32)
+    # One masked shuffle does for a widening and a shift.
+    spaced = [index for lane in range(lanes) for index in (lanes, lane)]
+    parts = [part.shuffle(spaced, b.const(0, UINT16, lanes)) for part in bits.parts(lanes)]
+    return concatenate(parts).bitcast(FLOAT32)
+
+
 def _to_bfloat16(single: Value) -> Value:
+    """The processor's own conversion flushes subnormals, so a vector that holds one goes the long way."""
+    b, lanes = single.builder, single.builder.isa.lanes(FLOAT32)
+    if not b.isa.converts_bfloat16 or single.lanes < lanes:
+        return _rounded_to_bfloat16(single)
+    signature = ir.FunctionType(llvm_type(BFLOAT16, lanes), [llvm_type(FLOAT32, lanes)])
+    parts = [
+        Value(
+            b, b.ir.asm(signature, "vcvtneps2bf16 $1, $0", "=v,v", [x.ir], side_effect=False), BFLOAT16, lanes
+        )
+        for x in single.parts(lanes)
+    ]
+    result = b.var(concatenate(parts))
+    with b.when(b.any(fold([_is_subnormal(x) for x in single.parts(lanes)], operator.or_)), likely=False):
+        result.value = _rounded_to_bfloat16(single)
+    return result.value
+
+
+def _is_subnormal(register: Value) -> Value:
+    b = register.builder
+    operands = [register.ir, b.const(_SUBNORMAL_CLASS, INT32).ir]
+    found = b.call_raw("llvm.x86.avx512.fpclass.ps.512", llvm_type(BOOL, register.lanes), operands)
+    return Value(b, found, BOOL, register.lanes)
+
+
+def _rounded_to_bfloat16(single: Value) -> Value:
     bits = single.bitcast(UINT32)
     rounded = bits + 0x7FFF + ((bits >> 16) & 1)
     # Rounding could carry a NaN's payload into the exponent and sign. Setting every bit makes a NaN again.

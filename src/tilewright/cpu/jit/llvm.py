@@ -22,6 +22,7 @@ _LOADS_PER_JIT = 64
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
 
 
 def _target_machine(isa: Isa) -> Any:

@@ -121,7 +121,7 @@ class _ColumnsEmitter(Emitter):
             for value in set(values).intersection(recipe.stashed) - buffered:
                 stash(value).store(known[value])
             for reduction, total in zip(reductions, totals, strict=True):
-                total.value = self.combiner(reduction)(known[recipe.body[reduction].args[0]], total.value)
+                total.value = self.accumulated(reduction, known, total.value)
             for operand in stores.keys() & self._staging.keys():
                 self._staged(operand, index - start).store(known[stores[operand]])
             places = {x: self._element(x, tile, index) for x in stores if x not in self._staging}

@@ -229,6 +229,11 @@ class Emitter(ABC):
     def combiner(self, reduction: int) -> Callable[[Value, Value], Value]:
         return arithmetic.combiner(self.recipe.body[reduction].op)
 
+    def accumulated(self, reduction: int, known: dict[int, Value], total: Value) -> Value:
+        if (root := self.recipe.squared(reduction)) is not None:
+            return self.b.fma(known[root], known[root], total)
+        return self.combiner(reduction)(known[self.recipe.body[reduction].args[0]], total)
+
     @contextmanager
     def runs(self, segment: Value) -> Iterator[Run]:
         """Loop over a segment's runs. `segment_length` counts elements or, in a nested row, runs."""

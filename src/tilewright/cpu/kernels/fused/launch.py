@@ -28,6 +28,8 @@ def launch(tiling: Tiling) -> CpuKernel:
     buffers_offset = keys_offset + round_up(8 * (len(recipe.cache_sources) + 1), CACHE_LINE_BYTES)
     buffer_elems = (tiling.buffer_rows if recipe.stashed else 1) * tiling.buffer_row_elems
     buffer_bytes = round_up(buffer_elems * recipe.itemsize, CACHE_LINE_BYTES)
+    staging_offset = buffers_offset + len(recipe.cached + recipe.stashed) * buffer_bytes
+    staging_bytes = tiling.block_rows * tiling.buffer_row_elems * recipe.itemsize * recipe.is_staged
     params: dict[str, Param] = {
         **constant_params(work.body, work.constants),
         **index_params(work.views),
@@ -52,6 +54,8 @@ def launch(tiling: Tiling) -> CpuKernel:
         "buffers_offset": buffers_offset,
         "buffer_bytes": buffer_bytes,
         "stash_stride_elems": tiling.buffer_row_elems if tiling.along_rows else tiling.buffer_rows,
+        "staging_offset": staging_offset,
+        "staging_bytes": staging_bytes,
         "prefetch_rows": tiling.prefetch_rows,
         "prefetches_stores": tiling.prefetches_stores,
         "streams": tiling.streams,
@@ -86,7 +90,7 @@ def launch(tiling: Tiling) -> CpuKernel:
             "segments": tiling.segments,
             "split": tiling.is_split,
         },
-        scratch_bytes=buffers_offset + len(recipe.cached + recipe.stashed) * buffer_bytes,
+        scratch_bytes=staging_offset + len(recipe.stores) * staging_bytes,
         shared_bytes=tiling.blocks * arrays_bytes * tiling.is_split,
         scalar_count=len(work.scalars),
     )

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tilewright.cpu.kernels.fused.recipe import Access, Recipe
+from tilewright.cpu.kernels.fused.recipe import MAX_UNROLL, Access, Recipe
 from tilewright.cpu.kernels.fused.tiling import inner_axes
 from tilewright.ir.axes import Axis, merge_axes
-from tilewright.ir.dtypes import FLOATS
+from tilewright.ir.dtypes import FLOATS, DType
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
 from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 from tilewright.ir.sizes import at_most, same, typical
@@ -14,6 +14,8 @@ from tilewright.ir.sizes import at_most, same, typical
 _MIN_TRANSPOSED_ELEMS = 6
 # Longer groups fill vectors by themselves, and adding up their columns one by one would lose accuracy.
 _MAX_GROUP_ELEMS = 64
+# Longer rows gain nothing from going several at a time.
+_MAX_SHORT_ELEMS = 512
 
 
 def _bare(work: MapReduce) -> Recipe:
@@ -55,7 +57,11 @@ def recipe_for(work: MapReduce, along_rows: bool, group: Axis | None = None) -> 
         for operand, itemsize in itemsizes.items():
             if accesses[operand] is Access.STRIDED and swept.strides[operand] == itemsize:
                 accesses[operand] = Access.TRANSPOSED
-    return Recipe(work.body, work.stores, tuple(accesses), _same_in_every_lane(work, accesses, along_rows))
+    is_short = along_rows and len(work.swept) == 1 and at_most(swept.extent, _MAX_SHORT_ELEMS)
+    is_short = is_short and typical(kept.extent) >= MAX_UNROLL and any(x.op in REDUCTIONS for x in work.body)
+    return Recipe(
+        work.body, work.stores, tuple(accesses), _same_in_every_lane(work, accesses, along_rows), is_short
+    )
 
 
 def group_of(work: MapReduce) -> Axis | None:
@@ -87,19 +93,40 @@ def for_transposing(work: MapReduce) -> MapReduce:
     if across is None:
         return work
     outer = merge_axes(axis for axis in axes if axis is not along and axis is not across)
-    turned = work.with_axes((*outer, across), (along,))
-    return turned if along is work.swept[-1] and len(work.swept) == 1 else _without_row_values(turned)
+    return _with_levels_anew(work.with_axes((*outer, across), (along,)))
 
 
-def _without_row_values(work: MapReduce) -> MapReduce:
-    """The same with every row's value computed for each element, which is right whatever the rows are."""
-    body: list[Instruction] = []
+def _with_levels_anew(work: MapReduce) -> MapReduce:
+    """Elementwise work whose rows have changed, and with them what stays the same along a row."""
+    body: dict[Instruction, int] = {}  # with each one's position
+    levels: list[Level] = []
     renamed: list[int] = []
+
+    def add(instruction: Instruction) -> int:
+        levels.extend([instruction.level] * (instruction not in body))
+        return body.setdefault(instruction, len(body))
+
+    def along_row(value: int, dtype: DType) -> int:
+        return (
+            value
+            if levels[value] is Level.ELEMENT
+            else add(Instruction(Op.BROADCAST, dtype, Level.ELEMENT, (value,)))
+        )
+
     for x in work.body:
-        args = tuple(renamed[arg] for arg in x.args)
-        if x.op is Op.BROADCAST and work.body[x.args[0]].level is Level.ROW:
+        args = [renamed[arg] for arg in x.args]
+        if x.op is Op.BROADCAST:
             renamed.append(args[0])
             continue
-        renamed.append(len(body))
-        body.append(x._replace(args=args, level=Level.ELEMENT if x.level is Level.ROW else x.level))
-    return replace(work, body=tuple(body), stores=tuple(renamed[value] for value in work.stores))
+        level = max((levels[arg] for arg in args), default=Level.UNIFORM)
+        if x.op in ACCESSES:
+            level = max(level, Level.ELEMENT if work.swept[-1].strides[x.slot] else Level.ROW)
+        if level is Level.ELEMENT:
+            pairs = zip(args, x.args, strict=True)
+            args = [
+                along_row(new, work.body[old].dtype) if levels[new] is Level.ROW else new
+                for new, old in pairs
+            ]
+        renamed.append(add(x._replace(args=tuple(args), level=level)))
+    stores = tuple(along_row(renamed[value], work.body[value].dtype) for value in work.stores)
+    return replace(work, body=tuple(body), stores=stores)

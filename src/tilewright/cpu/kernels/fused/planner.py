@@ -96,6 +96,8 @@ def _plan(approach: _Approach, machine: Machine, options: Options) -> CpuKernel:
     tiling = replace(tiling, recipe=recipe.with_stash())
     if not tiling.can_stash:
         tiling = replace(tiling, recipe=recipe)
+    if tiling.should_stage:
+        tiling = replace(tiling, recipe=replace(tiling.recipe, is_staged=True))
     return replace(
         launch(tiling), notes=(_describe(tiling), *map(str, optimised.outcomes)), dumps=optimised.dumps
     )
@@ -108,6 +110,8 @@ def _describe(tiling: Tiling) -> str:
     if recipe.stashed:
         stashed = ", ".join(f"%{value} ({recipe.body[value].op})" for value in recipe.stashed)
         facts.append(f"{stashed} computed once and stashed")
+    if recipe.is_staged:
+        facts.append("each block is streamed out as one run")
     if recipe.transposed:
         facts.append(f"operands {recipe.transposed} transposed in registers")
     if tiling.group:

@@ -12,6 +12,7 @@ from functools import cached_property
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.fused.arithmetic import cost
 from tilewright.cpu.machine import CACHE_LINE_BYTES
+from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.mapreduce import Body, Instruction, Level, ancestry, sweeps_before
 from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 
@@ -20,6 +21,7 @@ _MAX_REPEATED_COST = 8
 # How far a vector goes along the rows before its totals return to memory, in the `columns` template. Each
 # step is a stream of its own to the hardware prefetcher, which follows only a dozen or so.
 TILE_ELEMS = 8
+MAX_UNROLL = 4
 
 
 class Access(StrEnum):
@@ -42,6 +44,8 @@ class Recipe:
     stores: tuple[int, ...]
     accesses: tuple[Access, ...]  # of each operand
     same: tuple[int, ...] = ()  # integers and booleans that are alike in every lane, and are computed once
+    is_short: bool = False  # whether rows are so short that a sweep takes several at once: see `rows`
+    is_staged: bool = False  # whether a block's elements are stored to scratch, and streamed out as one run
     cached: tuple[int, ...] = ()  # the same for many rows, and read from a buffer that is refreshed on change
     chains: tuple[tuple[int, ...], ...] = ()
     stashed: tuple[int, ...] = ()  # written to a buffer by one sweep, and read by the later ones
@@ -100,6 +104,14 @@ class Recipe:
     def reductions(self, sweep: int) -> list[int]:
         return [v for v, x in enumerate(self.body) if x.op in REDUCTIONS and self._depths[v] == sweep + 1]
 
+    def squared(self, reduction: int) -> int | None:
+        """The value whose squares it adds up, if nothing else uses those, so that they need no rounding."""
+        op, dtype, _, (term,), _ = self.body[reduction]
+        product, _, _, factors, _ = self.body[term]
+        is_sum = op.combiner is Op.ADD and dtype in FLOATS and term not in self.cached
+        is_sum = is_sum and term not in self.stores and sum(term in x.args for x in self.body) == 1
+        return factors[0] if is_sum and product is Op.MULTIPLY and factors[0] == factors[1] else None
+
     def stores_at(self, level: Level) -> dict[int, int]:
         """The value of each operand that is stored per element or, otherwise, per row."""
         per_element = level is Level.ELEMENT
@@ -149,7 +161,7 @@ class Recipe:
         """
         # Stashing depends on the number of threads, so it must not bear on the order of a sum.
         cost = replace(self, stashed=()).sweep_cost(sweep)
-        return 4 if cost <= 48 else 2 if cost <= 120 else 1
+        return MAX_UNROLL if cost <= 48 else 2 if cost <= 120 else 1
 
     def with_stash(self) -> "Recipe":
         """The same, with the values stashed that a later sweep would find costly to compute again."""

@@ -2,13 +2,18 @@
 
 Each row leaves a vector per reduction, and one tree of shuffles turns a block's vectors into a single one
 with a lane per row. So no row pays for a horizontal reduction, a division or a square root of its own.
+
+A sweep keeps several registers in flight. In a long row they are neighbours, and have to be added up at its
+end. *Short* rows go several at a time, a register each, and share their loop and their tail's mask.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tilewright.cpu.builder import Int, Pointer, Value, Var, fold
+from tilewright.cpu.kernels.copy.moves import reader, stream_run
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused.emitter import Emitter, Run
 from tilewright.cpu.kernels.fused.leaves import Site
@@ -84,54 +89,87 @@ class _RowsEmitter(Emitter):
         reductions = self.recipe.reductions(sweep)
         if sweep == 0:
             self._prefetch_picked_rows()
-        with self.b.loop(0, self.row_count) as row:
-            for position, total in enumerate(self._sweep_row(sweep, segment, row)):
-                self._tile_row(position, row).store(total)
+        together = self.recipe.unroll(sweep) if self.recipe.is_short else 1
+        with self._staging(sweep), self.b.loop(0, self.row_count, together) as first:
+            # Past the block's end its last row is taken again, which changes nothing.
+            rows = [first, *(self.b.minimum(first + n, self.row_count - 1) for n in range(1, together))]
+            for row, totals in zip(rows, self._sweep_rows(sweep, segment, rows), strict=True):
+                for position, total in enumerate(totals):
+                    self._tile_row(position, row).store(total)
         for position, reduction in enumerate(reductions):
             dtype, combine = self.recipe.body[reduction].dtype, self.combiner(reduction)
             vectors = [self._tile_row(position, row).load(dtype, self.lanes) for row in range(self.lanes)]
             self.partial(reduction, position, segment, 0).store(_reduce_each(vectors, combine))
 
+    @contextmanager
+    def _staging(self, sweep: int) -> Iterator[None]:
+        """If the results are staged, scratch stands in for them during the sweep that stores them."""
+        frame, recipe, destinations = self.frame, self.recipe, self.pointers
+        staged = {
+            operand: frame.scratch + frame.param("staging_offset") + frame.param("staging_bytes") * operand
+            for operand in recipe.stores_at(Level.ELEMENT)
+            if recipe.is_staged and sweep == recipe.depth
+        }
+        self.pointers = [staged.get(operand, place) for operand, place in enumerate(destinations)]
+        yield
+        self.pointers = destinations
+        for operand, place in staged.items():
+            stream_run(destinations[operand], self.row_count * self.row_strides[operand], reader(place))
+
     def _tile_row(self, position: int, row: Int) -> Pointer:
         return self._tile + (row + position * self.lanes) * self.b.isa.vector_bytes
 
-    def _sweep_row(self, sweep: int, segment: Value, row: Value) -> list[Value]:
-        """Wide vectors, then single ones, the last under a mask. Returns a vector per reduction."""
+    def _sweep_rows(self, sweep: int, segment: Value, rows: list[Value]) -> list[list[Value]]:
+        """Wide vectors, then single ones, the last under a mask. Returns a vector per row and reduction."""
         b, recipe, lanes = self.b, self.recipe, self.lanes
         (values, buffered), reductions = recipe.sweeps[sweep], recipe.reductions(sweep)
-        wide = lanes * recipe.unroll(sweep)
-        wide_totals, tail_totals = ([Var(self.identity(r, n)) for r in reductions] for n in (wide, lanes))
-        broadcasts = {v: self._broadcast(v, row) for v in values if recipe.body[v].op is Op.BROADCAST}
+        wide = lanes if recipe.is_short else lanes * recipe.unroll(sweep)
+        totals = {n: [[Var(self.identity(r, n)) for r in reductions] for _ in rows] for n in (wide, lanes)}
+        spread = [value for value in values if recipe.body[value].op is Op.BROADCAST]
+        broadcasts = [{value: self._broadcast(value, row) for value in spread} for row in rows]
         stores = recipe.stores_at(Level.ELEMENT) if sweep == recipe.depth else {}
 
-        def compute(span: _Span, totals: list[Var[Value]], streams: Value | None = None) -> None:
-            known = self._vector(values, buffered, broadcasts, span)
-            for value in set(values).intersection(recipe.stashed) - buffered:
-                self._buffered(value, span).store(known[value])
-            for reduction, total in zip(reductions, totals, strict=True):
-                grown = self.combiner(reduction)(known[recipe.body[reduction].args[0]], total.value)
-                is_live = None if span.count is None else b.first_lanes(span.count, lanes)
-                total.value = grown if is_live is None else b.select(is_live, grown, total.value)
-            places = {operand: self._element(operand, span) for operand in stores}
-            self.store_elements(known, places, self.run_strides, span.count, streams)
+        def compute(first: _Span, streams: Value | None = None) -> None:
+            spans = [replace(first, row=row) for row in rows]
+            # All are loaded before any is stored, as a row that is taken twice may be written in place.
+            vectors = [self._vector(values, buffered, *pair) for pair in zip(broadcasts, spans, strict=True)]
+            is_live = None if first.count is None else b.first_lanes(first.count, lanes)
+            for span, known, own in zip(spans, vectors, totals[first.lanes], strict=True):
+                for value in set(values).intersection(recipe.stashed) - buffered:
+                    self._buffered(value, span).store(known[value])
+                for reduction, total in zip(reductions, own, strict=True):
+                    grown = self.accumulated(reduction, known, total.value)
+                    total.value = grown if is_live is None else b.select(is_live, grown, total.value)
+                places = {operand: self._element(operand, span) for operand in stores}
+                self.store_elements(known, places, self.run_strides, span.count, streams)
 
         with self.runs(segment) as run:
-            first = _Span(run, row, b.const(0), wide)
-            streams = self.may_stream([self._element(x, first).address for x in stores], lanes, min_bytes=16)
+            starts = [self._element(x, _Span(run, row, b.const(0), wide)) for x in stores for row in rows]
+            streams = self.may_stream([start.address for start in starts], lanes, min_bytes=16)
+            streams = None if recipe.is_staged else streams
             done = run.length & -wide
             with b.loop(0, done, wide) as start:
-                span = _Span(run, row, start, wide)
-                self._prefetch(sweep, span)
-                compute(span, wide_totals, streams)
+                self._prefetch(sweep, [_Span(run, row, start, wide) for row in rows])
+                compute(_Span(run, rows[0], start, wide), streams)
             if wide > lanes and not b.isa.has_masks(1):  # only AVX-512 stores as fast under a mask
                 with b.loop(done, run.length & -lanes, lanes) as start:
-                    compute(_Span(run, row, start, lanes), tail_totals)
+                    compute(_Span(run, rows[0], start, lanes))
                 done = run.length & -lanes
-            with b.loop(done, run.length, lanes) as start:
-                compute(_Span(run, row, start, lanes, run.length - start), tail_totals)
+            if recipe.is_short:
+                with b.when(done < run.length):
+                    self._prefetch(sweep, [_Span(run, row, done, lanes) for row in rows])
+                    compute(_Span(run, rows[0], done, lanes, run.length - done))
+            else:
+                with b.loop(done, run.length, lanes) as start:
+                    compute(_Span(run, rows[0], start, lanes, run.length - start))
         return [
-            fold([*total.value.parts(lanes), tail.value], self.combiner(reduction))
-            for reduction, total, tail in zip(reductions, wide_totals, tail_totals, strict=True)
+            [
+                fold(
+                    [x for held in totals.values() for x in held[row][i].value.parts(lanes)], self.combiner(r)
+                )
+                for i, r in enumerate(reductions)
+            ]
+            for row in range(len(rows))
         ]
 
     def _broadcast(self, value: int, row: Value) -> Value:
@@ -175,23 +213,23 @@ class _RowsEmitter(Emitter):
                     with self.b.loop(0, size_bytes + CACHE_LINE_BYTES - 1, CACHE_LINE_BYTES) as offset:
                         (start + offset).prefetch()
 
-    def _prefetch(self, sweep: int, span: _Span) -> None:
+    def _prefetch(self, sweep: int, spans: list[_Span]) -> None:
         """Memory would stand idle while a block is swept again in cache, so lines are fetched then."""
         recipe = self.recipe
 
-        def lines(operand: int, span: _Span) -> list[Pointer]:
-            return self.lines(operand, self._element(operand, span), span.lanes)
+        def lines(operand: int, rows_ahead: Int) -> list[Pointer]:
+            places = (self._element(operand, replace(x, row=x.row + rows_ahead)) for x in spans)
+            return [line for place in places for line in self.lines(operand, place, spans[0].lanes)]
 
         if sweep == 1:
             values, buffered = recipe.sweeps[0]
-            next_block = replace(span, row=span.row + self._prefetch_rows)
             for load in (recipe.body[value] for value in values if value not in buffered):
-                for line in lines(load.slot, next_block) if load.op is Op.LOAD else ():
+                for line in lines(load.slot, self._prefetch_rows) if load.op is Op.LOAD else ():
                     line.prefetch(level=2)
         if sweep == recipe.depth - 1:
             with self.b.when(self._prefetches_stores):
                 for operand in recipe.stores_at(Level.ELEMENT):
-                    for line in lines(operand, span):
+                    for line in lines(operand, 0):
                         line.prefetch(for_write=True)
 
 

@@ -7,13 +7,13 @@ import math
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
-from tilewright.cpu.kernels.fused.recipe import TILE_ELEMS, Recipe
-from tilewright.cpu.machine import Machine
+from tilewright.cpu.kernels.fused.recipe import MAX_UNROLL, TILE_ELEMS, Recipe
+from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
 from tilewright.ir.axes import Axis, trips
 from tilewright.ir.integers import ceil_div, round_down, round_up
 from tilewright.ir.mapreduce import Level, MapReduce
 from tilewright.ir.ops import Op
-from tilewright.ir.sizes import maximum, minimum, typical
+from tilewright.ir.sizes import divides, maximum, minimum, same, typical
 
 # Vector instructions that take about 10 microseconds, the least that is worth handing to another thread.
 GRAIN_COST = 24_000
@@ -24,6 +24,8 @@ _CHAIN_TERMS = 128
 _TILES_PER_SEGMENT = 32
 # Narrower blocks read too little of each page, and wider ones push their own arrays out of L1.
 _MIN_BLOCK_COLUMNS, _MAX_BLOCK_COLUMNS = 64, 1024
+# A block of short rows is done sooner than memory answers.
+_SHORT_BLOCKS_AHEAD = 4
 # A virtual machine reports the whole of an L3 that it shares with others.
 _MAX_L3_SHARE_BYTES = 3 << 20
 
@@ -73,7 +75,7 @@ class Tiling:
     def max_run_elems(self) -> int:
         if not self.along_rows:
             return _TILES_PER_SEGMENT * TILE_ELEMS
-        return _CHAIN_TERMS * self.lanes * min(self._unrolls, default=4)
+        return _CHAIN_TERMS * self.lanes * min(self._unrolls, default=MAX_UNROLL)
 
     @cached_property
     def _unrolls(self) -> list[int]:
@@ -115,7 +117,8 @@ class Tiling:
         """Along rows, as many as stay in L1. Across them, as many as stay in L2, or else long streams."""
         caches, extent = self.machine.caches, self.kept.extent
         if self.along_rows:
-            return minimum(extent, max(1, min(self.lanes, caches.l1_bytes // 2 // self.row_bytes)))
+            most, multiple = caches.l1_bytes // 2 // self.row_bytes, MAX_UNROLL if self.recipe.is_short else 1
+            return minimum(extent, min(self.lanes, max(multiple, round_down(most, multiple))))
         group_elems = typical(self.group_elems)
         most = round_down(caches.l2_bytes // 2 * group_elems // self.row_bytes, self.lanes)
         if most < _MIN_BLOCK_COLUMNS or not self.recipe.depth:
@@ -179,7 +182,8 @@ class Tiling:
 
     @property
     def prefetch_rows(self) -> int:
-        return self.block_rows if 2 * self.block_bytes <= self._cached_bytes else 0
+        blocks_ahead = _SHORT_BLOCKS_AHEAD if self.recipe.is_short else 1
+        return self.block_rows * blocks_ahead if 2 * self.block_bytes <= self._cached_bytes else 0
 
     @property
     def _cached_bytes(self) -> int:
@@ -199,6 +203,18 @@ class Tiling:
         """A result that would not stay in cache beside its inputs goes around it, and is not read first."""
         # Prefetchers do not follow a transposition's scattered stores, so there it pays much sooner.
         return self.stored_bytes >= self.machine.caches.l3_bytes // (8 if self.recipe.transposed else 2)
+
+    @property
+    def should_stage(self) -> bool:
+        """Only whole cache lines can be streamed. Rows that end inside one may make them up together."""
+        if not (self.along_rows and self.streams and len(self.work.swept) == 1 and same(self.segments, 1)):
+            return False
+        stored = [(x, self.work.views[x].dtype.itemsize) for x in self.recipe.stores_at(Level.ELEMENT)]
+        adjoin = all(
+            same((self.swept.strides[x], self.kept.strides[x]), (itemsize, itemsize * self.swept.extent))
+            for x, itemsize in stored
+        )
+        return adjoin and not all(divides(CACHE_LINE_BYTES, self.kept.strides[x]) for x, _ in stored)
 
     @property
     def prefetches_stores(self) -> bool:
