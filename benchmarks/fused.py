@@ -28,6 +28,10 @@ def layer_norm(ops: Any, x: Any, weight: Any, bias: Any) -> Any:
     return centred / ops.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * weight + bias
 
 
+def rms_norm(ops: Any, x: Any, weight: Any) -> Any:
+    return x / ops.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * weight
+
+
 def residual_rms_norm(ops: Any, x: Any, residual: Any, weight: Any) -> Any:
     h = x + residual
     return h / ops.sqrt((h * h).mean(-1, keepdims=True) + 1e-6) * weight, h
@@ -55,8 +59,10 @@ def _torch_residual_rms_norm(x: Any, residual: Any, weight: Any) -> Any:
     return F.rms_norm(h, weight.shape, weight, 1e-6), h
 
 
+OPERATORS: dict[Callable[..., Any], Callable[..., Any]] = {layer_norm: tw.layer_norm, rms_norm: tw.rms_norm}
 TORCH: dict[Callable[..., Any], Callable[..., Any]] = {
     layer_norm: lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+    rms_norm: lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
     residual_rms_norm: _torch_residual_rms_norm,
     masked_softmax: lambda x, mask: torch.softmax(torch.add(mask, x, alpha=SCALE), -1),
     bias_gelu: lambda x, bias: F.gelu(x + bias),
@@ -89,7 +95,7 @@ def _workload(formula: Callable[..., Any], shapes: Sequence[Shape], dtype: str) 
         arrays[1][...] = np.where(arrays[1] > 1.5, -np.inf, 0)
     expected = _as_tuple(formula(_numpy_ops(), *(array.astype(np.float64) for array in arrays)))
     ops = SimpleNamespace(sqrt=np.sqrt, exp=np.exp, erf=tw.erf, softmax=tw.softmax)
-    ours = tw.layer_norm if formula is layer_norm else tw.fuse(partial(formula, ops))
+    ours = OPERATORS.get(formula) or tw.fuse(partial(formula, ops))
     contenders: dict[str, Callable[[], Run]] = {
         OURS: lambda: partial(ours, *arrays),
         "PyTorch": lambda: peers.eager(TORCH[formula], *arrays),
@@ -129,6 +135,9 @@ FUSED = [
         )
         for shape in _SHAPES
     ),
+    _row(layer_norm, [(70000, 72), (72,), (72,)]),
+    _row(rms_norm, [(70000, 72), (72,)]),
+    _row(rms_norm, [(8192, 1024), (1024,)], "bfloat16"),
     _row(bias_gelu, [(2048, 3072), (3072,)]),
     _row(swiglu, [(2048, 3072)] * 2),
     _row(standardise, [(100000, 256)]),

@@ -57,10 +57,11 @@ def assert_same_floats(result, expected):
 
 @each_isa
 @pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
+@pytest.mark.parametrize("lanes", [8, 32])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_16_bit_floats_convert_exactly_and_round_to_even(target, dtype):
+def test_16_bit_floats_convert_exactly_and_round_to_even(target, dtype, lanes):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
-    assert_same_floats(converted(target, every, np.dtype(np.float32)), every.astype(np.float32))
+    assert_same_floats(converted(target, every, np.dtype(np.float32), lanes), every.astype(np.float32))
 
     # The ties between all finite neighbours, and the floats just to each side of them.
     lower = every[: np.flatnonzero(np.isinf(every.astype(np.float32)))[0] - 1]
@@ -68,9 +69,9 @@ def test_16_bit_floats_convert_exactly_and_round_to_even(target, dtype):
     ties = (lower.astype(np.float64) + upper.astype(np.float64)) / 2
     anything = np.frombuffer(np.random.default_rng(0).bytes(400_000), np.float32)
     singles = np.concatenate([ties.astype(np.float32), -ties.astype(np.float32), anything])
-    assert_same_floats(converted(target, singles, dtype), singles.astype(dtype))
-    assert_same_floats(converted(target, np.nextafter(ties, 0), dtype), lower)
-    assert_same_floats(converted(target, np.nextafter(ties, np.inf), dtype), upper)
+    assert_same_floats(converted(target, singles, dtype, lanes), singles.astype(dtype))
+    assert_same_floats(converted(target, np.nextafter(ties, 0), dtype, lanes), lower)
+    assert_same_floats(converted(target, np.nextafter(ties, np.inf), dtype, lanes), upper)
 
 
 @each_isa

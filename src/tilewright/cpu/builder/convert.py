@@ -83,9 +83,14 @@ def _round_to_odd(value: Value) -> Value:
     return (toward_zero | convert(rounded.ne(exact), UINT32)).bitcast(FLOAT32)
 
 
+def _fills_registers(value: Value) -> bool:
+    """Whether as float32 it is a number of whole registers that `concatenate` can join."""
+    return value.lanes >= value.builder.isa.lanes(FLOAT32) and value.lanes.bit_count() == 1
+
+
 def _from_bfloat16(value: Value) -> Value:
     b, bits, lanes = value.builder, value.bitcast(UINT16), value.builder.isa.lanes(FLOAT32)
-    if not b.isa.has_masks(2) or value.lanes < lanes:
+    if not b.isa.has_masks(2) or not _fills_registers(value):
         return (convert(bits, UINT32) << 16).bitcast(FLOAT32)
     # One masked shuffle does for a widening and a shift.
     spaced = [index for lane in range(lanes) for index in (lanes, lane)]
@@ -96,7 +101,7 @@ def _from_bfloat16(value: Value) -> Value:
 def _to_bfloat16(single: Value) -> Value:
     """The processor's own conversion flushes subnormals, so a vector that holds one goes the long way."""
     b, lanes = single.builder, single.builder.isa.lanes(FLOAT32)
-    if not b.isa.converts_bfloat16 or single.lanes < lanes:
+    if not b.isa.converts_bfloat16 or not _fills_registers(single):
         return _rounded_to_bfloat16(single)
     signature = ir.FunctionType(llvm_type(BFLOAT16, lanes), [llvm_type(FLOAT32, lanes)])
     parts = [
