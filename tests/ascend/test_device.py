@@ -31,6 +31,7 @@ from tilewright.cli import app
 from tilewright.cli.device.corpus import cases
 from tilewright.cli.device.probes import probes
 from tilewright.compiler.cache import forget_all_plans
+from tilewright.torch_backend import backend, record
 
 PARTS = ["Ascend910B3", "Ascend950PR_9579"]
 
@@ -77,6 +78,20 @@ def test_operators_and_fused_functions_run_on_the_tensors_own_chip(torch_npu, pa
     for eps, result in normed.items():
         assert_close(result.cpu(), rms_norm(wide_x @ wide_w, np.arange(50), eps))
     restart()
+
+
+@on_an_npu
+def test_torch_compile_runs_between_pytorchs_operators(torch_npu):
+    def function(x, w, host):
+        return torch.softmax(torch.cumsum(x @ w, 0), -1), host + 1
+
+    (x, _), (w, _), host = on_npu((37, 50)), on_npu((50, 20), seed=1), torch.ones(3)
+    with record() as report, mock.patch.object(asc.Launch, "run", None):
+        there, here = torch.compile(function, backend=backend)(x, w, host)
+    assert (there.device, here.tolist()) == (x.device, [2, 2, 2])
+    torch.testing.assert_close(there.cpu(), function(x.cpu(), w.cpu(), host)[0], rtol=1e-4, atol=1e-5)
+    assert "not a dense npu:0 tensor" in str(report)
+    assert report.kernels
 
 
 @on_an_npu

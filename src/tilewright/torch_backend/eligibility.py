@@ -38,7 +38,12 @@ def is_view(node: fx.Node) -> bool:
     return node.target in RULES and (node.target.is_view or node.target is aten._unsafe_view.default)
 
 
-def obstacle(node: fx.Node) -> str | None:
+def npu_of_graph(graph: fx.Graph) -> torch.device | None:
+    """The NPU that a graph's kernels run on: the first that it uses."""
+    return next((x.device for node in graph.nodes for x in tensors_of(node) if x.device.type == "npu"), None)
+
+
+def obstacle(node: fx.Node, npu: torch.device | None) -> str | None:
     """Why no kernel can compute this node, whatever its sizes turn out to be."""
     if node.target not in RULES:
         return "not translated"
@@ -46,8 +51,9 @@ def obstacle(node: fx.Node) -> str | None:
     if not results or any(source.meta.get("val") is None for source in node.all_input_nodes):
         return "its types are unknown"
     for tensor in itertools.chain(results, *map(tensors_of, node.all_input_nodes)):
-        if tensor.device.type != "cpu" or tensor.layout is not torch.strided or tensor.is_nested:
-            return "not a dense CPU tensor"
+        is_here = tensor.device == npu if npu else tensor.device.type == "cpu"
+        if not is_here or tensor.layout is not torch.strided or tensor.is_nested:
+            return f"not a dense {npu or 'CPU'} tensor"
         if tensor.dtype not in DTYPES:
             return f"dtype {tensor.dtype}"
         if None in map(hint, (*tensor.shape, *tensor.stride())):

@@ -12,7 +12,7 @@ from tilewright.ir.program import Scalar
 from tilewright.runtime.arrays import layout_of, take_in
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.linking import picker
-from tilewright.torch_backend.eligibility import foreseen_advantage, obstacle, tensors_of
+from tilewright.torch_backend.eligibility import foreseen_advantage, npu_of_graph, obstacle, tensors_of
 from tilewright.torch_backend.regions import cut, structure
 from tilewright.torch_backend.report import note_in_pytorch, note_in_tilewright
 from tilewright.torch_backend.translation import Refusal, translate, work_of, writes_of
@@ -30,14 +30,15 @@ class CompiledGraph:
         refused: Mapping[fx.Node, str] | None = None,
     ) -> None:
         self._boxed_call = True  # AOTAutograd's name for that way of calling
-        is_host = backend_for(target).is_host
+        npu = npu_of_graph(graph)
+        is_host = backend_for(target, npu).is_host
         regions: dict[Hashable, Callable[..., object]] = {}
 
         def adopt(region: fx.Graph) -> Callable[..., object]:
             return regions.setdefault(structure(region), Region(region, target).run)
 
         def reason_to_leave(node: fx.Node) -> str | None:
-            reason = (refused or {}).get(node) or obstacle(node)
+            reason = (refused or {}).get(node) or obstacle(node, npu)
             return reason or (foreseen_advantage(node) if is_host else None)
 
         outer, self._in_pytorch = cut(graph, reason_to_leave, adopt)
@@ -54,12 +55,13 @@ class Region:
     def __init__(self, graph: fx.Graph, target: Target) -> None:
         self._graph = graph
         self._target = target
+        self._npu = npu_of_graph(graph)
         self._operators = [str(node.target) for node in work_of(graph)]
         self._plans = Table[Executable | CompiledGraph]()
         self._smaller: dict[Hashable, CompiledGraph] = {}  # this one, cut around what was refused
         self._writes = writes_of(graph)
         numbers = [x for x in graph.find_nodes(op="placeholder") if not tensors_of(x)]
-        can_move = backend_for(target).is_host  # elsewhere, no kernel takes an index
+        can_move = backend_for(target, self._npu).is_host  # elsewhere, no kernel takes an index
         self._positions = [i for i, number in enumerate(numbers) if can_move and is_position(number)]
         self._pick_positions = picker(self._positions)
         self._pick_fixed = picker([i for i in range(len(numbers)) if i not in self._positions])
@@ -83,12 +85,12 @@ class Region:
         return results
 
     def _plan(self, tensors: list[torch.Tensor], numbers: tuple[Scalar, ...]) -> Executable | CompiledGraph:
-        layouts, backend = list(map(layout_of, tensors)), backend_for(self._target)
+        layouts, backend = list(map(layout_of, tensors)), backend_for(self._target, self._npu)
         try:
             compiled = translate(self._graph, layouts, numbers, self._positions, backend)
         except Refusal as refusal:
             return self._without(refusal.reasons)
-        return compiled.executable(as_tensor=True)
+        return compiled.executable(as_tensor=True, npu=self._npu)
 
     def _without_writes(self, reason: str) -> CompiledGraph:
         return self._without(dict.fromkeys(self._writes, reason))
