@@ -20,6 +20,7 @@ from functools import partial
 import numpy as np
 import pytest
 from copy_support import after_serial_copy, random_bytes, span, view_of
+from program_support import program_case
 from support import BFLOAT16, SEED, assert_close
 
 import tilewright as tw
@@ -376,17 +377,21 @@ CASES = [
     *[(name, partial(norm_case, name)) for name in NORMS],
     ("elementwise", elementwise_case),
     *[("fuse", fused_case)] * 2,
+    *[("program", program_case)] * 3,
 ]
 
 
-def run_case(seed, target):
+def run_case(seed, target, only=None):
     """The outcome's name. A wrong result or an undocumented refusal raises."""
-    name, case = CASES[seed % len(CASES)]
+    name, case = (only, dict(CASES)[only]) if only else CASES[seed % len(CASES)]
+    if name == "program" and target != "cpu":  # they index, in float64
+        name, case = "fuse", fused_case
     try:
         with np.errstate(all="ignore"):
             case(random.Random(seed), target)
     except tw.UnsupportedError as refusal:
-        if target == "cpu" or not any(reason in str(refusal) for reason in DOCUMENTED_REFUSALS):
+        reasons = ["as documented"] if target == "cpu" else DOCUMENTED_REFUSALS
+        if not any(reason in str(refusal) for reason in reasons):
             raise
         return "refused"
     return name
@@ -399,9 +404,15 @@ def test_a_sample_agrees_with_numpy(target, rounds):
     assert outcomes["refused"] < outcomes.total() / 4
 
 
+def test_a_sample_of_programs_agrees_with_numpy():
+    outcomes = Counter(run_case(seed, "cpu", "program") for seed in range(SEED * 150, (SEED + 1) * 150))
+    assert outcomes["refused"] < outcomes.total() / 10
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--only", choices=dict(CASES), help="the one kind of case to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop early after this long")
@@ -411,10 +422,10 @@ def main():
         if time.monotonic() > deadline:
             break
         try:
-            outcomes[run_case(seed, options.target)] += 1
+            outcomes[run_case(seed, options.target, options.only)] += 1
         except Exception:
             outcomes["failed"] += 1
-            print(f"seed {seed}, {CASES[seed % len(CASES)][0]}: {traceback.format_exc(-2)}", file=sys.stderr)
+            print(f"seed {seed}: {traceback.format_exc(-2)}", file=sys.stderr)
     print(f"{outcomes.total()} cases from seed {options.first} on {options.target}: {dict(outcomes)}")
     return bool(outcomes["failed"])
 

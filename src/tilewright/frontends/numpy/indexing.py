@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from tilewright.frontends.numpy.scalars import Symbol, computed, distance, pinned
+from tilewright.frontends.numpy.shapes import one_axis
 from tilewright.frontends.numpy.storage import Reshaped, Sliced, Span, Window, shape_of, whole
 from tilewright.frontends.numpy.trace import RULES, Trace, contents_of, traces
 from tilewright.frontends.numpy.tracer import Operand, Tracer, leaves_in
@@ -311,7 +312,7 @@ def _in_mode(indices: Tracer, extent: int, mode: str) -> Tracer:
 def _take(
     trace: Trace, a: Tracer, indices: Tracer, axis: int | None = None, *, mode: str = "raise"
 ) -> Tracer:
-    x, (position,) = (a.ravel(), (0,)) if axis is None else (a, as_axes(axis, a.ndim))
+    x, position = one_axis(a, axis)
     taken = x[(_ALL,) * position + (_in_mode(indices, x.shape[position], mode),)]
     return taken.copy()
 

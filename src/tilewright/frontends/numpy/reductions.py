@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.frontends.numpy.shapes import one_axis
 from tilewright.frontends.numpy.trace import RULES, Trace, require_traceable, traces
 from tilewright.frontends.numpy.tracer import Axes, DTypeLike, Operand, Tracer
 from tilewright.ir.dtypes import BOOL, FLOAT64, FLOATS, INT32, INT64, UINT64, DType, as_dtype, working_dtype
@@ -46,7 +47,7 @@ def _reduce(
     if op is Op.MEAN and dtype not in FLOATS:
         raise TraceError(f"a mean in dtype {dtype} cannot be traced: take it in a float type, then convert")
     op = {Op.SUM: Op.MAX, Op.PROD: Op.MIN}.get(op, op) if dtype == BOOL else op
-    axes = as_axes(axis, x.ndim)
+    axes = () if not x.ndim and axis in (0, -1) else as_axes(axis, x.ndim)
     if where is not True:
         mask = trace.apply("broadcast_to", where, x.shape)
         x = trace.apply("where", mask, x, trace.converted(_neutral(op, dtype, initial), dtype))
@@ -112,7 +113,7 @@ def _position_of(
     op: Op, trace: Trace, a: Tracer, axis: int | None = None, *, keepdims: bool = False
 ) -> Tracer:
     """That of the first extreme element, or of the first NaN."""
-    x, (position,) = (a.ravel(), (0,)) if axis is None else (a, as_axes(axis, a.ndim))
+    x, position = one_axis(a, axis)
     x, extent = Tracer(trace, x.rounded(), x.dtype), x.shape[position]
     is_extreme = x == _reduce(op, trace, x, position, keepdims=True)
     positions = trace.iota(extent, INT32 if extent < 2**31 else INT64)
@@ -121,14 +122,14 @@ def _position_of(
         "where", is_extreme | (x != x) if x.dtype in FLOATS else is_extreme, spread, extent
     )
     first = candidates.min(position, keepdims=keepdims).astype(INT64)
-    return first.reshape((1,) * a.ndim) if keepdims and axis is None else first
+    return first.reshape((1,) * a.ndim) if keepdims and (axis is None or not a.ndim) else first
 
 
 RULES.update({"argmax": partial(_position_of, Op.MAX), "argmin": partial(_position_of, Op.MIN)})
 
 
 def _scan(op: Op, trace: Trace, a: Tracer, axis: int | None = None, dtype: DTypeLike | None = None) -> Tracer:
-    x, (position,) = (a.ravel(), (0,)) if axis is None else (a, as_axes(axis, a.ndim))
+    x, position = one_axis(a, axis)
     dtype = _result_dtype(op, x.dtype) if dtype is None else require_traceable(as_dtype(dtype))
     op = {Op.SUM: Op.MAX, Op.PROD: Op.MIN}.get(op, op) if dtype == BOOL else op
     return Tracer(trace, trace.nodes.scan(op, trace.node(x, dtype), position), dtype)

@@ -157,9 +157,15 @@ def _tile(trace: Trace, A: Tracer, reps: Integers) -> Tracer:
     return _reshape(trace, repeated, [*map(math.prod, pairs)], copy=True)
 
 
+def one_axis(a: Tracer, axis: int | None) -> tuple[Tracer, int]:
+    """The array and the axis for a function that flattens it if given no axis, or if it has none."""
+    x = a.ravel() if axis is None or not a.ndim else a
+    return x, as_axes(0 if axis is None else axis, x.ndim)[0]
+
+
 @traces("repeat")
 def _repeat(trace: Trace, a: Tracer, repeats: Integers, axis: int | None = None) -> Tracer:
-    x, (position,) = (_ravel(trace, a), (0,)) if axis is None else (a, as_axes(axis, a.ndim))
+    x, position = one_axis(a, axis)
     counts = as_integers("repeats", repeats)
     before, extent, after = x.shape[:position], x.shape[position], x.shape[position + 1 :]
     if len(counts) != 1:
