@@ -15,7 +15,7 @@ from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.kernels.matmul.kernel import launch
 from tilewright.ascend.kernels.matmul.planner import TEMPLATES
 from tilewright.ascend.kernels.matmul.product import as_product, folded_products
-from tilewright.ascend.kernels.matmul.search import all_tilings
+from tilewright.ascend.kernels.matmul.search import Candidates
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.view import View
 
@@ -95,7 +95,7 @@ def test_any_tiling_that_the_search_considers_is_right(problem, seed):
     out = np.full(expected.shape, np.nan, arrays[0].dtype)
     work = Matmul.between(*(View(n, x.shape, x.strides, x.dtype) for n, x in enumerate((out, *arrays))))
     forms = [as_product(work), *folded_products(work)]
-    tiling = random.Random(seed).choice([t for p in forms for t in all_tilings(p, chip) if t.fits])
+    tiling = random.Random(seed).choice([t for p in forms for t in Candidates(p, chip) if t.fits])
     AscendKernel("any", {}, launch("any", tiling), tiling.product.windows).load()(out, *arrays)
     assert_close(out, expected)
 

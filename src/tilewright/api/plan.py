@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, takewhile
@@ -24,7 +24,7 @@ from tilewright.frontends.numpy.state.calls import Statics, TracedCall
 from tilewright.frontends.numpy.state.declared import Declared
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.graph.nodes import Graph
-from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision
+from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision, frozen
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import as_integers
 from tilewright.ir.program import Program
@@ -43,6 +43,7 @@ def plan(
     template: str | None = None,
     disable: str | Iterable[str] = (),
     precision: Precision | EllipsisType | None = ...,
+    tiling: Mapping[str, object] | EllipsisType | None = ...,
     **op_kwargs: Any,
 ) -> "Plan":
     """Plan `op(*args, **op_kwargs)` without running it. Any array may be a `tw.spec`.
@@ -50,10 +51,14 @@ def plan(
     `op` is an operator or a fused function. `target` defaults to the fused function's own, or "cpu"; or to
     the chip of the NPU that the tensors are on.
     `template` forces one that is eligible. `disable` turns off optimisations by name.
-    `precision` defaults to the fused function's own. If `op` has a parameter of that name, it goes to `op`.
+    `precision` defaults to the fused function's own. `tiling` forces fields of an Ascend kernel's tiling.
+    If `op` has a parameter named as one of those two, it goes to `op`.
     """
     if precision is not ... and has_parameter(op, "precision"):
         op_kwargs["precision"], precision = precision, ...
+    if tiling is not ... and has_parameter(op, "tiling"):
+        op_kwargs["tiling"], tiling = tiling, ...
+    fields = () if tiling is ... or tiling is None else _as_fields(tiling)
     precision = getattr(op, "precision", None) if precision is ... else as_precision(precision)
     call = capture(op, args, op_kwargs, target)
     disabled = as_optimisations(disable) | getattr(op, "disable", frozenset())
@@ -61,7 +66,15 @@ def plan(
         target = getattr(op, "target", "cpu")
         if npu := npu_of(call.inputs + call.outs):
             target = backend_for(target, npu).name if isinstance(target, str) else target
-    return Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision))
+    return Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision, fields))
+
+
+def _as_fields(tiling: Mapping[str, object]) -> tuple[tuple[str, Hashable], ...]:
+    """A sweep over `np.arange` gives NumPy's integers."""
+    fields = tiling.items() if isinstance(tiling, Mapping) else None
+    if fields is None or not all(isinstance(frozen(value), Hashable) for _, value in fields):
+        raise ArgumentTypeError(f"tiling must map fields of plan.tiling to their values, not {tiling!r}")
+    return tuple((name, int(x) if isinstance(x, np.integer) else frozen(x)) for name, x in fields)
 
 
 def shown_size(dim: Dim) -> int:
@@ -170,6 +183,8 @@ class Plan:
         }
         if not has_parameter(self._op, "precision"):
             options["precision"] = self._options.precision
+        if self._options.tiling:
+            options["tiling"] = dict(self._options.tiling)
         return partial(plan, self._op, *args, **options, **self._op_kwargs, **out), ()
 
     def _as_planned(self, request: Request) -> Request:

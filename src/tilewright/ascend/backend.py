@@ -12,12 +12,14 @@ from tilewright.ascend.export import project
 from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES
 from tilewright.ascend.kernels.copy.overlap import split_overlapping
 from tilewright.ascend.kernels.copy.planner import plan_copy
+from tilewright.ascend.kernels.forcing import comparison
 from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
 from tilewright.ascend.kernels.fused.staging import stage_operands
 from tilewright.ascend.kernels.iota import tabulate_iotas
 from tilewright.ascend.kernels.job import job_of_schedule
 from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.kernels.matmul.planner import FIELDS as MATMUL_FIELDS
 from tilewright.ascend.kernels.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
 from tilewright.ascend.kernels.matmul.planner import plan_matmul
 from tilewright.ascend.kernels.matmul.staging import stage_product
@@ -34,9 +36,13 @@ from tilewright.ir.sizes import Dim, dims_of, pinned, substituted
 from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
-_TEMPLATES: dict[type, Collection[str]] = {Matmul: MATMUL_TEMPLATES, MapReduce: FUSED_TEMPLATES}
 _TAKE_SIZES: tuple[type, ...] = (Copy, MetadataCopy)
 """The kinds of step whose planners serve a range of sizes."""
+_OWN_NAMES: dict[type, Collection[str]] = {
+    Matmul: (*MATMUL_TEMPLATES, *MATMUL_FIELDS),
+    MapReduce: (*FUSED_TEMPLATES, "tile_kept", "tile_swept", "tile_lines"),
+}
+"""The templates, and the fields of a tiling, that only one kind of step has."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,10 @@ class AscendBackend:
         return _pinned_if_need_be(draft.finish())
 
     def plan(self, program: Program, options: Options) -> Schedule:
-        """Staging may add steps at the end, so a forced template goes to the last step of its kind."""
+        """Staging may add steps at the end, so what is forced goes to the last step of its kind."""
+        forced = {options.template, *dict(options.tiling)}
         steps = enumerate(program.steps)
-        own = [number for number, step in steps if options.template in _TEMPLATES.get(type(step), ())]
+        own = [number for number, step in steps if not forced.isdisjoint(_OWN_NAMES.get(type(step), ()))]
         return plan_steps(program, options, self._plan_step, own[-1] if own else None)
 
     def _plan_step(self, step: Step, options: Options) -> AscendKernel:
@@ -83,15 +90,16 @@ class AscendBackend:
             case Copy() | MetadataCopy():
                 kernel = plan_copy(step, self.chip, options)
             case Matmul():
-                kernel = plan_matmul(
-                    step, self.chip, options.template, allows_hf32=options.precision == "hf32"
-                )
+                kernel = plan_matmul(step, self.chip, options)
             case MapReduce():
                 kernel = plan_map_reduce(step, self.chip, options)
             case Scatter() | Scan():
                 raise InternalError(f"staging has let {step} through")
             case _:
                 assert_never(step)
+        if options.tiling:
+            notes = comparison(kernel, self._plan_step(step, options.unforced))
+            kernel = replace(kernel, notes=[*kernel.notes, *notes])
         return (
             replace(kernel, notes=[f"added because {step.reason}", *kernel.notes]) if step.reason else kernel
         )

@@ -94,10 +94,11 @@ class Part(NamedTuple):
         time_us = max(busy_us[unit], running_us - busy_us[unit])
         # A transfer is in flight while it waits, so what it may be waiting for is named if that is close.
         cause = _largest({name: busy_us[name] for name in _ADVICE if name in busy_us})
-        if is_saturated and busy_us[cause] >= _CLOSE * busy_us[unit]:
+        cause_us = busy_us[cause]
+        if _fetching_us(profile) > cause_us:
+            cause, cause_us = _largest(profile.bandwidths), _fetching_us(profile)
+        if is_saturated and cause_us >= _CLOSE * busy_us[unit]:
             unit = cause
-        elif is_saturated and unit == "MTE2" and _fetching_us(profile) >= _CLOSE * busy_us[unit]:
-            unit = _largest(profile.bandwidths)
         load = (
             f"{unit} ({UNITS[unit]}), busy for {units.share(busy_us[unit], running_us)} of the running time."
         )
@@ -134,8 +135,16 @@ class Analysis:
     parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, plan: tw.Plan, template: str | None, disabled: Sequence[str], *, exact: bool) -> "Analysis":
-        """`template` and `disabled` are what the planner was asked for."""
+    def of(
+        cls,
+        plan: tw.Plan,
+        template: str | None,
+        disabled: Sequence[str],
+        tiling: Sequence[str] = (),
+        *,
+        exact: bool,
+    ) -> "Analysis":
+        """`template`, `disabled` and `tiling` are what the planner was asked for."""
         kernels = cast(tuple[AscendKernel, ...], plan.kernels)
         works = [described["work"] for described in plan.to_dict()["kernels"]]
         profiles = plan.profile(exact=exact).launches
@@ -145,6 +154,7 @@ class Analysis:
         else:
             label = f"{units.count(len(kernels), 'kernel')} on {plan.target}"
             label += f", the last {template}" if template else ""
+        label += f", with {', '.join(tiling)}" * bool(tiling)
         return cls(label + f", without {', '.join(disabled)}" * bool(disabled), plan, tuple(parts))
 
     @cached_property

@@ -40,9 +40,15 @@ class Call:
     def own_target(self) -> Any:
         return getattr(self.operator, "target", "cpu")
 
-    def plan(self, target: Any, template: str | None, disable: Iterable[str]) -> tw.Plan:
+    def plan(
+        self, target: Any, template: str | None, disable: Iterable[str], tiling: Sequence[str] = ()
+    ) -> tw.Plan:
         names = [name.strip() for names in disable for name in names.split(",")]
         kwargs = self.kwargs if self.precision is None else {**self.kwargs, "precision": self.precision}
+        if tiling:
+            if "tiling" in inspect.signature(self.operator).parameters:
+                raise tw.ArgumentError("the function has a tiling of its own: rename it to use --tiling")
+            kwargs = {**kwargs, "tiling": _tiling_fields(tiling)}
         with _blaming(self.file):
             return tw.plan(
                 self.operator, *self.args, target=target, template=template, disable=names, **kwargs
@@ -51,6 +57,15 @@ class Call:
     def run(self, plan: tw.Plan) -> Any:
         with _blaming(self.file):
             return plan(*self.args, **self.kwargs)
+
+
+def _tiling_fields(texts: Sequence[str]) -> dict[str, int]:
+    fields = {}
+    for text in filter(None, re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", ",".join(texts)))):
+        if (match := re.fullmatch(r"(\w+)=([0-9]{1,18})", text)) is None:
+            raise tw.ArgumentError(f"--tiling takes FIELD=NUMBER, as in base_m=128, not {text!r}")
+        fields[match[1]] = int(match[2])
+    return fields
 
 
 def parse(name: str, words: Sequence[str], dtype: str, precision: str | None = None) -> Call:

@@ -40,6 +40,12 @@ Precision = Annotated[
         "hf32: round the factors of float32 products to HF32."
     ),
 ]
+Tiling = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Force fields of an Ascend kernel's tiling, as in base_m=128,base_n=64. `plan` lists them."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

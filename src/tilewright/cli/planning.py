@@ -24,6 +24,7 @@ def plan(
     template: options.Template = None,
     disable: options.Disable = None,
     precision: options.Precision = None,
+    tiling: options.Tiling = None,
     source: Annotated[bool, typer.Option("--source", help="Print the LLVM IR or the Ascend C.")] = False,
     dump: Annotated[bool, typer.Option("--dump", help="Print the graph after each pass.")] = False,
     as_json: options.Json = False,
@@ -36,7 +37,7 @@ def plan(
         raise tw.ArgumentError("give only one of --source, --dump and --json")
     call = calls.parse(operator, arguments or (), dtype, precision)
     with working("Planning"):
-        planned = call.plan(target, template, disable or ())
+        planned = call.plan(target, template, disable or (), tiling or ())
         text = planned.source() if source else planned.dump() if dump else str(planned)
     if as_json:
         show_json(planned.to_dict())
@@ -52,6 +53,7 @@ def run(
     template: options.Template = None,
     disable: options.Disable = None,
     precision: options.Precision = None,
+    tiling: options.Tiling = None,
     as_json: options.Json = False,
 ) -> None:
     """Run an operator on arrays in files, and write its results to a file.
@@ -64,7 +66,7 @@ def run(
     if shapes := _shapes(call):
         raise tw.ArgumentError(f"{list(shapes[0].shape)} is a shape, and run needs data: name a file")
     with working("Running"):
-        planned = call.plan(target, template, disable or ())
+        planned = call.plan(target, template, disable or (), tiling or ())
         results = call.run(planned)
     if call.operator is tw.layer_norm and isinstance(results, tuple):
         results = dict(zip(("y", "mean", "var", "rstd"), results, strict=True))
@@ -89,6 +91,7 @@ def export(
     template: options.Template = None,
     disable: options.Disable = None,
     precision: options.Precision = None,
+    tiling: options.Tiling = None,
     name: Annotated[str | None, typer.Option(help="The prefix of its files and symbols.")] = None,
     sample: Annotated[
         bool, typer.Option("--sample", help="Make up data for arrays given as shapes.")
@@ -101,7 +104,7 @@ def export(
     """
     call = calls.parse(operator, arguments or (), dtype, precision)
     with working("Exporting"):
-        planned = call.plan(options.chip_for(call, target), template, disable or ())
+        planned = call.plan(options.chip_for(call, target), template, disable or (), tiling or ())
         if sample:
             call = _with_random_data(call)
         data = (None, None) if _shapes(call) else (call.args, call.kwargs)

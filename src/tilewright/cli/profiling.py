@@ -1,16 +1,32 @@
 """`tilewright profile`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
-from tilewright.ascend.chips import find_chip
+from tilewright.ascend.chips import Chip, find_chip
 from tilewright.cli import calls, files, options
 from tilewright.cli.analysis import Analysis
 from tilewright.cli.summary import summarise
 from tilewright.cli.terminal import show_json, working
 from tilewright.ir.backend import OPTIMISATIONS
+
+
+class _Variant(NamedTuple):
+    """What the planner is asked for."""
+
+    target: Chip | str
+    template: str | None
+    disabled: list[str]
+    tiling: list[str]
+
+    def changed(self, change: str) -> "_Variant":
+        if change in OPTIMISATIONS:
+            return self._replace(disabled=[*self.disabled, change])
+        if "=" in change:
+            return self._replace(tiling=[*self.tiling, change])
+        return self._replace(target=change) if find_chip(change) else self._replace(template=change)
 
 
 def profile(
@@ -21,10 +37,11 @@ def profile(
     template: options.Template = None,
     disable: options.Disable = None,
     precision: options.Precision = None,
+    tiling: options.Tiling = None,
     compare: Annotated[
         str | None,
         typer.Option(
-            help="Show a second plan beside it: name a template, a chip, or an optimisation to drop."
+            help="Show a second plan beside it: a template, a chip, a tiling, or an optimisation to drop."
         ),
     ] = None,
     html: Annotated[Path | None, typer.Option(help="Write a self-contained page with the timeline.")] = None,
@@ -41,12 +58,8 @@ def profile(
     for path in filter(None, (html, trace)):
         files.check_writable(path)
     call = calls.parse(operator, arguments or (), dtype, precision)
-    chip, disabled = options.chip_for(call, target), disable or []
-    variants = [(chip, template, disabled)]
-    if compare in OPTIMISATIONS:
-        variants.append((chip, template, [*disabled, compare]))
-    elif compare is not None:
-        variants.append((compare, template, disabled) if find_chip(compare) else (chip, compare, disabled))
+    first = _Variant(options.chip_for(call, target), template, disable or [], tiling or [])
+    variants = [first] if compare is None else [first, first.changed(compare)]
     with working("Modelling"):
         analyses = [Analysis.of(call.plan(*variant), *variant[1:], exact=exact) for variant in variants]
         if trace:

@@ -1,11 +1,12 @@
 """What a back end provides to the pipeline."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from tilewright.ir.errors import ArgumentError
 from tilewright.ir.program import Program, Step
 from tilewright.ir.sizes import reused
 
@@ -23,11 +24,22 @@ class Options:
     template: str | None = None
     disable: frozenset[str] = frozenset()
     precision: Precision | None = None  # None: a kernel may spend the slack that its results have
+    tiling: tuple[tuple[str, Hashable], ...] = ()  # the forced fields of `Kernel.tiling`
 
     @property
     def unforced(self) -> "Options":
         """For the kernels that the user's choices were not meant for."""
-        return replace(self, template=None)
+        return replace(self, template=None, tiling=())
+
+    def forced_counts(self, *names: str) -> dict[str, int]:
+        """Those of these fields that are forced. `plan_steps` checks any others against the kernel."""
+        counts = {}
+        for name, value in self.tiling:
+            if name in names:
+                if type(value) is not int or value < 1:
+                    raise ArgumentError(f"tiling: {name} must be a positive integer, not {value!r}")
+                counts[name] = value
+        return counts
 
 
 class Kernel(Protocol):
@@ -105,7 +117,23 @@ def plan_steps(
     """Plan each step alone, and like steps once. The user's choices apply to step `forced`, or the last."""
     plan, free = cache(partial(reused, plan_step)), options.unforced
     forced = len(program.steps) - 1 if forced is None else forced
-    kernels = (
+    kernels = tuple(
         plan(x.as_kernel_sees_it(), options if i == forced else free) for i, x in enumerate(program.steps)
     )
-    return Schedule(program, tuple(kernels))
+    for name, value in options.tiling:
+        found = kernels[forced].tiling if kernels else {}
+        if name not in found:
+            raise ArgumentError(
+                f"tiling: there is no field {name!r}, only {', '.join(found) or 'an empty plan'}"
+            )
+        if frozen(found[name]) != value:
+            raise ArgumentError(
+                f"tiling: {name}={value!r} cannot be forced: the template {kernels[forced].template} "
+                f"has {name}={found[name]!r} here"
+            )
+    return Schedule(program, kernels)
+
+
+def frozen(value: object) -> Hashable:
+    """A field of a tiling in a form that can be a key."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value

@@ -12,6 +12,8 @@ from tilewright.ascend.language.isa.cube_dma import MAX_PITCH
 from tilewright.ascend.language.isa.dma import gm_cost
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS, mmad_cycles
+from tilewright.ascend.model.timing.memory import with_latency
+from tilewright.ascend.model.timing.survey import SURELY_KEPT
 from tilewright.ir.dtypes import UINT8
 from tilewright.ir.integers import ceil_div
 
@@ -36,7 +38,7 @@ def estimate_us(tiling: Tiling) -> float:
     step = _step_cycles(tiling)
     tile = step * steps
     stored = _transfer(tiling, product.out, l0.batches, min(l0.m, product.m), min(l0.n, product.n))
-    store = max(stored.cycles, _bus_cycles(tiling, stored, from_hbm=0))
+    store = max(with_latency(stored, timing, 0).cycles, _bus_cycles(tiling, stored, from_hbm=0))
     round_trip = tile + timing.mmad_latency_cycles + store + timing.store_latency_cycles
     work = tiles * max(tile, store, round_trip / slots.sums)
 
@@ -53,7 +55,7 @@ def estimate_us(tiling: Tiling) -> float:
         first_load + work + stalls,
         (loading + work + rounds * timing.load_latency_cycles) / 2,
     )
-    cycles += min(step, store) + _TRAFFIC_WEIGHT * loading
+    cycles += min(step, store) + _TRAFFIC_WEIGHT * (loading + rounds * timing.copy_cycles)
     launch_us = tiling.blocks * (timing.core_launch_us + timing.block_launch_us)
     return launch_us + cycles * 1e-3 / tiling.chip.clock_ghz
 
@@ -83,8 +85,27 @@ def _load_cycles(tiling: Tiling, side: int, loads: int) -> float:
     matrices = tiling.matrices(side, l1)
     cost = _transfer(tiling, factor, matrices, rows, columns)
     copies = matrices * rows if factor.pitch > MAX_PITCH else 1
-    from_hbm = min(1, factor.size * product.itemsize / (cost.moved_bytes * loads * tiling.blocks))
-    return max(cost.cycles, copies * tiling.chip.timing.copy_cycles, _bus_cycles(tiling, cost, from_hbm))
+    fetched_bytes = factor.size * product.itemsize * _fetches(tiling, side)
+    from_hbm = min(1, fetched_bytes / (cost.moved_bytes * loads * tiling.blocks))
+    port_cycles = with_latency(cost, tiling.chip.timing, from_hbm).cycles
+    return max(port_cycles, copies * tiling.chip.timing.copy_cycles, _bus_cycles(tiling, cost, from_hbm))
+
+
+def _fetches(tiling: Tiling, side: int) -> float:
+    """How often a factor comes from HBM, given what must stay in L2 between two uses of it."""
+    product, (down, across) = tiling.product, tiling.counts[-2:]
+    factor, panel = product.factors[side], tiling.panel or across
+    matrix_bytes = factor.extent * product.k * product.itemsize
+    if tiling.consecutive:  # each core is at its own place
+        held_bytes, rounds = (
+            min(factor.size * product.itemsize, matrix_bytes * tiling.blocks),
+            (across, down)[side],
+        )
+    elif side:
+        held_bytes, rounds = matrix_bytes * panel // across, ceil_div(down * panel, max(panel, tiling.blocks))
+    else:
+        held_bytes, rounds = matrix_bytes, ceil_div(across, panel)
+    return 1 if held_bytes <= SURELY_KEPT * tiling.chip.l2_bytes or tiling.runs[side] > 1 else rounds
 
 
 def _transfer(tiling: Tiling, operand: Operand, matrices: int, rows: int, columns: int) -> Cost:
@@ -97,5 +118,5 @@ def _transfer(tiling: Tiling, operand: Operand, matrices: int, rows: int, column
 def _bus_cycles(tiling: Tiling, cost: Cost, from_hbm: float) -> float:
     """A transfer's time on one core's share of the bandwidth, if so much of it misses L2."""
     timing = tiling.chip.timing
-    ns_per_byte = 1e-3 * max(1 / timing.l2_tb_per_s, from_hbm / timing.hbm_tb_per_s)
+    ns_per_byte = 1e-3 * ((1 - from_hbm) / timing.l2_tb_per_s + from_hbm / timing.hbm_tb_per_s)
     return cost.bus_bytes * tiling.blocks * ns_per_byte * tiling.chip.clock_ghz

@@ -45,6 +45,7 @@ class Form(NamedTuple):
     axes: tuple[str, ...]
     """What each axis of the items cuts, slowest first: "group", "m", "n", or "" for single batches."""
     consecutive: bool
+    has_panels: bool
     is_chunked: bool
     splits_group: bool
     splits_depth: bool
@@ -76,6 +77,7 @@ def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
         slots=tiling.slots,
         axes=tuple(roles.get(axis, "") for axis in axes),
         consecutive=tiling.consecutive,
+        has_panels=tiling.panel is not None and tiling.counts[-2] > 1,
         is_chunked=tiling.is_chunked,
         splits_group=l0.batches < l1.batches,
         splits_depth=l0.k < l1.k,
@@ -90,6 +92,7 @@ def _parameters(tiling: Tiling, axes: list[int]) -> dict[str, Any]:
     product, l1, l0, group_axis = tiling.product, tiling.l1, tiling.l0, tiling.group_axis
     values: dict[str, Any] = {"m": product.m, "n": product.n, "k": product.k, "items": tiling.items}
     values |= {"a_run": tiling.runs[0], "b_run": tiling.runs[1], "bias_run": tiling.bias_run}
+    values["panel"] = tiling.panel
     for level, tile in (("l1", l1), ("l0", l0)):
         values |= {f"{level}_{field}": size for field, size in tile._asdict().items()}
     by_axis = {"a_step": tiling.steps(0), "b_step": tiling.steps(1), "out_step": tiling.out_steps()}
@@ -188,9 +191,10 @@ class _Kernel:
     def _locate(self, index: Expr) -> _Item:
         k, axes = self._k, self._form.axes
         counts = list(k.param("count", length=len(axes)))
+        place = self._in_panels(index, counts) if self._form.has_panels else unravel(k, index, counts)
         coordinates = [
             k.let(f"{axis or 'batch'}_index", coordinate)
-            for axis, coordinate in zip(axes, unravel(k, index, counts), strict=True)
+            for axis, coordinate in zip(axes, place, strict=True)
         ]
 
         def offset(name: str) -> Expr:
@@ -205,6 +209,16 @@ class _Kernel:
 
         batches, rows, columns = span("group").size, span("m").size, span("n")
         return _Item(index, batches, rows, columns, offset("a"), offset("b"), self._out[offset("out")])
+
+    def _in_panels(self, index: Expr, counts: list[Expr]) -> list[Expr]:
+        """An item's coordinates if n is cut into panels, of which the last may be narrower."""
+        k, panel = self._k, self._k.param("panel")
+        *batch_counts, down, across = counts
+        *batch, in_matrix = unravel(k, index, [*batch_counts, down * across])
+        left = k.let("panel_start", in_matrix // (down * panel) * panel)
+        in_panel = k.let("in_panel", in_matrix - left * down)
+        width = k.let("panel_width", minimum(panel, across - left))
+        return [*batch, in_panel // width, left + in_panel % width]
 
     def _fetch(self, item: _Item, depth: Span) -> None:
         loads = [(self._a, item.a_offset, item.rows), (self._b, item.b_offset, item.columns.size)]

@@ -5,40 +5,45 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.kernels.matmul.iter_batch import broadcast_axes, iter_batch, iter_batch_broadcast
 from tilewright.ascend.kernels.matmul.kernel import launch
 from tilewright.ascend.kernels.matmul.product import as_product, folded_products
-from tilewright.ascend.kernels.matmul.search import broadcast_batch, shared_batch
+from tilewright.ascend.kernels.matmul.search import broadcast_batch, shared_batch, shortlist
 from tilewright.ascend.kernels.matmul.tiling import Tiling
+from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
+from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ranking, choose_template
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.errors import InternalError
+from tilewright.ir.errors import ArgumentError, InternalError
 from tilewright.ir.matmul import A, Matmul
 
 TEMPLATES = ("broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_batch")
 """Of two that are equally fast, the earlier is chosen."""
+_EXTENTS = ("l2_n", "l1_m", "l1_n", "l1_k", "base_m", "base_n", "base_k")
+FIELDS = ("iter_batch_l1", "iter_batch_l0", *_EXTENTS)
+"""Those of `plan.tiling` that can be forced, besides `block_num`."""
 
 
 @functools.lru_cache(maxsize=256)
-def plan_matmul(work: Matmul, chip: Chip, template: str | None, *, allows_hf32: bool = False) -> AscendKernel:
+def plan_matmul(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
     """The kernel for a product that `stage_products` has left to the cube."""
     product = as_product(work)
     if product is None:
         raise InternalError(f"stage_products has left strides that the cube cannot take, in {work!r}")
-    hf32 = allows_hf32 and product.a.dtype == FLOAT32
+    hf32 = options.precision == "hf32" and product.a.dtype == FLOAT32
     product, *folded = (replace(each, hf32=hf32) for each in (product, *folded_products(work)))
+    forced = _forced_choices(options, chip)
     shortlists: list[Callable[[], list[Tiling]]] = [
-        lambda: broadcast_batch(product, chip),
-        lambda: [iter_batch(product, chip)],
-        lambda: [iter_batch_broadcast(product, chip)],
-        lambda: shared_batch([product, *folded], chip),
+        lambda: broadcast_batch(product, chip, forced),
+        lambda: shortlist([iter_batch(product, chip)], forced),
+        lambda: shortlist([iter_batch_broadcast(product, chip)], forced),
+        lambda: shared_batch([product, *folded], chip, forced),
     ]
     templates = {name: functools.partial(_fastest, x) for name, x in zip(TEMPLATES, shortlists, strict=True)}
-    choice = choose_template(templates, template, Ranking[Tiling](_time_us, "modelled at {} us"))
+    choice = choose_template(templates, options.template, Ranking[Tiling](_time_us, "modelled at {} us"))
     template, tiling = choice.template, choice.planned
     return AscendKernel(
         template=template,
@@ -50,8 +55,20 @@ def plan_matmul(work: Matmul, chip: Chip, template: str | None, *, allows_hf32: 
     )
 
 
-def _fastest(shortlist: Callable[[], list[Tiling]]) -> Tiling:
-    tilings = shortlist()
+def _forced_choices(options: Options, chip: Chip) -> dict[str, int]:
+    forced = options.forced_counts(*FIELDS, "block_num", "m", "n", "inner_batch")
+    for name in _EXTENTS:
+        if forced.get(name, 0) % FRACTAL_ROWS:
+            raise ArgumentError(f"tiling: {name}={forced[name]} is not a multiple of {FRACTAL_ROWS}")
+    if forced.get("block_num", 1) > chip.cube_cores:
+        raise ArgumentError(
+            f"tiling: block_num={forced['block_num']}, and {chip} has {chip.cube_cores} cubes"
+        )
+    return forced
+
+
+def _fastest(candidates: Callable[[], list[Tiling]]) -> Tiling:
+    tilings = candidates()
     return tilings[0] if len(tilings) == 1 else min(tilings, key=_time_us)
 
 
@@ -60,24 +77,12 @@ def _time_us(tiling: Tiling) -> float:
     return launch("candidate", tiling).profile().time_us
 
 
-def _report(template: str, tiling: Tiling) -> dict[str, Any]:
-    product, l1, l0 = tiling.product, tiling.l1, tiling.l0
-    report: dict[str, Any] = {
-        "block_num": tiling.blocks,
-        "m": product.m,
-        "n": product.n,
-        "k": product.k,
-        "batch": product.batch_count,
-        "inner_batch": product.batch[tiling.group_axis],
-        "iter_batch_l1": l1.batches,
-        "iter_batch_l0": l0.batches,
-        **{f"l1_{axis}": getattr(l1, axis) for axis in "mnk"},
-        **{f"base_{axis}": getattr(l0, axis) for axis in "mnk"},
-    }
-    if product.hf32:
+def _report(template: str, tiling: Tiling) -> dict[str, int | None]:
+    report: dict[str, int | None] = {**tiling.fields}
+    if tiling.product.hf32:
         report["hf32"] = 1
     if template == "iter_batch_broadcast":
-        for name, axes in zip("ab", broadcast_axes(product), strict=True):
+        for name, axes in zip("ab", broadcast_axes(tiling.product), strict=True):
             report[f"broadcast_axis_{name}"] = axes[0] if axes else None
     return report
 
@@ -92,6 +97,8 @@ def _notes(tiling: Tiling, work: Matmul) -> Iterator[str]:
         yield "the transposed result is computed, as b.T @ a.T"
     if product.batch_count < work.batch_count:
         yield f"{work.batch_count // product.batch_count} batches that share {names[1]} are joined into one"
+    if tiling.panel is not None:
+        yield f"{names[1]} stays in L2 in panels of {tiling.fields['l2_n']} columns"
     if tiling.is_chunked:
         yield f"k passes through L1 in chunks of {tiling.l1.k}"
     for side, name in enumerate(names):

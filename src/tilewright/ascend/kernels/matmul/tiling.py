@@ -61,6 +61,10 @@ class Tiling:
     """CANN's ITER schedule: every core is launched, and a kept factor has one fixed place."""
     consecutive: bool = False
     """Whether a core takes consecutive items. Otherwise the cores take them in turn."""
+    panel: int | None = None
+    """In the natural order: all of m goes by for so many items along n, before the next ones."""
+    block_count: int | None = None
+    """If it is forced."""
 
     @cached_property
     def counts(self) -> tuple[int, ...]:
@@ -75,6 +79,8 @@ class Tiling:
 
     @cached_property
     def blocks(self) -> int:
+        if self.block_count is not None:
+            return self.block_count
         cores = self.chip.cube_cores
         return cores if self.upstream else ceil_div(self.items, ceil_div(self.items, cores))
 
@@ -158,6 +164,29 @@ class Tiling:
     @property
     def fits(self) -> bool:
         return all(self.slots)
+
+    @property
+    def overflows(self) -> list[str]:
+        memories = ("L1", "L1", "L1", "L0A", "L0B", "the bias table", "L0C")
+        return list({memory: 0 for memory, slots in zip(memories, self.slots, strict=True) if not slots})
+
+    @cached_property
+    def fields(self) -> dict[str, int]:
+        """As `plan.tiling` has them."""
+        product, l1, l0 = self.product, self.l1, self.l0
+        return {
+            "block_num": self.blocks,
+            "m": product.m,
+            "n": product.n,
+            "k": product.k,
+            "batch": product.batch_count,
+            "inner_batch": product.batch[self.group_axis],
+            "iter_batch_l1": l1.batches,
+            "iter_batch_l0": l0.batches,
+            "l2_n": Tile.whole(product).n if self.panel is None else self.panel * l1.n,
+            **{f"l1_{axis}": getattr(l1, axis) for axis in "mnk"},
+            **{f"base_{axis}": getattr(l0, axis) for axis in "mnk"},
+        }
 
 
 def natural_order(product: Product) -> tuple[int, ...]:
