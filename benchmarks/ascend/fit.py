@@ -35,7 +35,6 @@ _BOTH = {
 PRIORS = {
     asc.ASCEND950: {
         **_BOTH,
-        "hbm_tb_per_s": 1.6,
         "load_bytes_per_cycle": 100,
         "requests_in_flight": 256,
         "misaligned_row_bytes": 64,

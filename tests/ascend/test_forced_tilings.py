@@ -64,7 +64,9 @@ def test_a_product_that_l2_cannot_hold_is_blocked_for_it():
 
 
 def test_the_largest_published_product_keeps_up_with_huaweis():
-    assert tw.plan(tw.matmul, HUGE, HUGE, target="ascend950").profile().time_us == pytest.approx(2558, rel=0.1)
+    assert tw.plan(tw.matmul, HUGE, HUGE, target="ascend950").profile().time_us == pytest.approx(
+        2558, rel=0.1
+    )
 
 
 def test_the_advice_for_an_unblocked_product_names_l2():
@@ -79,7 +81,10 @@ def test_the_advice_for_an_unblocked_product_names_l2():
 )
 def test_the_plan_says_why_a_forced_tiling_loses(tiling, words):
     plan = plan_square(**tiling)
-    assert f"modelled at {plan.profile().time_us:.2f} us, against {plan_square().profile().time_us:.2f}" in str(plan)
+    assert (
+        f"modelled at {plan.profile().time_us:.2f} us, against {plan_square().profile().time_us:.2f}"
+        in str(plan)
+    )
     assert words in str(plan)
     assert pickle.loads(pickle.dumps(plan)).tiling == plan.tiling
 

@@ -11,9 +11,8 @@ from tilewright.ir.errors import ArgumentError
 
 _CHIPS = f"{', '.join(CHIPS)}, or a part such as Ascend910B3"
 
-Operator = Annotated[
-    str, typer.Argument(metavar="OPERATOR", help=f"{', '.join(OPERATORS)}; or FILE.py:FUNCTION.")
-]
+OPERATOR = typer.Argument(metavar="OPERATOR", help=f"{', '.join(OPERATORS)}; or FILE.py:FUNCTION.")
+Operator = Annotated[str, OPERATOR]
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
@@ -49,10 +48,10 @@ Tiling = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def chip_for(call: Call, target: str | None) -> object:
+def chip_for(call: Call | None, target: str | None) -> object:
     """The target of a command that only makes sense for Ascend."""
     if target is None:
-        return ASCEND950 if str(call.own_target).lower() == "cpu" else call.own_target
+        return ASCEND950 if call is None or str(call.own_target).lower() == "cpu" else call.own_target
     if target.lower() == "cpu":
         raise ArgumentError(f"--target must be an Ascend chip here: {_CHIPS}")
     return chip(target)

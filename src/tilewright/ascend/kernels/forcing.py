@@ -28,10 +28,10 @@ def comparison(forced: AscendKernel, free: AscendKernel) -> Iterator[str]:
     if forced.launch.blocks < free.launch.blocks:
         causes.append(f"it uses {forced.launch.blocks} cores, not {free.launch.blocks}")
     if mine.l2.is_too_small and mine.l2.refetched_bytes > 2 * best.l2.refetched_bytes:
-        causes.append(f"L2 loses {mine.l2.refetched_bytes / _MIB:.4g} MiB before it is used again")
+        causes.append(f"L2 loses {mine.l2.refetched_bytes / _MIB:,.2f} MiB before it is used again")
     for path, moved in mine.traffic.items():
         if moved > _NOTABLE_GROWTH * (least := best.traffic.get(path, moved)):
-            causes.append(f"{path} moves {moved / _MIB:.4g} MiB, not {least / _MIB:.4g}")
+            causes.append(f"{path} moves {moved / _MIB:,.2f} MiB, not {least / _MIB:,.2f}")
     busy, least_busy = ({"the launch": p.launch_us, **p.bandwidths, **p.pipes} for p in (mine, best))
     for unit in sorted(busy, key=busy.__getitem__, reverse=True):
         if busy[unit] - least_busy[unit] >= _NOTABLE_SHARE * lost_us:

@@ -52,13 +52,15 @@ def shortlist(tilings: Iterable[Tiling], forced: Mapping[str, int]) -> list[Tili
 
 
 def _as_forced(tilings: Iterable[Tiling], forced: Mapping[str, int]) -> list[Tiling]:
-    left, met = [replace(tiling, block_count=forced.get("block_num")) for tiling in tilings], []
+    left = [replace(tiling, block_count=forced.get("block_num")) for tiling in tilings]
+    met: list[str] = []
     for name, value in forced.items():
         if not (left := [tiling for tiling in left if tiling.fields.get(name, value) == value]):
             raise Ineligible(" with ".join([f"none of its tilings has {name}={value}", *met]))
         met.append(f"{name}={value}")
     if left and not any(tiling.fits for tiling in left):
-        raise Ineligible(f"the tiles do not fit {' and '.join(min((t.overflows for t in left), key=len))}")
+        nearest = min(left, key=lambda tiling: len(tiling.overflows))
+        raise Ineligible(f"the tiles do not fit {' and '.join(nearest.overflows)}")
     return left
 
 
