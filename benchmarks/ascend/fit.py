@@ -50,7 +50,6 @@ PRIORS = {
         "misaligned_row_bytes": 512,
         "uncached_row_bytes": 256,
         "same_address_slowdown": 1.25,
-        "store_latency_cycles": 200,
     },
 }
 """The fitted parameters, each with the nominal or round figure that it keeps if no run bears on it."""
@@ -87,7 +86,7 @@ class Rebuilt:
         """Logarithms of modelled over published figures."""
         run, profile = self.run, self.profile(parameters)
         pipes = [PIPE_WEIGHT * np.log(profile.pipes[pipe] / busy) for pipe, busy in run.pipes_us.items()]
-        whole = [] if run.is_first_launch else [np.log(run.modelled_us(profile) / run.published_us)]
+        whole = [np.log(run.modelled_us(profile) / run.published_us)] * run.is_like_ours
         return np.array(whole + pipes)
 
 
@@ -95,13 +94,17 @@ class Fit:
     """Least squares over the logarithms of one chip's parameters, starting from those in chips.py."""
 
     def __init__(self, chip: asc.Chip) -> None:
+        self._chip = chip
         self.runs = [Rebuilt(run) for run in RUNS if run.chip is chip]
         self._names, self._prior = list(PRIORS[chip]), np.log(list(PRIORS[chip].values()))
         self._start = np.log([getattr(chip.timing, name) for name in self._names])
         self._slopes = self._differentiate(self._start)
 
     def _parameters(self, point: _Floats) -> dict[str, float]:
-        return {name: float(f"{x:.3g}") for name, x in zip(self._names, np.exp(point), strict=True)}
+        values = {name: float(f"{x:.3g}") for name, x in zip(self._names, np.exp(point), strict=True)}
+        if self._chip is asc.ASCEND910B:  # both are a round trip to L2
+            values["store_latency_cycles"] = values["hit_latency_cycles"]
+        return values
 
     def _differentiate(self, point: _Floats, step: float = 0.1) -> dict[Rebuilt, _Floats]:
         here, nearby = self._parameters(point), list(map(self._parameters, point + step * np.eye(len(point))))

@@ -2,6 +2,9 @@
 
 From hicann/cann-samples, Samples/2_Performance: rms_norm_quant_story and softmax_regbase_story. The vendor's
 ReduceSum and ReduceMax are VFs inside, and are written out as such.
+
+The softmax times are of a process's only launch, where the other samples are profiled by msopprof. And the
+compiler is left free to fuse RMSNorm's plain calls into VFs, which the model does not know of.
 """
 
 import contextlib
@@ -208,8 +211,16 @@ def softmax(
 
 def _norm(case: int, time_us: float, vector: float, loads: float, **options: int) -> Run:
     """`vector` and `loads` are the shares of the time for which V and MTE2 are busy."""
-    pipes_us = {"V": vector * time_us, "MTE2": loads * time_us}
-    return Run(f"norm-950-v{case}", describe("RMSNorm", options), partial(norm, **options), time_us, pipes_us)
+    is_fused = "calls" in options
+    pipes_us = {"MTE2": loads * time_us} | ({} if is_fused else {"V": vector * time_us})
+    return Run(
+        f"norm-950-v{case}",
+        describe("RMSNorm", options),
+        partial(norm, **options),
+        time_us,
+        pipes_us,
+        not is_fused,
+    )
 
 
 def _softmax(case: int, time_us: float, vector_us: float, **options: int) -> Run:
@@ -220,7 +231,7 @@ def _softmax(case: int, time_us: float, vector_us: float, **options: int) -> Run
         launch,
         time_us,
         {"V": vector_us},
-        is_first_launch=True,
+        is_like_ours=False,
     )
 
 

@@ -16,8 +16,8 @@ class Run(NamedTuple):
     time_us: float | None
     """None if only the time of pipe V is published."""
     pipes_us: Mapping[str, float] = {}
-    is_first_launch: bool = False
-    """Whether it timed a process's only launch. The model's is a warm one, and is not fitted to that."""
+    is_like_ours: bool = True
+    """False if its time includes something that our kernels do not have. Only its pipes are then fitted."""
 
     @property
     def family(self) -> str:

@@ -78,7 +78,7 @@ def read_tasks(path: Path) -> list[Task]:
         for row in rows:
             # Files of several devices are often joined, each with its heading, and a spreadsheet adds totals.
             keys = list(map(_key, row))
-            if any(keys) and keys != columns and keys[0] not in ("total", "sum"):
+            if any(keys) and keys != columns and keys[:2] not in (["total", ""], ["sum", ""]):
                 tasks.append(_task(columns, row, decimal_comma=delimiter == ";"))
     except (ValueError, csv.Error) as error:
         raise ArgumentError(f"{path}, line {lines_before + rows.line_num}: {error}") from None
