@@ -34,6 +34,8 @@ EXACT_STEPS_PER_BLOCK = 16_000
 _OUTER_SAMPLE = (12, 3000)
 _INNER_SAMPLE = (6, 150)
 """The least iterations and steps of a loop that are seen before the rest is extrapolated."""
+_IRREGULAR_STEPS = 12_000
+"""Those of an outer loop that has no period from its start, as when a tile is loaded only now and then."""
 _LONG_STEPS = 150
 """An iteration of so many steps forgets how the pipes stood at its start. Shorter ones must settle."""
 _SETTLING_ITERATIONS = 8
@@ -230,12 +232,15 @@ class _Recorder:
             is_long = steps >= _LONG_STEPS * len(seen)
             is_plain = is_inner and is_long and len(seen) > 2 and seen[-1] == seen[-2]
             if is_plain or (len(seen) >= least_iterations and steps >= least_steps):
-                break
+                if is_inner or least_steps == _IRREGULAR_STEPS or _period(seen):
+                    break
+                least_steps = _IRREGULAR_STEPS
         done = len(seen)
         # The last iterations are run, since tails and the draining of a pipeline show there.
         if (left := len(indices) - done - (1 if is_long else 2)) > 0:
-            # A pipeline of two slots may take its turns at two paces, though the steps are alike.
-            period = math.lcm(_period(seen), 1 if is_long else 2)
+            # Without a period, all but the warm-up serves as one. It is even, so that two slots keep their
+            # turns, which may go at two paces even if their steps are alike.
+            period = math.lcm(_period(seen[2:]) or (done - 2) // 2 * 2, 1 if is_long else 2)
             if skipped := left // period:
                 folded = max(0, done - (2 if is_long else _SETTLING_ITERATIONS)) // period
                 repeat = Repeat(tuple(sequence[marks[done - period] :]), folded + skipped, is_long)
@@ -251,14 +256,8 @@ def _costed_bits(site: Site) -> tuple[int, ...]:
     return tuple(COSTED_ADDRESS_BITS[tensor.memory] for tensor in site.tensors)
 
 
-def _period(iterations: list[Steps]) -> int:
-    """The least period of a loop after two iterations of warm-up. Without one, all of that part serves.
-
-    That part is even, so that the two slots of a buffer keep their turns.
-    """
+def _period(iterations: list[Steps]) -> int | None:
     numbers: dict[Steps, int] = {}
-    settled = [numbers.setdefault(steps, len(numbers)) for steps in iterations[2:]]
-    for period in range(1, max(1, len(settled) // 2) + 1):
-        if settled[period:] == settled[:-period]:
-            return period
-    return len(settled) // 2 * 2
+    kinds = [numbers.setdefault(steps, len(numbers)) for steps in iterations]
+    periods = range(1, max(1, len(kinds) // 2) + 1)
+    return next((period for period in periods if kinds[period:] == kinds[:-period]), None)
