@@ -48,7 +48,7 @@ def main() -> None:
         for low, high in ((100, 140), (141, 700)):
             # A length that does not come several times running never gets a plan of its own.
             new = _microseconds(function, [rows[:n] for n in range(low, high + 1) if n != (low + high) // 2])
-            repeated = _microseconds(function, [rows[: (low + high) // 2]] * 100)
+            repeated = _microseconds(function, [rows[: (low + high) // 2]] * (high - low))
             print(f"| {name} | {low} to {high} | {new:.1f} | {repeated:.1f} | {new / repeated:.2f} |")
 
 

@@ -103,17 +103,23 @@ def _to_bfloat16(single: Value) -> Value:
     b, lanes = single.builder, single.builder.isa.lanes(FLOAT32)
     if not b.isa.converts_bfloat16 or not _fills_registers(single):
         return _rounded_to_bfloat16(single)
-    signature = ir.FunctionType(llvm_type(BFLOAT16, lanes), [llvm_type(FLOAT32, lanes)])
-    parts = [
-        Value(
-            b, b.ir.asm(signature, "vcvtneps2bf16 $1, $0", "=v,v", [x.ir], side_effect=False), BFLOAT16, lanes
-        )
-        for x in single.parts(lanes)
-    ]
-    result = b.var(concatenate(parts))
+    result = b.var(
+        concatenate([_narrowed(x.parts(lanes)) for x in single.parts(min(2 * lanes, single.lanes))])
+    )
     with b.when(b.any(fold([_is_subnormal(x) for x in single.parts(lanes)], operator.or_)), likely=False):
         result.value = _rounded_to_bfloat16(single)
     return result.value
+
+
+def _narrowed(registers: list[Value]) -> Value:
+    """One or two registers of float32. llvmlite has no bfloat16 type to call the intrinsics with."""
+    b, lanes = registers[0].builder, sum(x.lanes for x in registers)
+    text = "vcvtneps2bf16 $1, $0" if len(registers) == 1 else "vcvtne2ps2bf16 $1, $2, $0"
+    signature = ir.FunctionType(llvm_type(BFLOAT16, lanes), [x.ir.type for x in registers])
+    call = b.ir.asm(
+        signature, text, "=v" + ",v" * len(registers), [x.ir for x in registers], side_effect=False
+    )
+    return Value(b, call, BFLOAT16, lanes)
 
 
 def _is_subnormal(register: Value) -> Value:
