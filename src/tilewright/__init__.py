@@ -5,7 +5,7 @@ from tilewright.api.copies import broadcast_to, contiguous, copy, tile, view_cop
 from tilewright.api.fuse import Fused, fuse
 from tilewright.api.matmul import matmul
 from tilewright.api.norms import erf, layer_norm, log_softmax, logsumexp, rms_norm, rsqrt, sigmoid, softmax
-from tilewright.api.plan import Plan, plan
+from tilewright.api.plan import Plan, load, plan
 from tilewright.api.settings import get_num_threads, set_num_threads
 from tilewright.cpu.jit.code_cache import cache_info
 from tilewright.ir.errors import (
@@ -46,6 +46,7 @@ __all__ = [
     "fuse",
     "get_num_threads",
     "layer_norm",
+    "load",
     "log_softmax",
     "logsumexp",
     "matmul",

@@ -1,8 +1,12 @@
 """A whole model as an operator: plain trees of arrays go in and come out, and it keeps state of its own."""
 
 import inspect
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
 
 from tilewright.api.dispatch import Call, Operator
 from tilewright.compiler.pipeline import FrontEnd
@@ -35,6 +39,10 @@ class Model:
         self.__name__ = name
         self.parameters = parameters
         self.state = dict(state)
+        arrays = {name: array for name, array in state.items() if not isinstance(array, Layout)}
+        self._initial = {name: None if is_blank(array) else array.copy() for name, array in arrays.items()}
+        # Calls that change the state take turns.
+        self.lock: AbstractContextManager[object] = threading.Lock() if state else nullcontext()
         self.operator = Operator(name, front_end)
         self.__signature__ = inspect.Signature(
             [inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in parameters]
@@ -47,18 +55,34 @@ class Model:
         """The call that has these in its slots."""
         return tuple(filled(tree, arrays) for tree in self.parameters.values())
 
-    def _bind(self, args: Sequence[object], kwargs: Mapping[str, object], target: Target) -> Call:
-        given = dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
-        out = None if "out" in self.parameters else given.pop("out", None)
-        if len(args) > len(self.parameters) or given.keys() - self.parameters.keys():
+    def reset(self) -> None:
+        with self.lock:
+            for name, contents in self._initial.items():
+                cast(NDArray, self.state[name])[...] = 0 if contents is None else contents
+
+    def inputs(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Array]:
+        """What a call has in the slots."""
+        given = dict(zip(self.parameters, args, strict=False))
+        if len(args) > len(given) or kwargs.keys() - (self.parameters.keys() - given.keys()):
             raise ArgumentTypeError(f"{self.__name__} takes {', '.join(self.parameters) or 'no arguments'}")
+        given |= kwargs
         found = dict(
             x for name, tree in self.parameters.items() for x in _slots(name, tree, given.get(name, tree))
         )
-        inputs = (*map(found.__getitem__, range(len(found))), *self.state.values())
-        return Call(
-            self.operator, inputs, () if out is None else out if type(out) is tuple else (out,), (), ()
-        )
+        return [found[position] for position in range(len(found))]
+
+    def _bind(
+        self, args: Sequence[object], kwargs: Mapping[str, object], target: Target, planned: object
+    ) -> Call:
+        kwargs = dict(kwargs)
+        out = None if "out" in self.parameters else kwargs.pop("out", None)
+        outs = () if out is None else out if type(out) is tuple else (out,)
+        return Call(self.operator, (*self.inputs(args, kwargs), *self.state.values()), outs, (), ())
+
+
+def is_blank(array: NDArray) -> bool:
+    """Whether all its bits are 0, as a fresh cache's are."""
+    return not np.ascontiguousarray(array).reshape(-1).view(np.uint8).any()
 
 
 def filled(tree: Tree, arrays: Sequence[object]) -> object:

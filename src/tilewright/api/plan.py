@@ -3,32 +3,36 @@
 import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice, takewhile
 from pathlib import Path
-from types import EllipsisType
+from types import EllipsisType, MappingProxyType
 from typing import Any, cast, get_args
 
 import numpy as np
 
-from tilewright.api import describing
+from tilewright.api import describing, saved, saving
 from tilewright.api.dispatch import Call, capture
+from tilewright.api.models import Model
 from tilewright.api.names import argument_names
 from tilewright.api.samples import take_sample
 from tilewright.compiler.call_site import DeclaredCallSite
 from tilewright.compiler.family import Family
+from tilewright.compiler.pipeline import Compiled
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
 from tilewright.frontends.numpy.state.calls import Statics, TracedCall
 from tilewright.frontends.numpy.state.declared import Declared
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.graph.nodes import Graph
-from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision, frozen
+from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision, Schedule, frozen
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import as_integers
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import MAX_DIM, Dim, Pattern, dims_of, substituted
+from tilewright.ir.stored import as_damage
 from tilewright.runtime.arrays import layout_of, npu_of, take_in
 
 _SHOWN_SIZE = 1024  # of a dimension without a maximum
@@ -66,7 +70,17 @@ def plan(
         target = getattr(op, "target", "cpu")
         if npu := npu_of(call.inputs + call.outs):
             target = backend_for(target, npu).name if isinstance(target, str) else target
-    return Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision, fields))
+    planned = Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision, fields))
+    _ = planned.kernels  # so that what cannot be planned is refused now
+    return planned
+
+
+def load(path: str | os.PathLike[str]) -> "Plan":
+    """The plan that `plan.save` wrote. Its weights stay in the file, which is mapped into memory."""
+    description, model = saved.read(Path(path))
+    args = model.arguments(description.arguments)
+    with as_damage(str(path)):
+        return Plan(model, args, {}, capture(model, args, {}), description.target, description.options)
 
 
 def _as_fields(tiling: Mapping[str, object]) -> tuple[tuple[str, Hashable], ...]:
@@ -120,20 +134,29 @@ class Plan:
         self._labels = argument_names(op, args, op_kwargs, call.inputs + call.outs)
         self._target = target
         self._op_kwargs = {name: value for name, value in op_kwargs.items() if name != "out"}
+        self._planned_kwargs = _as_specs(call, self._op_kwargs)
         self._operator = call.operator
         self._request = call.request()
         self._options = options
         self._dumps: list[tuple[str, Callable[[], str]]] = []
-        self._family = Family(call.operator.front_end, self._request, backend_for(target), options)
+        self._backend = backend_for(target)
+        self._family = Family(call.operator.front_end, self._request, self._backend, options)
         self._pattern = Pattern(self._request.sized)
         # What the plan shows of itself is its choice for the largest sizes.
         self._shown_sizes = {dim: shown_size(dim) for dim in self._family.dims}
-        shown = self._family.at(tuple(self._shown_sizes.values()), self._keep_dump)
-        self._schedule, self._backend, self._convention = shown.compiled
         self._site = DeclaredCallSite(call.operator.front_end, self._family_for)
+        self._turn = op.lock if isinstance(op, Model) else nullcontext()
 
-    def _keep_dump(self, stage: str, left: Graph | Program) -> None:
-        self._dumps.append((stage, left.listing))
+    @cached_property
+    def _shown(self) -> Compiled:
+        def keep(stage: str, left: Graph | Program) -> None:
+            self._dumps.append((stage, left.listing))
+
+        return self._family.at(tuple(self._shown_sizes.values()), keep).compiled
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._shown.schedule
 
     def __call__(self, *args: Any, out: Any = None, **op_kwargs: Any) -> Any:
         """Run on real arrays. Other arguments that are not repeated here keep their planned values."""
@@ -151,7 +174,8 @@ class Plan:
         executable, sizes = self._site.find(
             key, arrays, handles, lambda: self._as_planned(call.request()), self._options
         )
-        results = executable.run(arrays, handles, call.scalars, sizes)
+        with self._turn:
+            results = executable.run(arrays, handles, call.scalars, sizes)
         return results if call.finish is None else call.finish(results)
 
     def _spelled_as_planned(
@@ -244,7 +268,9 @@ class Plan:
     def _family_for(self, request: Request) -> Family | None:
         """A call on an NPU has a family of its own, and so has one with dense outs that were not planned."""
         planned = self._request
-        outs = (*planned.outs, *describing.result_layouts(self._schedule)[len(planned.outs) :])
+        outs = planned.outs
+        if len(request.outs) > len(outs):
+            outs += tuple(describing.result_layouts(self._schedule)[len(outs) :])
         general = replace(planned, outs=outs[: len(request.outs)], npu=request.npu)
         if (traced := self._traced) is not None:  # the call has a trace and state of its own
             inputs = (*planned.inputs[: traced.argument_count], *request.inputs[traced.argument_count :])
@@ -288,8 +314,8 @@ class Plan:
 
     def dump(self) -> str:
         """The graph and the program after each pass, and then each fused kernel after each of its own."""
-        dumps = list(self._dumps)
-        for number, kernel in enumerate(self.kernels):
+        kernels, dumps = self.kernels, list(self._dumps)
+        for number, kernel in enumerate(kernels):
             dumps += [(f"{name}, kernel {number}", listing) for name, listing in getattr(kernel, "dumps", ())]
         sections, last = [], None
         for name, listing in dumps:
@@ -341,8 +367,8 @@ class Plan:
             given, results = take_sample(
                 self._operator.front_end, self._request, call.inputs, scalars, expected
             )
-        if self._convention.compute_scalars is not None:
-            scalars = tuple(self._convention.compute_scalars(scalars))
+        if compute_scalars := self._shown.convention.compute_scalars:
+            scalars = tuple(compute_scalars(scalars))
         return self._backend.export(
             self._schedule,
             Path(folder),
@@ -353,6 +379,22 @@ class Plan:
             expected=results,
             overwrite=overwrite,
         )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, with the weights and the state as they are now, for `tw.load`."""
+        args, out = self._specs
+        with self._turn:
+            saving.save(Path(path), self._op, args, self._planned_kwargs | out, self._target, self._options)
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """The arrays that a model keeps from call to call, by name."""
+        return MappingProxyType(self._op.state if isinstance(self._op, Model) else {})
+
+    def reset(self) -> None:
+        """Put a model's state back as it was when the plan was made or loaded."""
+        if isinstance(self._op, Model):
+            self._op.reset()
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as plain data, fit for JSON."""

@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import tilewright as tw
+from tilewright.api import saved
+from tilewright.api.models import Slot
 from tilewright.cli import files, spelling
 from tilewright.ir.dtypes import DType
+from tilewright.ir.sizes import dims_of, substituted
 
 OPERATORS = (
     *("broadcast_to", "tile", "contiguous", "copy", "view_copy", "matmul"),
-    *("layer_norm", "rms_norm", "softmax", "log_softmax", "rsqrt", "erf", "sigmoid"),
+    *("layer_norm", "rms_norm", "softmax", "log_softmax", "logsumexp", "rsqrt", "erf", "sigmoid"),
 )
 
 _ARRAY_PARAMETERS = {"x", "weight", "bias", "a", "b", "dst", "src", "out"}  # of those operators
@@ -70,6 +73,8 @@ def _tiling_fields(texts: Sequence[str]) -> dict[str, int]:
 
 def parse(name: str, words: Sequence[str], dtype: str, precision: str | None = None) -> Call:
     """`dtype` is that of the shapes that name none."""
+    if name.lower().endswith(".safetensors"):
+        return _saved_call(Path(name).expanduser(), words, precision)
     operator, file = _load(name) if ".py" in name.lower() else (_operator(name), None)
     signature = inspect.signature(operator)
     plans_own = _PLANS_OWN if "precision" in signature.parameters else (*_PLANS_OWN, "precision")
@@ -104,6 +109,30 @@ def parse(name: str, words: Sequence[str], dtype: str, precision: str | None = N
         takes = ", ".join(parameter for parameter in signature.parameters if parameter not in _PLANS_OWN)
         raise tw.ArgumentError(f"{name}: {error}; it takes {takes or 'nothing'}") from None
     return Call(operator, tuple(args), kwargs, file, precision)
+
+
+def _saved_call(path: Path, words: Sequence[str], precision: str | None) -> Call:
+    """Words are the plan's arrays, in order or by name, or NAME=N for a dimension. Others are specs."""
+    description, model = saved.read(path)
+    layouts = list(description.arguments)
+    dims = {dim.name: dim for dim in dims_of(layouts)}
+    slots = {name: tree.position for name, tree in model.parameters.items() if isinstance(tree, Slot)}
+    given: dict[int, Any] = {}
+    sizes = {}
+    for word in spelling.rejoined(words, files.exists):
+        keyword, text = _keyword_and_text(word, inspect.signature(model))
+        if keyword in dims and type(size := spelling.value(text)) is int:
+            if not dims[keyword].min <= size <= dims[keyword].max:
+                raise tw.ArgumentError(f"{word}: {path} serves {dims[keyword].min} to {dims[keyword].max}")
+            sizes[dims[keyword]] = size
+            continue
+        position = len(given) if keyword is None else slots.get(keyword, len(layouts))
+        if position >= len(layouts) or position in given:
+            takes = ", ".join([*model.parameters, *(f"{name}=N" for name in dims)])
+            raise tw.ArgumentError(f"{word!r} has no place: {path} takes {takes or 'nothing'}")
+        given[position] = _argument(text, True, layouts[position].dtype)
+    arrays = [given.get(position, layout) for position, layout in enumerate(substituted(layouts, sizes))]
+    return Call(model, model.arguments(arrays), {}, precision=precision)
 
 
 def _keyword_and_text(word: str, signature: inspect.Signature) -> tuple[str | None, str]:

@@ -1,14 +1,11 @@
 """Arrays in .npy, .npz and .safetensors files. Nothing is ever unpickled, or left half written."""
 
-import json
-import math
 import os
 import re
-import secrets
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, TypeAlias
@@ -22,6 +19,7 @@ from numpy.typing import NDArray
 from tilewright.cli import spelling
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentError
+from tilewright.runtime.files import map_safetensors, replacing
 
 Array: TypeAlias = NDArray[Any]
 
@@ -83,9 +81,14 @@ def _read(path: Path, fields: list[str]) -> tuple[Array, list[str]]:
         # copy-on-write, so that an operator that writes in place leaves the file alone.
         return np.asarray(npy.open_memmap(path, "c")), fields
     if path.suffix.lower() == ".safetensors":
-        with safetensors.safe_open(path, "numpy") as tensors:
-            name, fields = _choose(path, tensors.keys(), fields)
-        return _read_safetensor(path, name), fields
+        entries, tensors, _ = map_safetensors(path)
+        name, fields = _choose(path, entries, fields)
+        kind = entries[name]["dtype"]
+        try:
+            dtype = spelling.dtype(_SAFETENSORS_DTYPES.get(kind, kind))
+        except ArgumentError:
+            raise ArgumentError(f"{path}:{name} is {kind}, which NumPy cannot hold") from None
+        return tensors[name].view(dtype).reshape(entries[name]["shape"]), fields
     if not start.startswith(b"PK"):
         raise ValueError(f"it starts with {start!r}" if start else "it is empty")
     with zipfile.ZipFile(path) as archive:
@@ -93,18 +96,6 @@ def _read(path: Path, fields: list[str]) -> tuple[Array, list[str]]:
         name, fields = _choose(path, members, fields)
         with archive.open(members[name]) as member:
             return npy.read_array(member, allow_pickle=False), fields
-
-
-def _read_safetensor(path: Path, name: str) -> Array:
-    """From a file that the library has checked. It would not give NumPy an 8-bit float itself."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        try:
-            dtype = spelling.dtype(_SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]))
-        except ArgumentError:
-            raise ArgumentError(f"{path}:{name} is {entry['dtype']}, which NumPy cannot hold") from None
-        shape = entry["shape"]
-        return np.fromfile(file, dtype, math.prod(shape), offset=entry["data_offsets"][0]).reshape(shape)
 
 
 def _choose(path: Path, names: Collection[str], fields: list[str]) -> tuple[str, list[str]]:
@@ -196,25 +187,3 @@ def _write_safetensors(draft: Path, arrays: Mapping[str, Array], path: Path) -> 
         safetensors.numpy.save_file(dense, draft)
     except safetensors.SafetensorError as error:
         raise ArgumentError(f"cannot write {path}: {error}") from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A draft that becomes `path` if the block succeeds, with the permissions of the file it replaces."""
-    if path.exists() and not path.is_file():
-        yield path  # a pipe or a device must not be replaced
-        return
-    final = path.resolve()
-    draft = final.with_name(f".tilewright-{secrets.token_hex(8)}")
-    try:
-        draft.touch(exist_ok=False)
-        mode = (final if final.exists() else draft).stat().st_mode
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(final)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -13,6 +13,8 @@ from tilewright.cli.summary import summarise
 from tilewright.cli.terminal import show_json, working
 from tilewright.ir.backend import OPTIMISATIONS
 from tilewright.ir.errors import ArgumentError
+from tilewright.ir.sizes import dims_of
+from tilewright.runtime.files import replacing
 
 
 class _Variant(NamedTuple):
@@ -68,18 +70,20 @@ def profile(
     for path in filter(None, (html, trace)):
         files.check_writable(path)
     call = calls.parse(operator, arguments or (), dtype, precision)
+    if dims := dims_of(call.args):
+        raise ArgumentError(f"a profile is of one size: add {' '.join(f'{dim}=N' for dim in dims)}")
     first = _Variant(options.chip_for(call, target), template, disable or [], tiling or [])
     variants = [first] if compare is None else [first, first.changed(compare)]
     with working("Modelling"):
         analyses = [Analysis.of(call.plan(*variant), *variant[1:], exact=exact) for variant in variants]
         comparison = None if against is None else compare_call(against, analyses[0])
         if trace:
-            with files.replacing(trace) as draft:
+            with replacing(trace) as draft:
                 analyses[0].profile.save_trace(draft)
         if html:
             from tilewright.cli.report import render  # only this needs Jinja, which is slow to import
 
-            with files.replacing(html) as draft:
+            with replacing(html) as draft:
                 draft.write_text(render(analyses), encoding="utf-8")
     if as_json:
         measured = {} if comparison is None else {"against": [row.to_dict() for row in comparison.rows]}

@@ -80,9 +80,7 @@ class Family:
 
     def _compile(self, sizes: Sizes, ranges: Sequence[int], stages: Stages) -> Compiled:
         values = dict(zip(self.dims, sizes, strict=True))
-        region, lowered = next((x for x in self._lowered if x[0].holds(sizes)), None) or self._lower(
-            values, stages
-        )
+        region, lowered = self.lowered(sizes, stages.observe)
         with Trial(values, region, memo=self._memo) as trial:
             for dim, number in zip(self.dims, ranges, strict=True):
                 if values[dim]:
@@ -93,7 +91,11 @@ class Family:
         schedule = Schedule(replace(program, region=trial.region), kernels)
         return Compiled(schedule, stages.backend, lowered.convention)
 
-    def _lower(self, values: dict[Dim, int], stages: Stages) -> tuple[Region, Lowered]:
+    def lowered(self, sizes: Sizes, observe: Observer | None = None) -> tuple[Region, Lowered]:
+        """The program for these sizes, and all those that it serves."""
+        if found := next((x for x in self._lowered if x[0].holds(sizes)), None):
+            return found
+        values, stages = dict(zip(self.dims, sizes, strict=True)), self._stages._replace(observe=observe)
         with Trial(values, region := widest_region(values), is_strict=True) as trial:
             request = self.request.at(region.points)
             meaning = self._front_end(request)

@@ -19,8 +19,9 @@ from tilewright.passes.memory import plan_memory
 from tilewright.runtime.executable import Convention, Executable
 from tilewright.runtime.tensors import Device
 
-# An operator's meaning for one request: a graph that it has traced, or the steps themselves.
-FrontEnd: TypeAlias = Callable[[Request], Traced | Program]
+# What an operator means for a request: a graph that it has traced, its own steps, or a stored program.
+Meaning: TypeAlias = "Traced | Program | Lowered"
+FrontEnd: TypeAlias = Callable[[Request], Meaning]
 # Is shown what each stage leaves, under the stage's name.
 Observer: TypeAlias = Callable[[str, Graph | Program], None]
 Left = TypeVar("Left", Graph, Program)
@@ -62,8 +63,10 @@ class Stages(NamedTuple):
     options: Options
     observe: Observer | None = None
 
-    def lower(self, meaning: Traced | Program, request: Request) -> Lowered:
+    def lower(self, meaning: Meaning, request: Request) -> Lowered:
         """A graph is rewritten, and then cut into steps."""
+        if isinstance(meaning, Lowered):
+            return meaning
         if isinstance(meaning, Program):
             return Lowered(self._passed("lowering", meaning), Convention())
         graph = self._passed("trace", meaning.graph)

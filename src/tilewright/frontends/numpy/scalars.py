@@ -30,6 +30,7 @@ class Numbers:
         self.tape = tape
         self.sizes = Sizes(tape)
         self.exports: dict[Slot, int] = {}  # those that kernels are given, with their positions
+        self.exports_follow_sizes = False
         self.pins: list[Symbol] = []
         self._is_host = is_host
 
@@ -90,6 +91,7 @@ class Numbers:
             raise ArgumentTypeError(
                 f"scalar arguments must be real numbers, not {symbol.value!r}: {error}"
             ) from None
+        self.exports_follow_sizes |= any(type(source) is Dim for source in symbol.sources)
         return self.exports.setdefault(slot, len(self.exports))
 
 

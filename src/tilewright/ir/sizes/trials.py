@@ -64,11 +64,11 @@ class Region:
         for size, (_, low, high) in zip(sizes, self.limits, strict=True):
             if not low <= size <= high:
                 return False
-        return all(test(evaluate(*sizes)) for evaluate, test in self._tests) if self.conditions else True
+        return all(test(evaluate(*sizes), 0) for evaluate, test in self._tests) if self.conditions else True
 
     @cached_property
-    def _tests(self) -> list[tuple[Callable[..., int], Callable[[int], bool]]]:
-        tests = {">=": (0).__le__, "==": (0).__eq__, "!=": (0).__ne__}
+    def _tests(self) -> list[tuple[Callable[..., int], Callable[[int, int], bool]]]:
+        tests = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
         return [(compiled(size, self.dims), tests[relation]) for size, relation in self.conditions]
 
     def __reduce__(self) -> tuple[Any, ...]:

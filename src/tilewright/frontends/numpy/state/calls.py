@@ -47,6 +47,8 @@ class TracedCall:
     argument_count: int  # the first so many inputs are in the arguments, and the others are state
     structure: object  # of the arguments, without their arrays and numbers
     pins: tuple[str, ...]  # what the trace needed to know of the arguments' numbers
+    changes_objects: bool  # whether `finish` rebinds attributes or items
+    scalars_follow_sizes: bool
 
     def check_alike(self, other: "TracedCall", name: str) -> None:
         """Refuse a call of a plan that differs from this one in more than its data and state."""
@@ -196,6 +198,7 @@ def _attempt(
     call.read = tape.compile(*lists)
     call.finish = None if is_bare else effects.tape.compile(result, may_miss=False)
     call.returned_count, call.argument_count = returned_count, cast(int, mirror.argument_count)
+    call.changes_objects, call.scalars_follow_sizes = bool(changes), trace.numbers.exports_follow_sizes
     call.structure = _structure(positional.value, named.value)
     call.pins = tuple(repr(x.value) for x in trace.numbers.pins if x.sources <= mirror.argument_numbers)
     return call, cast(Reading, tuple(tuple(slot.value for slot in slots) for slots in lists))
