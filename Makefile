@@ -6,7 +6,7 @@ PYTEST_FLAGS ?= -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 
 # The tests that run again under each narrower instruction set.
-ISA_TESTS := tests/cpu/copy tests/cpu/matmul tests/cpu/fused tests/graph/test_tracing.py
+ISA_TESTS := tests/cpu/copy tests/cpu/matmul tests/cpu/fused tests/frontends/test_tracing.py
 NARROWER_ISAS := from tilewright.cpu.isa import runnable_isas; print(*(isa.name for isa in runnable_isas()[1:]))
 
 # The two ends of what pyproject.toml allows. A Python is a version, which uv finds or fetches, or a path.

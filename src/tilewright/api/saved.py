@@ -167,7 +167,7 @@ def _lowered(
     if variant is None:
         shapes = ", ".join(map(str, sample(given)))
         ranges = ", ".join(f"{dim} from {dim.min} to {dim.max}" for dim in pattern.dims)
-        raise UnsupportedError(f"{path} holds no program for {shapes}. It was planned for {ranges}.")
+        raise ArgumentError(f"{path} holds no program for {shapes}. It was planned for {ranges}.")
     with stored.as_damage(str(path)):
         weights = {buffer: _array(entry, tensors) for buffer, entry in variant["weights"]}
         known = {

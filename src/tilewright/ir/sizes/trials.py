@@ -133,7 +133,7 @@ class Trial(Judge):
             self.narrow(dim, low + (root == low), high - (root == high))
 
     def interval(self, dim: Dim) -> Interval:
-        return self._intervals[dim]
+        return self._intervals.get(dim) or super().interval(dim)
 
     def bounds(self, size: int) -> Interval:
         if (known := self._bounds.get(size)) is None:
