@@ -29,7 +29,7 @@ F16, F32, F64, I32 = map(np.dtype, (np.float16, np.float32, np.float64, np.int32
 EXTENTS = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 64, 65, 130, 300)
 GUARD_BYTES = 64
 # What the manual says that an Ascend target refuses. Any other refusal is a failure.
-DOCUMENTED_REFUSALS = ("float64", "int32")
+DOCUMENTED_REFUSALS = ("float64", "no Ascend kernel for a division", "no Ascend kernel for a shift")
 
 
 # Layouts

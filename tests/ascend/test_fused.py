@@ -302,24 +302,16 @@ def test_in_place_and_into_a_strided_out(target):
 
 
 @on_both
-@pytest.mark.parametrize("dtype", [np.float64, np.int32])
-def test_other_dtypes_are_refused(target, dtype):
-    with pytest.raises(tw.Error, match=rf"{np.dtype(dtype)}.*astype"):
-        tw.fuse(lambda x: x + x, target=target)(np.ones(4, dtype))
+def test_float64_is_refused(target):
+    with pytest.raises(tw.Error, match=r"float64.*astype"):
+        tw.fuse(lambda x: x + x, target=target)(np.ones(4))
 
 
-@pytest.mark.parametrize(
-    ("refused", "advice", "accepted"),
-    [
-        (lambda x: x / np.sqrt(2), "math.sqrt", lambda x: x / math.sqrt(2)),
-        (lambda x: (x > 0).sum(), "sum.dtype=np.float32", lambda x: (x > 0).sum(dtype=np.float32)),
-    ],
-)
-def test_a_dtype_that_numpy_chose_is_explained(refused, advice, accepted):
+def test_a_dtype_that_numpy_chose_is_explained():
     x = random_floats(50, np.float32)
-    with pytest.raises(tw.UnsupportedError, match=advice):
-        check(refused, x, target="ascend950")
-    check(accepted, x, target="ascend950")
+    with pytest.raises(tw.UnsupportedError, match=r"math\.sqrt"):
+        check(lambda x: x / np.sqrt(2), x, target="ascend950")
+    check(lambda x: x / math.sqrt(2), x, target="ascend950")
 
 
 @on_both

@@ -40,5 +40,7 @@ def test_lines_too_far_apart_for_one_copy_are_moved_one_by_one(monkeypatch):
 @on_both
 def test_an_operation_without_a_lowering_is_refused_by_name(target, monkeypatch):
     monkeypatch.setattr(lowering, "_OPERATIONS", lowering._OPERATIONS - {Op.FMOD})
-    with pytest.raises(tw.UnsupportedError, match=rf"{target} cannot compute fmod.*cpu"):
+    with pytest.raises(
+        tw.UnsupportedError, match=r"Tilewright has no Ascend kernel for fmod of float32.*cpu"
+    ):
         tw.plan(tw.fuse(lambda x: np.fmod(x, 3)), tw.spec(8, np.float32), target=target)

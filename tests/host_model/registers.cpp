@@ -130,7 +130,21 @@ void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, 
 
 void Cast(Register& dst, Type to, const Register& src, Type from, const MaskReg& mask, const CastTrait& trait)
 {
-    REQUIRE(to.bytes + from.bytes == 6 && trait.mrgMode == MaskMergeMode::ZEROING);
+    REQUIRE(trait.mrgMode == MaskMergeMode::ZEROING);
+    if (to.bytes == from.bytes) {  // between float and int32_t
+        const bool to_integer = to.fraction_bits == 0;
+        REQUIRE(to.bytes == 4 && to_integer != (from.fraction_bits == 0));
+        REQUIRE(trait.layoutMode == RegLayout::UNKNOWN && trait.roundMode == RoundMode::CAST_RINT);
+        REQUIRE(to_integer != (trait.satMode == SatMode::UNKNOWN));
+        for (int i = 0; i < LANES; ++i) {
+            const double value = mask.bits[4 * i] ? Lane(src, i, from) : 0;
+            const bool fits = std::fabs(value + 0.5) < 2147483648.0;
+            View(dst, to).Set(i, !to_integer ? value : fits ? std::nearbyint(value) : 0);
+        }
+        dst.origin = order.Write();
+        return;
+    }
+    REQUIRE(to.bytes + from.bytes == 6);
     REQUIRE(to.bytes == 4 || (trait.satMode == SatMode::NO_SAT && trait.roundMode == RoundMode::CAST_RINT));
     const int half = trait.layoutMode == RegLayout::ONE;
     std::memset(dst.bytes, 0, 256);

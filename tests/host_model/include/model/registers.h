@@ -30,7 +30,7 @@ namespace Reg {
 
 enum class MaskPattern { ALL };
 enum class MaskMergeMode { MERGING, ZEROING };
-enum class RegLayout { ZERO, ONE };
+enum class RegLayout { UNKNOWN = -1, ZERO, ONE };
 enum class SatMode { UNKNOWN, NO_SAT };
 enum class LoadDist { DIST_NORM, DIST_BRC_B32, DIST_UNPACK_B16 };
 enum class StoreDist { DIST_NORM, DIST_FIRST_ELEMENT_B32, DIST_PACK_B32 };

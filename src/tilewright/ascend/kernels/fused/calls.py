@@ -27,7 +27,13 @@ BLOCK_LANES = 8
 """The float32 elements of a 32 B block."""
 
 _Call = Callable[..., None]
-_DENSE_ONLY: dict[Prim, _Call] = {Prim.CONVERT: cast, Prim.FLOOR: floor, Prim.RINT: rint}
+_DENSE_ONLY: dict[Prim, _Call] = {
+    Prim.CONVERT: cast,
+    Prim.FROM_INT: lambda dst, src, count: cast(dst, src.view(np.int32), count),
+    Prim.TO_INT: lambda dst, src, count: cast(dst.view(np.int32), src, count),
+    Prim.FLOOR: floor,
+    Prim.RINT: rint,
+}
 _ON_TENSORS: dict[Prim, _Call] = {
     Prim.ADD: vector.add,
     Prim.SUB: vector.sub,

@@ -19,9 +19,12 @@ class Prim(enum.StrEnum):
     """Each comment says what a node's `detail` is."""
 
     CONSTANT = enum.auto()  # the bits of a float32, or of an int32 for the integer primitives
-    PARAMETER = enum.auto()  # the name of a float in the tiling data
+    PARAMETER = enum.auto()  # its name in the tiling data; a float, unless the dtype is INT64
     LOAD = enum.auto()  # the operand
+    DIGIT = enum.auto()  # which, of how many, of an integer that the scalar unit holds
     CONVERT = enum.auto()
+    FROM_INT = enum.auto()  # between a float and the bits of an int32
+    TO_INT = enum.auto()
     COPY = enum.auto()
     SPREAD = enum.auto()  # makes an element per line usable along the lanes
     READ = enum.auto()  # the same by the scalar unit, where all lines are of one row
@@ -75,7 +78,7 @@ PRIMITIVES = {
 
 Value: TypeAlias = "Node | float"
 _COMMUTATIVE = (Prim.ADD, Prim.MUL, Prim.MIN, Prim.MAX)
-_NEED_A_TILE = (Prim.CONVERT, Prim.FLOOR, Prim.RINT)
+_NEED_A_TILE = (Prim.CONVERT, Prim.FROM_INT, Prim.TO_INT, Prim.FLOOR, Prim.RINT)
 """Their plain calls have no strided form."""
 
 

@@ -52,7 +52,9 @@ def choose(flow: Flow, a: Value, symbol: str, b: Value, if_true: Value, if_false
         return flow.apply(Prim.CHOOSE, a, b, if_true, if_false, detail=symbol)
     # A static-tensor kernel on A2 may not call Select, so the mask is made by integer arithmetic.
     a, b = flow.node(a), flow.node(b)
-    if symbol == "<":
+    if a is b and symbol == "!=":
+        holds = _exceeds(abs(a), _INFINITY_BITS)
+    elif symbol == "<":
         holds = _is_positive(b - a)
     else:
         is_unordered = _exceeds(abs(a(Prim.MAX, b)), _INFINITY_BITS)
@@ -150,6 +152,16 @@ def log1p(x: Node) -> Node:
     """What 1 + x loses is put back to first order. Outside the clip it loses nothing that matters."""
     near = x.clip(-0.5, 2.0**20)
     return (x + 1)(Prim.LN) + (near - ((near + 1) - 1)) / (near + 1)
+
+
+def corrected_quotient(x: Node, divisor: Node, reciprocal: Node) -> Node:
+    """x / divisor from its correctly rounded reciprocal, by Markstein's step on the exact remainder.
+
+    It is correctly rounded too, unless x is under 2^-102. The step spoils only zeros and infinities.
+    """
+    guess = x * reciprocal
+    better = guess(Prim.MUL_ADD, -divisor, x)(Prim.MUL_ADD, reciprocal, guess)
+    return choose(x.flow, 0, "<", abs(better), better, guess)
 
 
 def copysign(x: Node, sign: Node) -> Node:

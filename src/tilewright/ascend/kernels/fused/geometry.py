@@ -181,7 +181,7 @@ class Geometry:
         line_stride, lane_stride = operand.strides[self.line_position], operand.strides[self.lane_position]
         if any(stride % item_bytes for stride in operand.strides):
             return False
-        is_filled = operand.is_streamed and sorted(weave.phases.values()) == [*range(weave.period)]
+        is_filled = sorted(weave.phases.values()) == [*range(weave.period)]
         if operand.is_stored and weave.period > 1 and not is_filled:
             return False
         if Form.LANES in operand.form and self.lanes > 1 and lane_stride != weave.period * item_bytes:

@@ -21,14 +21,14 @@ from tilewright.ascend.kernels.copy.words import deal, unravel
 from tilewright.ascend.kernels.fused.calls import combiner
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
-from tilewright.ascend.kernels.fused.lowering import Lowering
+from tilewright.ascend.kernels.fused.lowering import INT16, Lowering
 from tilewright.ascend.kernels.fused.operands import Port
 from tilewright.ascend.kernels.fused.tiles import Places, Style, Tile, tensor
 from tilewright.ascend.kernels.fused.traffic import Traffic
 from tilewright.ascend.kernels.fused.values import Values
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.rearrange import duplicate
-from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.dtypes import FLOAT32, INT64
 from tilewright.ir.ops import Op
 
 
@@ -99,11 +99,12 @@ class _Kernel:
         largest = self._tile(self.tile_kept, self.tile_swept, self.tile_lines)
         largest = largest._replace(width=labelled("tile_width", largest.width))
         self.values = Values(k, self.flow, recipe.style, largest, self._load)
-        zeroes_padding = recipe.style.is_padded and not self.flow.in_registers
+        is_plain = not self.flow.in_registers or any(node.dtype == INT16 for node in self.flow.nodes)
+        zeroes_padding = recipe.style.is_padded and is_plain
         self.traffic = Traffic(k, self.ports, self.values, zeroes_padding=zeroes_padding)
         for node in self.flow.nodes:
             if node.op is Prim.PARAMETER:
-                self.values.places[node] = k.param(node.detail, float)
+                self.values.places[node] = k.param(node.detail, int if node.dtype == INT64 else float)
         self.stores = {node: slot for slot, node in enumerate(lowering.stores)}
         self.needed = self.flow.ancestry(self.stores)
         self.cached = [node for node in lowering.cached if node in self.needed]

@@ -1,30 +1,46 @@
-"""From the body of a `MapReduce` to a flow. A boolean becomes the float 0 or 1."""
+"""From the body of a `MapReduce` to a flow. A boolean becomes the float 0 or 1, and an integer digits."""
 
 from __future__ import annotations
 
-import math
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from tilewright.ascend.chips import Chip
-from tilewright.ascend.kernels.fused import formulas
-from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Flow, Node, Prim
-from tilewright.ascend.kernels.fused.geometry import Form, Geometry
-from tilewright.ascend.kernels.fused.slack import bounds_of, slack_of
+from tilewright.ascend.kernels.fused import digits, formulas, integers
+from tilewright.ascend.kernels.fused.digits import Digit, Whole
+from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Flow, Node, Prim, Value
+from tilewright.ascend.kernels.fused.geometry import Form, Geometry, Operand
+from tilewright.ascend.kernels.fused.integers import is_integer, not_built
+from tilewright.ascend.kernels.fused.shortcuts import Shortcuts
 from tilewright.ir.backend import Precision
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, DType
+from tilewright.ir.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    DType,
+)
 from tilewright.ir.errors import UnsupportedError
-from tilewright.ir.mapreduce import Level, MapReduce
+from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.ops import Op
 
 ROW_LENGTH = "row_length"
-_DTYPES = (FLOAT16, BFLOAT16, FLOAT32, BOOL)
-_UNASKED_FOR = {
-    FLOAT64: "NumPy also widens to float64 for its own scalars, such as np.sqrt(2) where math.sqrt(2) would "
-    "do, and for np.where between two Python numbers.",
-    INT64: "NumPy also gives int64 for a sum of bools: write mask.sum(dtype=np.float32).",
-}
+INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
+_UNASKED_FLOAT64 = (
+    "NumPy widens to float64 for its own scalars, such as np.sqrt(2) where math.sqrt(2) would do, for "
+    "np.where between two Python numbers, and for a quotient or a mean of integers."
+)
 _COMPARISONS = {Op.LESS: "<", Op.LESS_EQUAL: "<=", Op.EQUAL: "==", Op.NOT_EQUAL: "!="}
 _REDUCTIONS = (Op.SUM, Op.MEAN, Op.PROD, Op.MAX, Op.MIN)
 _FORMULAS: dict[Op, Callable[..., Node]] = {
@@ -44,48 +60,33 @@ _FORMULAS: dict[Op, Callable[..., Node]] = {
     Op.SIN: formulas.sine,
     Op.COS: partial(formulas.sine, quarter_turns=1),
 }
-_COARSE_FORMULAS: dict[Op, Callable[..., Node]] = {
-    Op.TANH: formulas.coarse_tanh,
-    Op.ERF: formulas.coarse_erf,
-    Op.POWER: partial(formulas.power, is_coarse=True),
-    Op.EXP2: lambda x: formulas.times(x, math.log(2))(Prim.EXP),
-    Op.LOG2: lambda x: x(Prim.LN) * (1 / math.log(2)),
-    Op.LOG10: lambda x: x(Prim.LN) * (1 / math.log(10)),
-}
-_OPERATIONS = {
-    *(Op.CONSTANT, Op.SCALAR, Op.LOAD, Op.CAST, Op.BROADCAST, Op.WHERE, Op.DIVIDE, Op.RSQRT),
-    *_COMPARISONS,
-    *PRIMITIVES,
-    *_FORMULAS,
-    *_REDUCTIONS,
-}
-"""All that has a lowering. Anything else is refused by name."""
+_ON_ANY_DTYPE = {Op.CONSTANT, Op.SCALAR, Op.LOAD, Op.CAST, Op.BITCAST, Op.BROADCAST, Op.WHERE, *_COMPARISONS}
+_OPERATIONS = {*_ON_ANY_DTYPE, Op.DIVIDE, Op.RSQRT, *PRIMITIVES, *_FORMULAS, *_REDUCTIONS}
+"""All that has a lowering for floats and booleans. Anything else is refused by name."""
+_ON_THE_WAY = {BOOL: (FLOAT16, UINT8), UINT8: (FLOAT16, UINT8), INT8: (FLOAT16, INT8), INT16: (INT16,)}
+"""The conversions from a float32 to what DMA moves, for the narrow types that are no floats."""
 
 
 def scalar_name(slot: int) -> str:
     return f"scalar{slot}"
 
 
-def storage_dtype(dtype: DType) -> DType:
-    return UINT8 if dtype == BOOL else dtype
-
-
 def require_supported(work: MapReduce, chip: Chip) -> None:
-    """A number that comes with the call may have any dtype, as long as it is only converted."""
+    """A number that comes with the call may be a float64, as long as it is only converted."""
     computed = {*work.stores, *(arg for x in work.body if x.op is not Op.CAST for arg in x.args)}
     for value, (op, dtype, *_) in enumerate(work.body):
-        if op not in _OPERATIONS:
-            raise UnsupportedError(f"fused kernels on {chip} cannot compute {op}. Use target='cpu'.")
-        if dtype not in _DTYPES and (op is not Op.SCALAR or value in computed):
+        if dtype == FLOAT64 and (op is not Op.SCALAR or value in computed):
             raise UnsupportedError(
-                f"{chip} computes fused kernels in float16, bfloat16, float32 and bool, and this one has "
-                f"{dtype} values. Convert with .astype(np.float32), or use target='cpu'. "
-                f"{_UNASKED_FOR.get(dtype, '')}".rstrip()
+                f"{chip} has no float64 arithmetic, and this kernel has float64 values. Convert with "
+                f".astype(np.float32), or use target='cpu'. {_UNASKED_FLOAT64}"
             )
+        known = _ON_ANY_DTYPE | integers.OPERATIONS if is_integer(dtype) else _OPERATIONS
+        if op not in known or (op is Op.BITCAST and dtype.itemsize != FLOAT32.itemsize):
+            raise not_built(f"{op} of {dtype}")
 
 
 class Lowering:
-    """`values` has the node of each value of the body, and `stores` that of each output, ready for DMA."""
+    """`stores` has the node of each output, ready for DMA."""
 
     def __init__(
         self,
@@ -101,26 +102,39 @@ class Lowering:
         reads_rows = is_split and not in_registers and geometry.along_rows and geometry.kept[-1].extent == 1
         self.flow = Flow(geometry, in_registers=in_registers, reads_rows=reads_rows)
         self._work, self._cached_values = work, cached
-        self._divide = Prim.PRECISE_DIV if chip.has_vector_registers else Prim.DIV
-        self._uses = Counter([*work.stores, *cached, *(arg for x in work.body for arg in x.args)])
-        self._is_fast, self._bounds = precision == "fast", bounds_of(work)
-        self._slack = slack_of(work, self._bounds, precision)
-        self.shortcuts: dict[str, None] = {}
-        """What the results' tolerance was spent on."""
-        self.values: list[Node] = []
-        for value in range(len(work.body)):
-            self.values.append(self._lower(value))
-        held = dict.fromkeys(self.flow.held(self.values[value]) for value in cached)
+        self._floats: dict[int, Node] = {}
+        """An integer that is only converted may be here too."""
+        self._wholes: dict[int, Whole] = {}
+        uses = Counter([*work.stores, *cached, *(arg for x in work.body for arg in x.args)])
+        self.shortcuts = Shortcuts(self.flow, self._floats, uses, chip, precision)
+        for value, instruction in enumerate(work.body):
+            if is_integer(instruction.dtype) and not self._is_float_parameter(value):
+                self._wholes[value] = self._lower_whole(value)
+            else:
+                self._floats[value] = self._lower(value)
+        held = dict.fromkeys(self.flow.held(node) for value in cached for node in self._nodes(value))
         # What is computed from scalars alone is cheap, and has the extent of a tile's rows.
         self.cached = [n for n in held if n.form and not (n.is_streamed and geometry.kept_form in n.form)]
         self.stores: list[Node] = []
-        for slot, value in enumerate(work.stores):
-            self.stores.append(self._stored(self.values[value], slot))
+        for operand, value in zip(geometry.operands, work.stores, strict=False):
+            self.stores.append(self._stored(value, operand))
         self.flow.keep(self.stores)
+
+    def _is_float_parameter(self, value: int) -> bool:
+        body = self._work.body
+        is_converted = all(x.op is Op.CAST and x.dtype in FLOATS for x in body if value in x.args)
+        return body[value].op is Op.SCALAR and is_converted and value not in self._work.stores
+
+    def _nodes(self, value: int) -> list[Node]:
+        if value in self._floats:
+            return [self._floats[value]]
+        return [digit.node for digit in self._wholes[value] if digit.node is not None]
 
     def _lower(self, value: int) -> Node:
         flow, (op, dtype, _, positions, slot) = self.flow, self._work.body[value]
-        args = [self.values[position] for position in positions]
+        if positions and positions[0] in self._wholes:
+            return self._of_wholes(op, dtype, *positions)
+        args = [self._floats[position] for position in positions]
         match op:
             case Op.CONSTANT:
                 return flow.node(float(dtype.type(self._work.constants[slot])))
@@ -130,37 +144,80 @@ class Lowering:
                 return self._loaded(slot)
             case Op.CAST if dtype == BOOL:
                 return formulas.choose(flow, args[0], "!=", 0, 1, 0)
-            case Op.CAST:
+            case Op.CAST | Op.BITCAST:
                 return self._rounded(args[0], dtype)
             case Op.BROADCAST:
                 return flow.spread(args[0], is_shared=False)  # to merge these is the task of broadcast_cse
             case Op.WHERE:
-                return self._where(positions[0], *args)
-            case Op.DIVIDE:
-                return self._quotient(value, *args)
-            case Op.MULTIPLY if self._may_differ(value) and (product := self._cheaper_product(*positions)):
-                return product
-            case Op.ADD if logistic := self._logistic(value):
-                return logistic
-            case Op.TANH if (logarithm := self._work.body[positions[0]]).op is Op.LOG1P:
-                if self._bounds[logarithm.args[0]].sign > 0:
-                    return formulas.tanh_of_log1p(self.values[logarithm.args[0]])
-            case Op.EXP if flow.in_registers and args[0].op is Prim.SUB and self._uses[positions[0]] == 1:
-                return flow.apply(Prim.EXP_SUB, *args[0].args)
+                return self._where(positions[0], *args[1:])
             case Op.RSQRT:
-                return (
-                    args[0](Prim.RSQRT) if flow.in_registers else flow.apply(Prim.DIV, 1, args[0](Prim.SQRT))
-                )
-            case Op.ADD if flow.in_registers and (fused := self._multiply_add(*positions)):
-                return fused
+                return args[0](Prim.RSQRT) if flow.in_registers else flow.node(1) / args[0](Prim.SQRT)
+            case Op.MEAN:
+                length = flow.make(Prim.PARAMETER, (), Form.SCALAR, ROW_LENGTH)
+                return self._reduced(Op.SUM, args[0])(self.shortcuts.divide, length)
         if op in _REDUCTIONS:
             return self._reduced(op, args[0])
         if op in _COMPARISONS:
             return formulas.choose(flow, args[0], _COMPARISONS[op], args[1], 1, 0)
-        if op in _COARSE_FORMULAS and self._slack[value] >= formulas.COARSE_ERROR:
-            self.shortcuts[f"{op} is coarse"] = None
-            return _COARSE_FORMULAS[op](*args)
+        if shortcut := self.shortcuts.of(value):
+            return shortcut
         return flow.apply(PRIMITIVES[op], *args) if op in PRIMITIVES else _FORMULAS[op](*args)
+
+    def _of_wholes(self, op: Op, dtype: DType, *positions: int) -> Node:
+        """A float or a boolean that is made of integers."""
+        flow, args, source = self.flow, [self._wholes[x] for x in positions], self._work.body[positions[0]]
+        if op is Op.BITCAST:
+            return self._word(args[0])
+        if op in _COMPARISONS:
+            return flow.node(integers.COMPARISONS[op](*args).value)
+        if dtype == BOOL:
+            return flow.node(digits.differs(args[0], digits.constant(0)).value)
+        if source.op is Op.LOAD and source.dtype == INT32 and (bits := self._loaded(source.slot)).form:
+            return self._rounded(bits(Prim.FROM_INT), dtype)
+        return self._rounded(integers.to_float(flow, args[0]), dtype)
+
+    def _lower_whole(self, value: int) -> Whole:
+        flow, (op, dtype, _, positions, slot) = self.flow, self._work.body[value]
+        args = [self._wholes[position] for position in positions if position in self._wholes]
+        match op:
+            case Op.CONSTANT:
+                return digits.wrapped(digits.constant(int(self._work.constants[slot])), dtype)
+            case Op.SCALAR:
+                return integers.of_scalar(
+                    flow.make(Prim.PARAMETER, (), Form.SCALAR, scalar_name(slot), INT64), dtype
+                )
+            case Op.LOAD:
+                return integers.of_loaded(self._loaded(slot), dtype)
+            case Op.CAST | Op.BITCAST if args:
+                return digits.wrapped(args[0], dtype)
+            case Op.BITCAST:
+                node = self._floats[positions[0]]
+                return integers.of_loaded(
+                    node if node.form else flow.copy(node, flow.geometry.kept_form), dtype
+                )
+            case Op.CAST if self._work.body[positions[0]].dtype == BOOL:
+                return (Digit(self._floats[positions[0]], 0, 1),)
+            case Op.CAST:
+                return integers.from_float(self._floats[positions[0]], dtype)
+            case Op.BROADCAST:
+                return tuple(
+                    replace(d, node=d.node and flow.spread(d.node, is_shared=False)) for d in args[0]
+                )
+            case Op.WHERE if flow.in_registers and len(args[0]) == len(args[1]) == 1:
+                (a,), (b,) = args
+                return (
+                    Digit(
+                        self._where(positions[0], a.value, b.value), min(a.low, b.low), max(a.high, b.high)
+                    ),
+                )
+            case Op.WHERE:
+                return digits.select(Digit(self._floats[positions[0]], 0, 1), *args)
+        if op in _REDUCTIONS:
+            count = self._work.row_elems
+            return integers.reduced(
+                op, args[0], dtype, count, lambda d: self._reduced(op, flow.node(d.value))
+            )
+        return integers.elementwise(op, args, dtype)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:
         if dtype not in (FLOAT16, BFLOAT16):
@@ -168,110 +225,61 @@ class Lowering:
         return self.flow.convert(self.flow.convert(node, dtype), FLOAT32)
 
     def _loaded(self, slot: int) -> Node:
+        """As a float32; but a 32-bit integer as its bits, and an integer scalar as it is."""
         flow, operand = self.flow, self.flow.geometry.operands[slot]
         if not operand.form:  # the scalar unit reads it, and converts it too
             return flow.make(Prim.LOAD, (), Form.SCALAR, slot)
-        node = flow.make(Prim.LOAD, (), operand.form, slot, storage_dtype(operand.dtype))
-        return flow.convert(flow.convert(node, FLOAT16) if operand.dtype == BOOL else node, FLOAT32)
+        *way, dtype = _way_to(operand.dtype)
+        return functools.reduce(
+            flow.convert, (*way, FLOAT32), flow.make(Prim.LOAD, (), operand.form, slot, dtype)
+        )
 
-    def _stored(self, node: Node, slot: int) -> Node:
+    def _word(self, x: Whole, form: Form | None = None) -> Node:
+        """The bits of a 32-bit integer; given a form, in a node of its own."""
+        first, *rest = (self.flow.node(part.value) for part in digits.word_parts(digits.wrapped(x, INT32)))
+        bits = (first if form is None else self.flow.copy(first, form))(Prim.TO_INT)
+        return bits(Prim.OR, rest[0](Prim.TO_INT)) if rest else bits
+
+    def _stored(self, value: int, operand: Operand) -> Node:
         """The node that writes an output's buffer. No other buffer may be its place."""
-        flow, operand = self.flow, self.flow.geometry.operands[slot]
+        flow, way = self.flow, _way_to(operand.dtype)
 
         def is_free(candidate: Node) -> bool:
             has_place = candidate.op in (Prim.LOAD, Prim.SPREAD, Prim.REDUCE) or candidate in self.cached
             return candidate.form is operand.form and not has_place and candidate not in self.stores
 
-        def narrowed(wide: Node) -> Node:
-            return flow.convert(
-                flow.convert(wide, FLOAT16) if operand.dtype == BOOL else wide, storage_dtype(operand.dtype)
-            )
-
+        if value not in self._wholes:
+            node = self._floats[value]
+        elif operand.dtype.itemsize == INT32.itemsize:
+            bits = self._word(self._wholes[value])
+            return bits if is_free(bits) else self._word(self._wholes[value], operand.form)
+        else:
+            node = flow.node(digits.rounded(digits.wrapped(self._wholes[value], way[-1])).value)
         if node.op is Prim.CONVERT and node.args[0].dtype == operand.dtype and is_free(node.args[0]):
             return node.args[0]
-        direct = narrowed(node)
-        return direct if is_free(direct) else narrowed(flow.copy(node, operand.form))
+        direct = functools.reduce(flow.convert, way, node)
+        return (
+            direct if is_free(direct) else functools.reduce(flow.convert, way, flow.copy(node, operand.form))
+        )
 
-    def _where(self, position: int, condition: Node, if_true: Node, if_false: Node) -> Node:
+    def _where(self, position: int, if_true: Value, if_false: Value) -> Node:
         op, _, _, compared, _ = self._work.body[position]
-        if op in _COMPARISONS and position not in self._cached_values:
-            a, b = (self.values[value] for value in compared)
+        if op in _COMPARISONS and position not in self._cached_values and compared[0] in self._floats:
+            a, b = (self._floats[value] for value in compared)
             return formulas.choose(self.flow, a, _COMPARISONS[op], b, if_true, if_false)
-        return formulas.choose(self.flow, 0, "<", condition, if_true, if_false)
-
-    def _may_differ(self, value: int) -> bool:
-        """What is computed once a row costs next to nothing, and stays correctly rounded."""
-        return self._slack[value] > 0 and self._work.body[value].level is Level.ELEMENT
-
-    def _quotient(self, value: int, dividend: Node, divisor: Node) -> Node:
-        positions = self._work.body[value].args
-        is_safe = self._bounds[positions[1]].has_reciprocal
-        if not self._may_differ(value):
-            if divisor.constant and is_safe and abs(math.frexp(divisor.constant)[0]) == 0.5:
-                return dividend * (1 / divisor.constant)
-            return self.flow.apply(self._divide, dividend, divisor)
-        if divisor.constant and is_safe:
-            self.shortcuts["a constant divisor is a factor"] = None
-            return self._scaled(positions[0], 1 / divisor.constant)
-        of_row = divisor.args[0] if divisor.op in (Prim.SPREAD, Prim.READ) else divisor
-        if not of_row.is_streamed and divisor.constant is None and (is_safe or self._is_fast):
-            self.shortcuts["a row is divided once"] = None
-            return dividend * (self.flow.node(1) / of_row)
-        if self._divide is not Prim.DIV:
-            self.shortcuts["division is within an ulp"] = None
-        return dividend / divisor
-
-    def _numerator(self, position: int) -> float:
-        """The c of a tile c / d that has one use, or 0."""
-        node = self.values[position]
-        is_own = node.op is Prim.DIV and node.form is Form.FULL and self._uses[position] == 1
-        return (node.args[0].constant or 0) if is_own else 0
-
-    def _scaled(self, position: int, number: float) -> Node:
-        if self._numerator(position) * number == 1:
-            return self.flow.node(1) / self.values[position].args[1]
-        return formulas.times(self.values[position], number)
-
-    def _cheaper_product(self, *factors: int) -> Node | None:
-        """Constants are gathered, and a value that meets a reciprocal is divided in its place."""
-        for position, other in (factors, factors[::-1]):
-            rest, factor = formulas.constant_factor(self.values[other])
-            if rest.constant is not None:
-                return self._scaled(position, rest.constant)
-            if rest.form is Form.FULL and self._numerator(position) * factor == 1:
-                return rest / self.values[position].args[1]
-        return None
-
-    def _logistic(self, value: int) -> Node | None:
-        """1 + tanh and 1 + erf, as in the two GELUs, are each twice a logistic function."""
-        terms = self._work.body[value].args
-        for position, one in (terms, terms[::-1]):
-            x = self._work.body[position]
-            if x.op in (Op.TANH, Op.ERF) and self.values[one].constant == 1 and self._uses[position] == 1:
-                argument = self.values[x.args[0]]
-                if x.op is Op.TANH:
-                    return formulas.one_plus_tanh(argument)
-                if is_coarse := self._slack[value] >= formulas.COARSE_ERF_LOGIT_ERROR:
-                    self.shortcuts["erf is coarse"] = None
-                return formulas.one_plus_erf(argument, is_coarse=is_coarse)
-        return None
-
-    def _multiply_add(self, *terms: int) -> Node | None:
-        """Only a product with no other use is left unrounded, so that all uses see one number."""
-        for product, addend in (terms, terms[::-1]):
-            node = self.values[product]
-            is_product = self._work.body[product].op in (Op.MULTIPLY, Op.DIVIDE) and node.op is Prim.MUL
-            if is_product and self._uses[product] == 1:
-                return self.flow.apply(Prim.MUL_ADD, *node.args, self.values[addend])
-        return None
+        return formulas.choose(self.flow, 0, "<", self._floats[position], if_true, if_false)
 
     def _reduced(self, op: Op, node: Node) -> Node:
         flow = self.flow
         # Lines are folded in place, so that takes a tile of its own.
         tile = flow.expand(node, Form.FULL) if flow.geometry.along_rows else flow.copy(node, Form.FULL)
-        total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, Op.SUM if op is Op.MEAN else op)
-        if flow.geometry.within_row and flow.geometry.lines > 1:
-            total = flow.make(Prim.FOLD, (total,), total.form, total.detail)
-        if op is not Op.MEAN:
-            return total
-        return total(self._divide, flow.make(Prim.PARAMETER, (), Form.SCALAR, ROW_LENGTH))
+        total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, op)
+        is_folded = flow.geometry.within_row and flow.geometry.lines > 1
+        return flow.make(Prim.FOLD, (total,), total.form, op) if is_folded else total
+
+
+def _way_to(dtype: DType) -> tuple[DType, ...]:
+    """The dtypes through which a float32 becomes what an operand's buffer holds."""
+    if dtype.itemsize == FLOAT32.itemsize:
+        return (FLOAT32,)
+    return _ON_THE_WAY.get(INT16 if dtype == UINT16 else dtype, (dtype,))

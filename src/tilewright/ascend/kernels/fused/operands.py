@@ -9,12 +9,13 @@ from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.ir.expr import Expr, ceil_div, to_float
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.fused.geometry import Form, Geometry, Operand
-from tilewright.ascend.kernels.fused.lowering import storage_dtype
+from tilewright.ascend.kernels.fused.integers import is_integer
 from tilewright.ascend.kernels.fused.tiles import Tile
 from tilewright.ascend.kernels.kernel import Window
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.dma import data_copy_pad, max_gm_gap_bytes
 from tilewright.ascend.language.isa.scalar import get_value
+from tilewright.ir.dtypes import BOOL, UINT8
 
 _MIN_BYPASSED_LINE_BYTES = 512
 
@@ -69,7 +70,12 @@ class Port:
         name, self.operand, self._k = operand.name, operand, k
         declare = k.output if operand.is_stored else k.input
         bypass_l2 = is_read_once and bypasses_l2(geometry, operand, k.chip)
-        whole = declare(name, storage_dtype(operand.dtype), k.param(f"{name}_elems"), bypass_l2=bypass_l2)
+        whole = declare(
+            name,
+            UINT8 if operand.dtype == BOOL else operand.dtype,
+            k.param(f"{name}_elems"),
+            bypass_l2=bypass_l2,
+        )
         self._first = whole[k.param(f"{name}_offset")]
         self._strides = k.param(f"{name}_strides", length=len(geometry.axes))
         self._line_stride = self._strides[geometry.line_position]
@@ -81,7 +87,9 @@ class Port:
         self._is_far_apart = operand.strides[geometry.line_position] > max_gm_gap_bytes(k.chip)
 
     def read_scalar(self, corner: Mapping[int, Expr]) -> Expr:
-        return to_float(get_value(self._at(corner), f"{self.operand.name}_value"))
+        """A float, unless the operand is of integers."""
+        value = get_value(self._at(corner), f"{self.operand.name}_value")
+        return value if is_integer(self.operand.dtype) else to_float(value)
 
     def move(self, buffer: Tensor, corner: Mapping[int, Expr], tile: Tile) -> None:
         """Load or store the tile whose first element has these coordinates, by position of the axis."""
@@ -90,6 +98,7 @@ class Port:
             tile = tile._replace(lines=self.weave.reach(tile.lines))
         else:
             tile = Tile(tile.lines, self.weave.reach(tile.lanes), tile.width * self.weave.period)
+        buffer = buffer.view(self._first.dtype)  # the arithmetic holds the bits of 32-bit integers as floats
         ends = (self._at(corner), buffer) if operand.is_stored else (buffer, self._at(corner))
         if operand.form is not Form.FULL or self._is_one_run:
             count = 1 if self._is_one_element else tile._replace(width=tile.lanes).elems(operand.form)

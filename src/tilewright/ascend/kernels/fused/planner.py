@@ -199,7 +199,7 @@ def _kernel(variant: _Variant) -> AscendKernel:
     plain = ["arithmetic is in plain vector calls"] if variant.limits.to_registers else []
     lanes = "along a row" if geometry.along_rows else "across the rows"
     lanes += ", and so do the lines" if geometry.within_row else ""
-    shortcuts = "; ".join(variant.lowering.shortcuts)
+    shortcuts = "; ".join(variant.lowering.shortcuts.taken)
     within_tolerance = [f"within the tolerance, {shortcuts}"] if shortcuts else []
     return AscendKernel(
         template=tiled.template,

@@ -21,7 +21,7 @@ from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vector import PRECISE_DIV_CHAIN, PRECISE_DIV_INSTRUCTIONS
 from tilewright.ascend.language.isa.vf.builder import VectorFunction, vector_function
 from tilewright.ascend.language.isa.vf.statements import Mask, Register
-from tilewright.ir.dtypes import FLOAT32, UINT8
+from tilewright.ir.dtypes import FLOAT32, FLOATS
 
 MAX_OPERATIONS = 30
 MAX_TENSORS = 8
@@ -45,6 +45,8 @@ _METHODS: dict[Prim, Callable[..., Register]] = {
     Prim.LN: VectorFunction.ln,
     Prim.FLOOR: VectorFunction.floor,
     Prim.RINT: VectorFunction.rint,
+    Prim.FROM_INT: VectorFunction.from_int32,
+    Prim.TO_INT: VectorFunction.to_int32,
     Prim.AND: VectorFunction.and_,
     Prim.OR: VectorFunction.or_,
     Prim.COPY: lambda v, a: a,
@@ -62,10 +64,10 @@ def span(node: Node) -> Form:
 
 
 def fits_registers(node: Node) -> bool:
-    """Booleans are converted, and lines folded, by plain calls."""
+    """Narrow integers are converted, and lines folded, by plain calls."""
     if node.op is Prim.REDUCE:
         return node.flow.geometry.along_rows
-    return UINT8 not in (node.dtype, node.args[0].dtype)
+    return bool(node.form) and node.dtype in FLOATS and node.args[0].dtype in FLOATS
 
 
 def is_within_limits(group: Sequence[Node], outputs: Collection[Node]) -> bool:

@@ -67,6 +67,8 @@ def bounds_of(work: MapReduce) -> list[Bounds]:
 
 def _bounds(work: MapReduce, value: int, args: list[Bounds]) -> Bounds:
     body, x = work.body, work.body[value]
+    if x.dtype.kind in "iu":
+        return Bounds(least=1, most=2.0 ** (8 * x.dtype.itemsize))
     if x.op is Op.CONSTANT:
         number = float(work.constants[x.slot])
         return (

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused.geometry import Geometry, Operand
+from tilewright.ascend.kernels.fused.integers import in_words
 from tilewright.ascend.kernels.fused.lowering import require_supported
 from tilewright.ascend.kernels.fused.shortlist import geometries, rough_cycles, shortlist
 from tilewright.ir.axes import Axis, merge_axes, shared_axes
@@ -43,6 +44,7 @@ class _Arrangement(NamedTuple):
 def stage_operands(work: MapReduce, draft: Draft, chip: Chip) -> list[Step]:
     """The steps that replace a fused one. Their temporaries are added to the draft."""
     require_supported(work, chip)
+    work = in_words(work)
     choices = [_Arrangement(each, {}) for each in shortlist(work, chip)[:1]]
     choices += [_arrange(each, flatten) for flatten in range(3) for each in _orientations(work)]
     geometry, temporaries = min(choices, key=lambda choice: _cycles(choice, chip))

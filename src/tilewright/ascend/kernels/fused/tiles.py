@@ -59,8 +59,8 @@ def immediate(node: Node, places: Places) -> Scalar:
 
 
 def is_bit_pattern(node: Node) -> bool:
-    """Whether a constant is a NaN, whose bits a float literal would not keep."""
-    return node.constant is not None and math.isnan(node.constant)
+    """Whether a constant is a NaN or a subnormal, as masks are. A float literal may not keep their bits."""
+    return node.constant is not None and (math.isnan(node.constant) or 0 < abs(node.constant) < 2.0**-126)
 
 
 def tensor(node: Node, places: Places) -> Tensor:

@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tilewright.ascend.ir.expr import Expr, Scalar, align_up, labelled
+from tilewright.ascend.ir.expr import Expr, Scalar, align_up, labelled, select, to_float
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.fused import registers
 from tilewright.ascend.kernels.fused.calls import BLOCK_LANES, Calls, filled_arguments
+from tilewright.ascend.kernels.fused.digits import BASE
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.temporaries import Kind, Temporaries
-from tilewright.ascend.kernels.fused.tiles import UNROLL, Places, Style, Tile, tensor
+from tilewright.ascend.kernels.fused.tiles import UNROLL, Places, Style, Tile
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.scalar import get_value
@@ -98,8 +99,8 @@ class Values:
                 registers.emit_function(group, tensors, self.places, self.tile, self._style)
                 self.functions.append(group)
                 self.places.update(tensors)
-            elif group[0].op is Prim.READ:
-                self.places[group[0]] = get_value(tensor(group[0].args[0], self.places), "of_row")
+            elif not group[0].form:
+                self.places[group[0]] = self._scalar(group[0])
             else:
                 self.places[group[0]] = self._call(group[0], dead)
             self._forget(dead)
@@ -126,6 +127,19 @@ class Values:
             if length == 1 or registers.is_within_limits(group, outputs):
                 return group, outputs
             length -= 1
+
+    def _scalar(self, node: Node) -> Expr:
+        source = self.places[node.args[0]]
+        if isinstance(source, Tensor):
+            return get_value(source, "of_row")
+        # The scalar unit divides nothing negative, but the digits of -1 - x are the complements of x's.
+        (place, count), is_negative = node.detail, source < 0
+        digit = select(is_negative, -1 - source, source) // BASE**place
+        if place < count - 1:
+            digit = select(is_negative, BASE - 1 - digit % BASE, digit % BASE)
+        else:
+            digit = select(is_negative, -1 - digit, digit)
+        return self._k.let("digit", to_float(digit))
 
     def _call(self, node: Node, dead: Collection[Node]) -> Tensor:
         calls, style = Calls(self._k, self.tile, self._style, dict(self.places)), self._style

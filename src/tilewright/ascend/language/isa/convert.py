@@ -24,6 +24,8 @@ _CASTS = {
     ("float32", "bfloat16"): "CAST_RINT",
     ("int32", "float32"): "CAST_RINT",
     ("float32", "int32"): "CAST_RINT",
+    ("int16", "float32"): "CAST_NONE",
+    ("float32", "int16"): "CAST_RINT",
     ("int8", "float16"): "CAST_NONE",
     ("uint8", "float16"): "CAST_NONE",
     ("float16", "int8"): "CAST_RINT",

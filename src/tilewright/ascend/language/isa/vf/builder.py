@@ -41,6 +41,8 @@ _EXP = Demand(Unit.TRANSCENDENTAL, 16)
 _DIV = Demand(Unit.TRANSCENDENTAL, 17)
 _PRECISE_DIV = Demand(Unit.ARITHMETIC, PRECISE_DIV_LATENCY_CYCLES, PRECISE_DIV_INSTRUCTIONS)
 _BITS = "reinterpret_cast<Reg::RegTensor<uint32_t>&>"
+_INTEGERS = "reinterpret_cast<Reg::RegTensor<int32_t>&>"
+_INT_CAST = Demand(Unit.ARITHMETIC, 7, 2)  # API: 32 elements a cycle, half the rate of the other casts
 _COMPARISONS = {
     "<": ("LT", np.less),
     "<=": ("LE", np.less_equal),
@@ -65,6 +67,15 @@ def _bitwise(name: str, function: np.ufunc) -> Operation:
         return bits.view(np.float32)
 
     return Operation(f"Reg::{name}({_BITS}({{0}}), {_BITS}({{1}}), {_BITS}({{2}}), {{all}});", on_bits)
+
+
+def _from_int32(bits: NDArray[Any]) -> NDArray[Any]:
+    return bits.view(np.int32).astype(np.float32)
+
+
+def _to_int32(a: NDArray[Any]) -> NDArray[Any]:
+    whole: NDArray[Any] = np.rint(a)
+    return whole.astype(np.int32).view(np.float32)
 
 
 def _fused_multiply_add(a: NDArray[Any], b: NDArray[Any], c: NDArray[Any]) -> NDArray[Any]:
@@ -248,6 +259,16 @@ class VectorFunction:
         if as_dtype(dtype) not in _NARROW_FLOATS:
             raise _located(ParameterError(f"a register rounds to float16 or bfloat16, not {dtype}"))
         return self._widen(self._narrow(a, as_dtype(dtype)))
+
+    def from_int32(self, bits: Register) -> Register:
+        """The nearest float32 to the int32 whose bits a register holds."""
+        spelling = f"Reg::Cast<float, int32_t, FROM_INT>({{0}}, {_INTEGERS}({{1}}), {{all}});"
+        return self._on_registers(Operation(spelling, _from_int32, _INT_CAST, vf.FROM_INT), bits)
+
+    def to_int32(self, a: Register) -> Register:
+        """The bits of the nearest int32. Out of its range the result is not defined."""
+        spelling = f"Reg::Cast<int32_t, float, TO_INT>({_INTEGERS}({{0}}), {{1}}, {{all}});"
+        return self._on_registers(Operation(spelling, _to_int32, _INT_CAST, vf.TO_INT), a)
 
     def and_(self, a: Register, b: Register) -> Register:
         return self._on_registers(_bitwise("And", np.bitwise_and), a, b)

@@ -30,6 +30,14 @@ NARROW = (
     "constexpr Reg::CastTrait NARROW = {\n"
     "    Reg::RegLayout::ZERO, Reg::SatMode::NO_SAT, Reg::MaskMergeMode::ZEROING, RoundMode::CAST_RINT};"
 )
+FROM_INT = (
+    "constexpr Reg::CastTrait FROM_INT = {\n"
+    "    Reg::RegLayout::UNKNOWN, Reg::SatMode::UNKNOWN, Reg::MaskMergeMode::ZEROING, RoundMode::CAST_RINT};"
+)
+TO_INT = (
+    "constexpr Reg::CastTrait TO_INT = {\n"
+    "    Reg::RegLayout::UNKNOWN, Reg::SatMode::NO_SAT, Reg::MaskMergeMode::ZEROING, RoundMode::CAST_RINT};"
+)
 PRECISE = "constexpr Reg::DivSpecificMode PRECISE = {Reg::MaskMergeMode::ZEROING, true};"
 ALL = "all"
 """The name of the mask that enables every lane."""
