@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tilewright.compiler.pipeline import Stages
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -17,3 +19,16 @@ def compiled():
 
     torch.compiler.reset()
     return compile_whole
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The programs that have been planned: one for each region and range of sizes."""
+    programs, schedule = [], Stages.schedule
+
+    def watched(stages, program):
+        programs.append((planned := schedule(stages, program)).program)
+        return planned
+
+    monkeypatch.setattr(Stages, "schedule", watched)
+    return programs

@@ -12,8 +12,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.compiler.pipeline import compile_request
-from tilewright.torch_backend import eligibility, execution, record, translation
+from tilewright.compiler.pipeline import Stages
+from tilewright.torch_backend import eligibility, record, translation
 
 
 def reported(function, *args):
@@ -67,11 +67,11 @@ def test_other_operators_run_in_pytorch_and_are_reported(compiled):
 
 
 def test_the_printed_report_keeps_to_the_most_launched_kernels(compiled):
-    function = compiled(lambda x: x * 2, dynamic=True)
+    function, inputs = compiled(lambda x: x * 2, dynamic=False), [torch.ones(n) for n in range(2, 42)]
     with record() as report:
-        for length in [*range(2, 42), 41, 41]:
-            function(torch.ones(length))
-    assert len(report.kernels) == 40
+        compiled(lambda inputs: [x * 2 for x in inputs])(inputs)
+        for _ in range(2):
+            function(inputs[-1])
     _, _, first, *others, rest, _ = str(report).splitlines()
     assert first.split()[0] == "3"
     assert "[41]" in first
@@ -95,8 +95,8 @@ def test_a_loop_of_refused_operators_is_cut_once(compiled, monkeypatch):
             x = x**exponent
         return x
 
-    attempts = Mock(wraps=execution.translate)
-    monkeypatch.setattr(execution, "translate", attempts)
+    attempts = Mock(wraps=translation.trace_function)
+    monkeypatch.setattr(translation, "trace_function", attempts)
     args = torch.tensor([-1, 2, 3]), torch.tensor([2, 0, 1])
     assert_close(compiled(function)(*args), function(*args))
     assert attempts.call_count == 1
@@ -106,12 +106,12 @@ def test_a_region_that_the_target_refuses_as_a_whole_is_left_to_pytorch(compiled
     def function(x):
         return x.T + 1
 
-    def refuse_gaps(front_end, request, *others):
-        if not all(layout.is_dense for layout in request.inputs):
+    def refuse_gaps(stages, program, schedule=Stages.schedule):
+        if not all(buffer.layout.is_dense for buffer in program.buffers[:1]):
             raise tw.UnsupportedError("too many gaps")
-        return compile_request(front_end, request, *others)
+        return schedule(stages, program)
 
-    monkeypatch.setattr(translation, "compile_request", refuse_gaps)
+    monkeypatch.setattr(Stages, "schedule", refuse_gaps)
     x = torch.randn(4, 6)[:, ::2]
     result, report = reported(compiled(function), x)
     assert_close(result, function(x))
@@ -228,6 +228,41 @@ def test_new_sizes_need_no_new_machine_code(compiled):
             x = torch.randn(rows, 96)
             assert_close(run(x, weight), function(x, weight))
     assert tw.cache_info().compilations == before
+
+
+def test_a_model_is_one_program_for_a_range_of_lengths(compiled, plans):
+    layers = [torch.nn.LayerNorm(16), torch.nn.Softmax(1), torch.nn.GELU(), torch.nn.Softmax(2)]
+    model = torch.nn.Sequential(*layers).requires_grad_(False)
+    run = compiled(model)
+    with record() as report:
+        for length in range(20, 60):
+            x = torch.randn(1, length, 16)
+            assert_close(run(x), model(x))
+    assert not report.in_pytorch
+    assert len(plans) <= 4
+
+
+def test_sizes_after_an_operator_of_pytorchs_bind_late_too(compiled, plans):
+    def function(x):
+        y = F.avg_pool1d(x, 3, 2).sort().values
+        return (y / y.shape[-1]).softmax(-1)[..., 1:] + torch.arange(y.shape[-1] - 1)
+
+    run = compiled(function, dynamic=True)
+    for length in range(41, 120):
+        x = torch.randn(1, 3, length)
+        assert_close(run(x), function(x))
+    assert len(plans) <= 4
+
+
+def test_strides_that_tracing_got_wrong_are_planned_for(compiled):
+    @torch.library.custom_op("tilewright_tests::transposed_copy", mutates_args=())
+    def transposed_copy(x: torch.Tensor) -> torch.Tensor:
+        return x.T.clone(memory_format=torch.contiguous_format).T
+
+    transposed_copy.register_fake(torch.empty_like)
+    run = compiled(lambda x: transposed_copy(x) * 2, dynamic=True)
+    for x in (torch.randn(3, 4), torch.randn(5, 6)):
+        assert_close(run(x), x * 2)
 
 
 def test_sizes_that_depend_on_data(compiled):

@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from support import SEED, TOLERANCES, exhaustive_only
 from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -238,6 +239,23 @@ def test_one_sample(op):
 def test_one_sample_of_each_pointwise_operator():
     """In one graph, those of like shape fuse, which saves most of the compilations."""
     assert check(*(calls_of(op)[0] for op in POINTWISE))
+
+
+@pytest.mark.parametrize("op", OPERATORS, ids=str)
+def test_one_sample_with_symbolic_sizes(op):
+    _, args, kwargs = call = next(filter(check, calls_of(op)))
+    tensors = [x.clone() for x in tensors_in(call)]
+
+    def copied_results(*inputs):
+        supply = iter(inputs)
+        given = tree_map_only(torch.Tensor, lambda _: next(supply), (args, kwargs))
+        return [x.clone() for x in tensors_in(results_of(op, *given))]
+
+    module = make_fx(copied_results, tracing_mode="symbolic")(*tensors)
+    with record() as report:
+        results = CompiledGraph(module, module.graph, "cpu")(tensors.copy())
+    assert all(map(is_close, results, run_compiled([call])[0][0]))
+    assert not report.in_pytorch
 
 
 def at_the_edges(call):

@@ -1,28 +1,13 @@
 """Writes into a graph's inputs: eager's meaning, in place, at the cost of the part."""
 
-from unittest.mock import Mock
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import tilewright as tw
-from tilewright.torch_backend import execution, record
+from tilewright.torch_backend import record
 
 AT = torch.tensor([5, 2])
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """The programs that regions have been planned to."""
-    programs, translate = [], execution.translate
-
-    def watched(*args):
-        programs.append((compiled := translate(*args)).schedule.program)
-        return compiled
-
-    monkeypatch.setattr(execution, "translate", Mock(wraps=watched))
-    return programs
 
 
 def bytes_written(programs):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewright.frontends.numpy import Tracer
 from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.sizes import pinned
 from tilewright.library.norms import masked_softmax
 from tilewright.library.products import product
 from tilewright.library.traced import widened, xp
@@ -51,7 +52,7 @@ class Attention(NamedTuple):
         return scores if self.mask is None else scores + self.mask
 
     def _scaled(self, x: Tracer) -> Tracer:
-        return x * (1 / math.sqrt(max(self.query.shape[-1], 1)) if self.scale is None else self.scale)
+        return x * (1 / math.sqrt(max(pinned(self.query.shape[-1]), 1)) if self.scale is None else self.scale)
 
     def _for_each_head(self, x: Tracer) -> Tracer:
         heads = self.query.shape[1]

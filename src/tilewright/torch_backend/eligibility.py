@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from tilewright.ir.dtypes import BFLOAT16, as_dtype
-from tilewright.torch_backend.rules import RULES
+from tilewright.torch_backend.rules import RULES, SIZE_RULES
 
 aten = torch.ops.aten
 
@@ -36,6 +36,11 @@ def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return node.target in RULES and (node.target.is_view or node.target is aten._unsafe_view.default)
+
+
+def is_size(node: fx.Node) -> bool:
+    """Whether the node is integer arithmetic that a trace can do."""
+    return node.target in SIZE_RULES and isinstance(node.meta.get("val"), torch.SymInt | int)
 
 
 def npu_of_graph(graph: fx.Graph) -> torch.device | None:
@@ -105,11 +110,14 @@ def advantage_of_pytorch(target: Any, arguments: Sequence[Any]) -> str | None:
         query, key = arguments[:2] if target is _ATTENTION else arguments[1:3]
         if math.prod(query.shape[:-1]) * key.shape[-2] > MAX_SCORES:
             return "long attention is faster in blocks"
-    if target in (aten.mm.default, aten.addmm.default):
+    is_product = target in (aten.mm.default, aten.addmm.default)
+    if is_product and as_dtype(arguments[-1].dtype) == BFLOAT16 and _has_bfloat16():
         a, b = arguments[-2:]
         sizes = (*a.shape, b.shape[1])
-        is_large = min(sizes) >= _MIN_NATIVE_BFLOAT16_ROWS and math.prod(sizes) >= _MIN_NATIVE_BFLOAT16_TERMS
-        if is_large and as_dtype(a.dtype) == BFLOAT16 and _has_bfloat16():
+        if (
+            all(n >= _MIN_NATIVE_BFLOAT16_ROWS for n in sizes)
+            and math.prod(sizes) >= _MIN_NATIVE_BFLOAT16_TERMS
+        ):
             return "it has the processor's bfloat16 products"
     return None
 

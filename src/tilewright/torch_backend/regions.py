@@ -7,12 +7,13 @@ alias each other and the inputs as they do in eager mode.
 
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from tilewright.torch_backend.eligibility import WRITE, aten, is_view, memory_order, tensors_of
+from tilewright.torch_backend.eligibility import WRITE, is_size, is_view, memory_order, tensors_of
+from tilewright.torch_backend.symbols import symbols_of
 
 
 class Cut(NamedTuple):
@@ -25,7 +26,7 @@ class Cut(NamedTuple):
 def cut(
     graph: fx.Graph,
     reason_to_leave: Callable[[fx.Node], str | None],
-    adopt: Callable[[fx.Graph], Callable[..., Any]],
+    adopt: Callable[[fx.Graph], Callable[..., object]],
 ) -> Cut:
     """`adopt` turns a region into a function from a list of tensors and a tuple of numbers to its results."""
     reasons = {
@@ -42,6 +43,8 @@ def cut(
             is_ours = node.op == "call_function" and node not in reasons
         if is_ours:
             (views if is_view(node) else work).add(node)
+        elif is_size(node) and any(x in views or x in work for x in node.all_input_nodes):
+            views.add(node)  # it too costs nothing to repeat, and must not end a region
 
     outer = _Outer(graph, views)
     for unit in _units(graph, views, work):
@@ -49,7 +52,8 @@ def cut(
             outer.call_region(unit, adopt)
         else:
             outer.value(unit)
-    operators = [(node.target, reason) for node, reason in reasons.items()]
+    is_number = {node for node in reasons if isinstance(node.meta.get("val"), torch.SymInt)}
+    operators = [(node.target, why) for node, why in reasons.items() if node not in is_number]
     return Cut(
         outer.graph, [(str(op), why) for op, why in operators if isinstance(op, torch._ops.OperatorBase)]
     )
@@ -63,9 +67,14 @@ def structure(region: fx.Graph) -> Hashable:
         # The text tells 1 from 1.0 and True, and 0.0 from -0.0.
         arguments = repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__))
         types = tuple((x.dtype, memory_order(x)) for x in tensors_of(node))
-        return node.target if node.op == "call_function" else node.op, arguments, types
+        return node.target if node.op == "call_function" else _traced_type(node), arguments, types
 
     return tuple(map(describe, region.nodes))
+
+
+def _traced_type(node: fx.Node) -> str:
+    """As text, since comparing symbols would add guards."""
+    return repr([(x.shape, x.stride()) for x in tensors_of(node)] or node.meta.get("val"))
 
 
 class _Reference(NamedTuple):
@@ -87,34 +96,15 @@ def _units(graph: fx.Graph, views: set[fx.Node], work: set[fx.Node]) -> Iterator
                 members = [node, *(user for user in node.users if user.target is operator.getitem)]
                 region += members
                 unfinished.update(members)
-            closes = _ends_block(node, views)
-        else:
-            closes = waits or node.op == "output" or _may_write(node)
-        if closes and region:
+            continue
+        if region and (waits or node.op == "output" or _may_write(node)):
             yield region
             region, unfinished = [], set()
-        if node not in work:
-            yield node
+        yield node
 
 
 def _may_write(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
-
-
-def _ends_block(node: fx.Node, views: set[fx.Node]) -> bool:
-    """Whether this is a product with no more columns than terms, whose left operand nothing later reads.
-
-    Nothing fuses across a product, and little is alive after such a one. A cut there costs next to nothing,
-    and falls at the same place in each layer of a model.
-    """
-    if node.target not in (aten.mm.default, aten.addmm.default):
-        return False
-    rows, weights = node.args[-2:]
-    terms, columns = weights.meta["val"].shape
-    while rows in views:
-        rows = rows.args[0]
-    is_narrowing = type(terms) is type(columns) is int and columns <= terms
-    return is_narrowing and all(reader <= node for reader in _readers(rows, views))
 
 
 def _readers(node: fx.Node, views: set[fx.Node]) -> Iterator[fx.Node]:
@@ -139,13 +129,15 @@ class _Outer:
             for position, node in enumerate(source.find_nodes(op="placeholder"))
         }
         self.graph.call_method("clear", (inputs,))
+        values = ((node, node.meta.get("val")) for node in self._values)
+        self._symbols = {x.node.expr: node for node, x in values if isinstance(x, torch.SymInt)}
 
     def value(self, node: fx.Node) -> fx.Node:
         for missing in _ancestors([node], lambda source: source not in self._values):
             self._values[missing] = self.graph.node_copy(missing, self._values.__getitem__)
         return self._values[node]
 
-    def call_region(self, members: list[fx.Node], adopt: Callable[[fx.Graph], Callable[..., Any]]) -> None:
+    def call_region(self, members: list[fx.Node], adopt: Callable[[fx.Graph], Callable[..., object]]) -> None:
         inside = set(members)
         writes = [node for node in members if node.target is WRITE]
         results = [
@@ -158,6 +150,9 @@ class _Outer:
             return
         inside.update(body)
         inputs = dict.fromkeys(x for node in body for x in node.all_input_nodes if x not in inside)
+        # A size such as (n - 1) // 2 does not tell n, so the graph's own symbols come along.
+        needed = {symbol for node in inputs for symbol in symbols_of(node.meta["val"])}
+        inputs |= dict.fromkeys(node for symbol, node in self._symbols.items() if symbol in needed)
         tensors = [node for node in inputs if isinstance(node.meta["val"], torch.Tensor)]
         numbers = [node for node in inputs if not isinstance(node.meta["val"], torch.Tensor)]
 

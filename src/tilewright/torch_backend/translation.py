@@ -1,21 +1,22 @@
-"""From a region and the layouts of its inputs to a schedule of kernels."""
+"""From ATen operators to the graph that the compiler takes."""
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias, cast
 
 from torch import fx
 
-from tilewright.compiler.pipeline import Compiled, compile_request
+from tilewright.compiler.pipeline import compile_request
 from tilewright.compiler.request import Request
 from tilewright.frontends.numpy import Trace, Tracer
-from tilewright.frontends.numpy.formulas import trace_function
+from tilewright.frontends.numpy.formulas import Traced, trace_function
 from tilewright.ir.backend import Backend, Options
 from tilewright.ir.dtypes import FLOAT32, as_dtype
 from tilewright.ir.errors import Error, InternalError, UnsupportedError
 from tilewright.ir.layout import Layout
 from tilewright.ir.overlap import may_overlap_itself
 from tilewright.ir.program import Scalar
+from tilewright.ir.sizes import SizeNeeded, learnt, pinned
 from tilewright.torch_backend.eligibility import (
     WRITE,
     advantage_of_pytorch,
@@ -23,53 +24,77 @@ from tilewright.torch_backend.eligibility import (
     memory_order,
     tensors_of,
 )
-from tilewright.torch_backend.rules import RULES, Context
+from tilewright.torch_backend.rules import RULES, SIZE_RULES, Context
+
+Value: TypeAlias = Tracer | Scalar | Sequence[Tracer | None] | None
+Values: TypeAlias = dict[fx.Node, Value]
 
 
 class Refusal(Exception):
-    """Some of a region's nodes are for PyTorch to run, at these sizes or on this target."""
+    """Some of a region's nodes are for PyTorch to run, on this target and at the sizes `within`."""
 
     def __init__(self, reasons: Mapping[fx.Node, str]) -> None:
         self.reasons = reasons
+        self.within = learnt()
 
 
-def translate(
-    region: fx.Graph,
-    layouts: Sequence[Layout],
-    numbers: Sequence[Scalar],
-    positions: Sequence[int],
-    backend: Backend,
-) -> Compiled:
-    """Plan a region for the target, or raise a `Refusal`. The numbers at `positions` come with each call."""
-    inputs, results = region.find_nodes(op="placeholder"), region.output_node().args[0]
-    orders = [memory_order(node.meta["val"]) for node in results]
-    writes = {node: inputs.index(node.args[0]) for node in writes_of(region)}
-    scalars = tuple(numbers[position] for position in positions)
-    values: dict[fx.Node, Any] = {}
+class Translation:
+    """A region's front end. A request's statics are its numbers, with None for those that come as scalars."""
 
-    def formula(trace: Trace) -> list[Tracer]:
-        moving = dict(zip(positions, map(trace.lift, trace.symbols), strict=True))
-        values.update(
-            zip(inputs, [*trace.inputs, *(moving.get(*pair) for pair in enumerate(numbers))], strict=True)
-        )
-        _trace_region(trace, region, values, is_host=backend.is_host)
-        fresh = [values[node].transpose(order) for node, order in zip(results, orders, strict=True)]
-        return fresh + [values[node] for node in writes]
+    def __init__(self, region: fx.Graph, backend: Backend) -> None:
+        self._region = region
+        self._backend = backend
+        self._inputs = region.find_nodes(op="placeholder")
+        writes = region.find_nodes(op="call_function", target=WRITE)
+        # Which input each of them writes.
+        self.writes = {node: self._inputs.index(node.args[0]) for node in writes}
 
-    if overlapping := [node for node, position in writes.items() if may_overlap_itself(layouts[position])]:
-        raise Refusal(dict.fromkeys(overlapping, "its elements share memory"))
-    try:
-        traced = trace_function(formula, layouts, scalars)
-        traced = traced._replace(pack_results=list, memory_orders=orders, written=[*writes.values()])
-        compiled = compile_request(
-            lambda _: traced, Request(tuple(layouts), scalars=scalars), backend, Options()
-        )
-    except UnsupportedError as error:
-        work = work_of(region)
-        reasons = {node: reason for node in work if (reason := _refusal_of(node, values, backend))}
-        raise Refusal(reasons or dict.fromkeys(work, str(error))) from None
-    # Nothing keeps a written input apart from the others, so each call has to look.
-    return compiled._replace(convention=compiled.convention._replace(kept_apart=()))
+    def __call__(self, request: Request, values: Values | None = None) -> Traced:
+        values, results = {} if values is None else values, self._region.output_node().args[0]
+        orders = [memory_order(node.meta["val"]) for node in results]
+
+        def formula(trace: Trace) -> list[Tracer]:
+            scalars = map(trace.lift, trace.symbols)
+            numbers = [
+                next(scalars) if x is None else x for x in cast(Sequence[Scalar | None], request.statics)
+            ]
+            values.update(zip(self._inputs, [*trace.inputs, *numbers], strict=True))
+            self._trace(trace, values)
+            fresh = [
+                cast(Tracer, values[x]).transpose(order) for x, order in zip(results, orders, strict=True)
+            ]
+            return fresh + [cast(Tracer, values[node]) for node in self.writes]
+
+        if spoilt := [node for node, at in self.writes.items() if may_overlap_itself(request.inputs[at])]:
+            raise Refusal(dict.fromkeys(spoilt, "its elements share memory"))
+        traced = trace_function(formula, request.inputs, request.scalars)
+        return traced._replace(pack_results=list, memory_orders=orders, written=tuple(self.writes.values()))
+
+    def _trace(self, trace: Trace, values: Values) -> None:
+        reasons = {}
+        for node in self._region.nodes:
+            if node.op != "call_function":
+                continue
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if self._backend.is_host and (reason := advantage_of_pytorch(node.target, args)):
+                reasons[node] = reason
+            try:
+                values[node] = value_of(trace, node, args, kwargs)
+            except InternalError:
+                raise
+            except Error as error:  # if the arguments are at fault, PyTorch will say so in its own words
+                # Tracing cannot go on. Without its like, a loop's refusals would nest one region each.
+                reasons |= dict.fromkeys(_like_calls(node), str(error))
+                break
+        if reasons:
+            raise Refusal(reasons)
+
+    def blame(self, request: Request, error: UnsupportedError) -> Mapping[fx.Node, str]:
+        """The nodes for whose sake the target has refused the region, or all if no one is at fault."""
+        self(request, values := Values())
+        work = work_of(self._region)
+        reasons = {node: reason for node in work if (reason := _refusal_of(node, values, self._backend))}
+        return reasons or dict.fromkeys(work, str(error))
 
 
 def work_of(region: fx.Graph) -> list[fx.Node]:
@@ -77,28 +102,30 @@ def work_of(region: fx.Graph) -> list[fx.Node]:
     return [node for node in region.nodes if node.target in RULES and not is_view(node)]
 
 
-def writes_of(region: fx.Graph) -> list[fx.Node]:
-    return list(region.find_nodes(op="call_function", target=WRITE))
-
-
-def _trace_region(trace: Trace, region: fx.Graph, values: dict[fx.Node, Any], *, is_host: bool) -> None:
-    reasons = {}
-    for node in region.nodes:
-        if node.op != "call_function":
-            continue
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        if is_host and (reason := advantage_of_pytorch(node.target, args)):
-            reasons[node] = reason
-        try:
-            values[node] = _apply(trace, node, args, kwargs)
-        except InternalError:
-            raise
-        except Error as error:  # if the arguments are at fault, PyTorch will say so in its own words
-            # Tracing cannot go on. Without its like, a loop's refusals would nest one region each.
-            reasons |= dict.fromkeys(_like_calls(node), str(error))
-            break
-    if reasons:
-        raise Refusal(reasons)
+def value_of(trace: Trace, node: fx.Node, args: Sequence[Value], kwargs: Mapping[str, Value]) -> Value:
+    """Its dtype is the one that PyTorch found while tracing, so promotion is PyTorch's."""
+    if node.target is operator.getitem:
+        return cast(Sequence[Tracer], args[0])[node.args[1]]  # type: ignore[no-any-return]
+    if node.target in SIZE_RULES:
+        return SIZE_RULES[node.target](*args)
+    context, rule = Context(trace, as_dtype(tensors_of(node)[0].dtype)), RULES[node.target]
+    try:
+        result = rule(context, *args, **kwargs)
+    except SizeNeeded:  # then the plan is for these very sizes of its arguments
+        pinned(fx.node.map_aggregate((args, kwargs), lambda x: x.shape if isinstance(x, Tracer) else x))
+        result = rule(context, *args, **kwargs)
+    if isinstance(result, Tracer):
+        return context.result(result)
+    if any(
+        user.target is operator.getitem and user.args[1] >= len(result) and user.users for user in node.users
+    ):
+        raise UnsupportedError("it leaves notes for its gradient, in a form of PyTorch's own")
+    return [
+        Context(trace, as_dtype(traced.dtype)).result(result[i])
+        if traced is not None and i < len(result)
+        else None
+        for i, traced in enumerate(node.meta["val"])
+    ]
 
 
 def _like_calls(node: fx.Node) -> list[fx.Node]:
@@ -112,34 +139,18 @@ def _like_calls(node: fx.Node) -> list[fx.Node]:
     return [call for call in calls if arguments(call) == wanted]
 
 
-def _apply(trace: Trace, node: fx.Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A node's value. Its dtype is the one that PyTorch found while tracing, so promotion is PyTorch's."""
-    if node.target is operator.getitem:
-        return operator.getitem(*args)
-    context = Context(trace, as_dtype(tensors_of(node)[0].dtype))
-    result = RULES[node.target](context, *args, **kwargs)
-    if isinstance(result, Tracer):
-        return context.result(result)
-    if any(user.target is operator.getitem and user.args[1] >= len(result) for user in node.users):
-        raise UnsupportedError("it leaves notes for its gradient, in a form of PyTorch's own")
-    return [
-        None if traced is None else Context(trace, as_dtype(traced.dtype)).result(value)
-        for traced, value in zip(node.meta["val"], result, strict=False)
-    ]
-
-
-def _refusal_of(node: fx.Node, values: Mapping[fx.Node, Any], backend: Backend) -> str | None:
+def _refusal_of(node: fx.Node, values: Values, backend: Backend) -> str | None:
     """What the target has against this node alone, on dense arguments."""
-    tensors = [source for source in node.all_input_nodes if isinstance(values[source], Tracer)]
+    tensors = {source: x for source in node.all_input_nodes if isinstance(x := values[source], Tracer)}
+    layouts = tuple(Layout.dense(x.shape, x.dtype) for x in tensors.values())
 
-    def formula(trace: Trace) -> Any:
-        inputs = {**values, **dict(zip(tensors, trace.inputs, strict=True))}
-        result = _apply(trace, node, *fx.map_arg((node.args, node.kwargs), inputs.__getitem__))
+    def formula(trace: Trace) -> Value:
+        inputs = values | dict(zip(tensors, trace.inputs, strict=True))
+        result = value_of(trace, node, *fx.map_arg((node.args, node.kwargs), inputs.__getitem__))
         # A plain copy takes any dtype, but in its region it may be part of a fused kernel.
         return (result, result.astype(FLOAT32)) if isinstance(result, Tracer) else result
 
     try:
-        layouts = tuple(Layout.dense(values[x].shape, values[x].dtype) for x in tensors)
         compile_request(lambda _: trace_function(formula, layouts, ()), Request(layouts), backend, Options())
     except UnsupportedError as error:
         return str(error)

@@ -182,6 +182,11 @@ def assume(region: Region) -> None:
             trial.require(*condition)
 
 
+def learnt() -> Region:
+    """The sizes for which all that the trial has been told so far holds."""
+    return trial.region if (trial := _trial()) else Region()
+
+
 def sample(value: T) -> T:
     """The value at the trial's own sizes. What is learnt from it holds for those alone."""
     trial = _trial()

@@ -10,6 +10,7 @@ from functools import partial
 from tilewright.frontends.numpy import Tracer
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import same
 from tilewright.library.traced import Operand, xp
 from tilewright.torch_backend.rules.context import Context, Maybe, Results, translates
 from tilewright.torch_backend.rules.layouts import arange
@@ -137,38 +138,38 @@ def _embedding_bag(
     padding_index: int = -1,
 ) -> Results:
     """Only the first result. The others are notes in a private form, for PyTorch's backward operator."""
-    rows, ones = c.wide(gathered(weight, {0: indices})), c.wide(c.full((len(indices), 1), 1))
+    rows, ones = c.wide(gathered(weight, {0: indices})), c.wide(c.full((indices.shape[0], 1), 1))
     rows = rows if factors is None else rows * factors[:, None]
     reduction = Op.MAX if mode == _MAX else Op.SUM
     if padding_index >= 0:
         is_padding = (indices == padding_index)[:, None]
         rows, ones = xp.where(is_padding, reduction.identity(rows.dtype), rows), xp.where(is_padding, 0, ones)
-    size = _even_size(offsets, len(indices))
+    size = _even_size(offsets, indices.shape[0])
     pool = partial(_over_even_bags, size) if size else partial(_over_ragged_bags, offsets)
     bags = pool(reduction, rows)
     if mode != _SUM:
         counts = size if size and padding_index < 0 else pool(Op.SUM, ones)
         bags = xp.where(counts == 0, 0, bags / counts if mode == _MEAN else bags)
-    return [bags[: len(bags) - has_end]]
+    return [bags[:-1] if has_end else bags]
 
 
 def _even_size(offsets: Tracer, count: int) -> int | None:
     """The size of every bag, if the offsets are those that PyTorch makes for a matrix of indices."""
-    size = count // max(len(offsets), 1)
-    if not size or size * len(offsets) != count:
+    size, spare = divmod(count, offsets.shape[0]) if offsets.size else (0, 0)
+    if not same(spare, 0) or not size:
         return None
     even = arange(Context(offsets.trace, offsets.dtype), 0, count, size)
     return size if offsets.node is even.node else None  # equal expressions are one node
 
 
 def _over_even_bags(size: int, reduction: Op, rows: Tracer) -> Tracer:
-    bags = rows.reshape(len(rows) // size, size, rows.shape[1])
+    bags = rows.reshape(rows.shape[0] // size, size, rows.shape[1])
     return bags.max(1) if reduction is Op.MAX else bags.sum(1)
 
 
 def _over_ragged_bags(offsets: Tracer, reduction: Op, rows: Tracer) -> Tracer:
     """Each runs from its offset to the next, or to the end."""
-    trace, (count, width), bags = rows.trace, rows.shape, len(offsets)
+    trace, (count, width), bags = rows.trace, rows.shape, offsets.shape[0]
     # An offset that goes backwards, or a first that is not 0, ends as the index -1, which is refused.
     starts = xp.where(offsets < xp.pad(offsets, (1, 0))[:-1], -1, offsets)
     bag_of_row = (

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 from tilewright.frontends.numpy import Tracer
 from tilewright.ir.dtypes import FLOAT64, FLOATS, INT64, working_dtype
@@ -21,8 +22,8 @@ def _along(x: Tracer, dim: int, index: Position | slice) -> Key:
 def _run(x: Tracer, dim: int, start: Position | None, count: int, step: int = 1) -> Key:
     if isinstance(start, Tracer):
         return _along(x, dim, start + x.trace.iota(count) * step)
-    chosen = range(x.shape[dim])[start::step][:count]
-    return _along(x, dim, slice(chosen.start, chosen.stop, step))
+    first = 0 if start is None else start if start >= 0 else max(start + x.shape[dim], 0)
+    return _along(x, dim, slice(first, first + count * step - (step - 1) * (count > 0), step))
 
 
 @translates("alias", "detach", "clone", "lift_fresh_copy")
@@ -232,14 +233,15 @@ def _scalar_tensor(c: Context, value: float, **_: object) -> Tracer:
 
 @translates("arange.start", "arange.start_step")
 def arange(c: Context, start: float, end: float, step: float = 1, **_: object) -> Tracer:
-    is_whole = type(start) is type(step) is int
+    is_whole = not isinstance(start, float) and not isinstance(step, float)
     if c.dtype in FLOATS:
-        dtype = working_dtype(c.dtype) if is_whole and abs(start) + abs(end) < 2**24 else FLOAT64
-    elif is_whole and type(end) is int:
+        dtype = working_dtype(c.dtype) if is_whole and (start, step) == (0, 1) else FLOAT64
+    elif is_whole and not isinstance(end, float):
         dtype = INT64
     else:
         raise UnsupportedError("how a range of integers rounds its bounds is PyTorch's to define")
-    count = int(-((start - end) // step)) if dtype == INT64 else math.ceil((end - start) / step)
+    is_exact = is_whole and not isinstance(end, float)
+    count = cast(int, -((start - end) // step)) if is_exact else math.ceil((end - start) / step)
     values = c.trace.iota(count, dtype)
     return (values if (start, step) == (0, 1) else start + values * step).astype(c.dtype)
 

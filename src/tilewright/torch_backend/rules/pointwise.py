@@ -8,6 +8,7 @@ import torch
 
 from tilewright.frontends.numpy import Tracer
 from tilewright.ir.dtypes import BOOL, FLOATS, as_dtype
+from tilewright.ir.sizes import Size
 from tilewright.library import activations
 from tilewright.library.traced import Operand, rounded, xp
 from tilewright.torch_backend.rules.context import Context, translates
@@ -131,7 +132,7 @@ def _compare(comparison: Formula, c: Context, *operands: Operand) -> Tracer:
 def _stand_in(x: Operand) -> torch.Tensor | float:
     """What PyTorch's promotion needs to know of an operand: its dtype, and whether its rank is 0."""
     if not isinstance(x, Tracer):
-        return x
+        return 0 if isinstance(x, Size) else x
     return torch.empty((0,) * min(x.ndim, 1), dtype=getattr(torch, x.dtype.name), device="meta")
 
 
