@@ -92,8 +92,11 @@ class Trial(Judge):
         self.is_strict = is_strict
         self.memo = {} if memo is None else memo
         self._intervals = {dim: (low, high) for dim, low, high in within.limits}
-        self._conditions = dict.fromkeys(within.conditions)
-        self._bounds: dict[Atom | int, Interval] = {}
+        self._conditions: dict[Condition, None] = {}
+        self._floors: dict[int, int] = {}  # what the conditions say of sizes that have no constant term
+        self._bounds: dict[int, Interval] = {}
+        for condition in within.conditions:
+            self._add(condition)
 
     def __enter__(self) -> Trial:
         self._token = judge.set(self)
@@ -119,7 +122,7 @@ class Trial(Judge):
         (dim, *others), offset = size.dims, size.terms.get((), 0)
         scale = size.terms.get((dim,), 0)
         if others or size.terms.keys() - {()} != {(dim,)}:
-            self._conditions[Condition(size, relation)] = None
+            self._add(Condition(size, relation))
             return
         low, high = self._intervals[dim]
         root, is_exact = -offset // scale, offset % scale == 0
@@ -128,17 +131,35 @@ class Trial(Judge):
         elif relation == ">=":
             self.narrow(dim, *((root + (not is_exact), high) if scale > 0 else (low, root)))
         elif is_exact and low < root < high:
-            self._conditions[Condition(Size.of(dim) - root, relation)] = None
+            self._add(Condition(Size.of(dim) - root, relation))
         elif is_exact:
             self.narrow(dim, low + (root == low), high - (root == high))
+
+    def _add(self, condition: Condition) -> None:
+        self._conditions[condition] = None
+        if condition.relation == ">=" and isinstance(size := condition.size, Size):
+            varying = size - (constant := size.terms.get((), 0))
+            self._floors[varying] = max(-constant, self._floors.get(varying, -constant))
+            self._bounds.clear()
 
     def interval(self, dim: Dim) -> Interval:
         return self._intervals.get(dim) or super().interval(dim)
 
     def bounds(self, size: int) -> Interval:
         if (known := self._bounds.get(size)) is None:
-            known = self._bounds[size] = super().bounds(size)
+            known = self._bounds[size] = self._tightened(size, *super().bounds(size))
         return known
+
+    def _bounds_of(self, atom: Atom) -> Interval:
+        return self._tightened(Size.of(atom), *super()._bounds_of(atom))
+
+    def _tightened(self, size: int, low: int, high: int) -> Interval:
+        """Once `n // 2 > 1` has been answered, it is sure to hold."""
+        if not self._floors or not isinstance(size, Size):
+            return low, high
+        varying = size - (constant := size.terms.get((), 0))
+        least, most = self._floors.get(varying, low - constant), -self._floors.get(-varying, constant - high)
+        return max(low, least + constant), min(high, most + constant)
 
     def is_nonnegative(self, size: Size) -> bool:
         answer: bool = substituted(size, self.values) >= 0
