@@ -24,27 +24,30 @@ std::map<uintptr_t, int64_t> line_writers;
 
 }  // namespace
 
-uint16_t Encode(double value, int fraction_bits)
+// E4M3 has no infinity: its highest code is NaN, and all others are numbers.
+uint16_t Encode(double value, Type type)
 {
-    const int bias = (1 << (14 - fraction_bits)) - 1, infinity = (2 * bias + 1) << fraction_bits;
-    const int sign = std::signbit(value) << 15;
+    const int fraction_bits = type.fraction_bits, sign_bit = 1 << (8 * type.bytes - 1);
+    const int bias = (sign_bit >> (fraction_bits + 1)) - 1, sign = std::signbit(value) ? sign_bit : 0;
+    const int overflow = fraction_bits == 3 ? 0x7F : (2 * bias + 1) << fraction_bits;
     if (!std::isfinite(value)) {
-        return std::isnan(value) ? 0x7FFF : sign | infinity;
+        return std::isnan(value) ? sign_bit - 1 : sign | overflow;
     }
     const int exponent = std::max(std::ilogb(value), 1 - bias);
     const int steps = int(std::nearbyint(std::ldexp(std::fabs(value), fraction_bits - exponent)));
-    return sign | std::min(((exponent + bias - 1) << fraction_bits) + steps, infinity);
+    return sign | std::min(((exponent + bias - 1) << fraction_bits) + steps, overflow);
 }
 
-float Decode(uint16_t bits, int fraction_bits)
+float Decode(uint16_t bits, Type type)
 {
-    const int bias = (1 << (14 - fraction_bits)) - 1, one = 1 << fraction_bits;
-    const int exponent = (bits & 0x7FFF) >> fraction_bits, fraction = bits % one;
+    const int fraction_bits = type.fraction_bits, sign_bit = 1 << (8 * type.bytes - 1);
+    const int bias = (sign_bit >> (fraction_bits + 1)) - 1, one = 1 << fraction_bits;
+    const int exponent = (bits % sign_bit) >> fraction_bits, fraction = bits % one;
     const double magnitude =
-        exponent == 2 * bias + 1
+        exponent == 2 * bias + 1 && (fraction_bits != 3 || fraction == 7)
             ? (fraction ? NAN : INFINITY)
             : std::ldexp(exponent ? one + fraction : fraction, std::max(exponent, 1) - bias - fraction_bits);
-    return float(bits >> 15 ? -magnitude : magnitude);
+    return float(bits & sign_bit ? -magnitude : magnitude);
 }
 
 uint8_t* Place::Bytes(int64_t offset, int64_t count) const
@@ -63,14 +66,14 @@ double Place::Get(int64_t index) const
     }
     float value;
     std::memcpy(&value, &bits, sizeof value);
-    return type.bytes == 4 ? value : Decode(uint16_t(bits), type.fraction_bits);
+    return type.bytes == 4 ? value : Decode(uint16_t(bits), type);
 }
 
 void Place::Set(int64_t index, double value) const
 {
     const Value element = type.fraction_bits == 0 ? Value(int64_t(value))
                           : type.bytes == 4       ? Value(float(value))
-                                                  : Value(Encode(value, type.fraction_bits));
+                                                  : Value(Encode(value, type));
     std::memcpy(Element(index), element.bytes, type.bytes);
 }
 
@@ -140,11 +143,11 @@ bool HasDirtyScalars() { return !dirty_bytes.empty(); }
 bfloat16_t AscendC::ToBfloat16(float value)
 {
     bfloat16_t result;
-    result.bits = model::Encode(value, 7);
+    result.bits = model::Encode(value, type_of<bfloat16_t>);
     return result;
 }
 
-float AscendC::ToFloat(bfloat16_t value) { return model::Decode(value.bits, 7); }
+float AscendC::ToFloat(bfloat16_t value) { return model::Decode(value.bits, type_of<bfloat16_t>); }
 
 // With MODEL_SLICES, every array starts inside a cache line, as a slice of a larger one may.
 aclError aclrtMalloc(void** address, size_t size, aclrtMemMallocPolicy)

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
@@ -96,14 +97,15 @@ MaskReg FirstBytes(int64_t count)
 
 void Load(Register& dst, const void* src, LoadDist dist)
 {
-    const int size = dist == LoadDist::DIST_NORM ? 256 : dist == LoadDist::DIST_UNPACK_B16 ? 128 : 4;
+    const int kept = dist == LoadDist::DIST_UNPACK4_B8 ? 1 : dist == LoadDist::DIST_UNPACK_B16 ? 2 : 4;
+    const int size = dist == LoadDist::DIST_BRC_B32 ? 4 : kept * LANES;
     REQUIRE(IsInUb(src, size) && uintptr_t(src) % (size == 4 ? 4 : 32) == 0);
     const uint8_t* bytes = static_cast<const uint8_t*>(src);
     RequireUnstored(bytes, bytes + size);
     dst.origin = order.Write();
     order.loads.insert({bytes, {bytes + size, dst.origin}});
     for (int i = 0; i < 256; ++i) {
-        dst.bytes[i] = size != 128 ? bytes[i % size] : i % 4 < 2 ? bytes[i / 4 * 2 + i % 4] : 0;
+        dst.bytes[i] = i % 4 < kept ? bytes[(i / 4 * kept + i % 4) % size] : 0;
     }
 }
 
@@ -111,13 +113,13 @@ void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, 
 {
     REQUIRE(uintptr_t(dst) % (dist == StoreDist::DIST_FIRST_ELEMENT_B32 ? 4 : 32) == 0);
     uint8_t* end = nullptr;
+    const int kept = dist == StoreDist::DIST_PACK4_B32 ? 1 : dist == StoreDist::DIST_PACK_B32 ? 2 : 4;
     for (int i = 0; i < 256; ++i) {
-        const bool is_packed = dist == StoreDist::DIST_PACK_B32;
         const bool is_stored = dist == StoreDist::DIST_FIRST_ELEMENT_B32 ? i < 4
-                               : is_packed                               ? i % 4 < 2 && mask.bits[i / 4 * 4]
+                               : kept < 4                                ? i % 4 < kept && mask.bits[i / 4 * 4]
                                                                          : mask.bits[i - i % element_bytes];
         if (is_stored) {
-            uint8_t* to = static_cast<uint8_t*>(dst) + (is_packed ? i / 4 * 2 + i % 4 : i);
+            uint8_t* to = static_cast<uint8_t*>(dst) + i / 4 * kept + i % 4;
             REQUIRE(IsInUb(to, 1));
             *to = src.bytes[i];
             end = to + 1;
@@ -128,32 +130,25 @@ void Store(void* dst, const Register& src, const MaskReg& mask, StoreDist dist, 
     }
 }
 
+// The wider type sets the number of lanes. Each lane holds one narrow element, at its bottom.
 void Cast(Register& dst, Type to, const Register& src, Type from, const MaskReg& mask, const CastTrait& trait)
 {
+    const int lane_bytes = std::max(to.bytes, from.bytes);
+    const bool to_integer = to.fraction_bits == 0, from_integer = from.fraction_bits == 0;
+    const bool is_exact = to.bytes > from.bytes, has_float8 = (to.bytes == 1 && !to_integer) || (from.bytes == 1 && !from_integer);
+    REQUIRE(!(to_integer && from_integer) && lane_bytes / std::min(to.bytes, from.bytes) / 4 == has_float8);
     REQUIRE(trait.mrgMode == MaskMergeMode::ZEROING);
-    if (to.bytes == from.bytes) {  // between float and int32_t
-        const bool to_integer = to.fraction_bits == 0;
-        REQUIRE(to.bytes == 4 && to_integer != (from.fraction_bits == 0));
-        REQUIRE(trait.layoutMode == RegLayout::UNKNOWN && trait.roundMode == RoundMode::CAST_RINT);
-        REQUIRE(to_integer != (trait.satMode == SatMode::UNKNOWN));
-        for (int i = 0; i < LANES; ++i) {
-            const double value = mask.bits[4 * i] ? Lane(src, i, from) : 0;
-            const bool fits = std::fabs(value + 0.5) < 2147483648.0;
-            View(dst, to).Set(i, !to_integer ? value : fits ? std::nearbyint(value) : 0);
-        }
-        dst.origin = order.Write();
-        return;
+    REQUIRE(trait.layoutMode == (to.bytes == from.bytes ? RegLayout::UNKNOWN : RegLayout::ZERO));
+    REQUIRE(trait.roundMode == (is_exact ? RoundMode::UNKNOWN : RoundMode::CAST_RINT));
+    REQUIRE((trait.satMode == SatMode::UNKNOWN) == (is_exact || from_integer));
+    REQUIRE(to_integer || trait.satMode != SatMode::SAT);
+    Register result;
+    std::memset(result.bytes, 0, 256);
+    for (int byte = 0; byte < 256; byte += lane_bytes) {
+        const double value = mask.bits[byte] ? Lane(src, byte / from.bytes, from) : 0;
+        View(result, to).Set(byte / to.bytes, to_integer ? Saturated(std::nearbyint(value), to) : value);
     }
-    REQUIRE(to.bytes + from.bytes == 6);
-    REQUIRE(to.bytes == 4 || (trait.satMode == SatMode::NO_SAT && trait.roundMode == RoundMode::CAST_RINT));
-    const int half = trait.layoutMode == RegLayout::ONE;
-    std::memset(dst.bytes, 0, 256);
-    for (int i = 0; i < LANES; ++i) {
-        const int source = from.bytes == 2 ? 2 * i + half : i;
-        if (mask.bits[source * from.bytes]) {
-            View(dst, to).Set(to.bytes == 2 ? 2 * i + half : i, Lane(src, source, from));
-        }
-    }
+    dst = result;
     dst.origin = order.Write();
 }
 

@@ -126,6 +126,12 @@ double Round(double value, AscendC::RoundMode mode)
     return value == 0 ? 0 : mode == AscendC::RoundMode::CAST_FLOOR ? std::floor(value) : std::nearbyint(value);
 }
 
+double Saturated(double value, Type integer)
+{
+    const double span = std::ldexp(1, 8 * integer.bytes), least = integer.is_signed ? -span / 2 : 0;
+    return std::isnan(value) ? 0 : std::clamp(value, least, least + span - 1);
+}
+
 float Identity(ReduceType type)
 {
     return type == ReduceType::SUM ? 0 : type == ReduceType::MAX ? -INFINITY : INFINITY;
@@ -217,10 +223,9 @@ void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count)
                to_whole = dst.type.fraction_bits == src.type.fraction_bits;
     const RoundMode nearest = dst.type.bytes > src.type.bytes ? RoundMode::CAST_NONE : RoundMode::CAST_RINT;
     REQUIRE(to_integer || to_whole || mode == nearest);
-    const double span = std::ldexp(1, 8 * dst.type.bytes), least = dst.type.is_signed ? -span / 2 : 0;
     const auto convert = [=](int64_t i) {
         const double value = to_integer || to_whole ? Round(src.Get(i), mode) : src.Get(i);
-        dst.Set(i, !to_integer ? value : std::isnan(value) ? 0 : std::clamp(value, least, least + span - 1));
+        dst.Set(i, to_integer ? Saturated(value, dst.type) : value);
     };
     Map(dst, count, convert, src);
 }

@@ -21,6 +21,8 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 
 C_TYPES: dict[DType, str] = {
     **{np.dtype(f"{sign}int{bits}"): f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    dtypes.FLOAT8_E4M3: "fp8_e4m3fn_t",
+    dtypes.FLOAT8_E5M2: "fp8_e5m2_t",
     np.dtype("float16"): "half",
     BFLOAT16: "bfloat16_t",
     np.dtype("float32"): "float",

@@ -26,9 +26,10 @@ from tilewright.ascend.ir.expr import (
     to_float,
 )
 from tilewright.ascend.ir.program import Assign, Comment, Declare, If, Loop, Program, While, assigned_names
-from tilewright.ascend.ir.tensors import Buffer, Global, Tensor, as_dtype
+from tilewright.ascend.ir.tensors import Buffer, DType, Global, Tensor, as_dtype
 from tilewright.ascend.language.passes import AUTOMATIC, MANUAL
 from tilewright.ascend.language.tracing import CURRENT, MAX_LOOP_DEPTH, Scope, Trace, block, caller
+from tilewright.ir.dtypes import BYTE_FLOATS
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 
@@ -103,7 +104,7 @@ class Builder:
         self, name: str, dtype: DTypeLike, count: Scalar, role: Literal["input", "output"], bypass_l2: bool
     ) -> Tensor:
         name = self._trace.claim(name, exactly=True)
-        storage = Global(name, Memory.GM, as_dtype(dtype), self._launch_constant(count), role, bypass_l2)
+        storage = Global(name, Memory.GM, self._element(dtype), self._launch_constant(count), role, bypass_l2)
         self._trace.storages.append(storage)
         return Tensor(storage, storage.dtype)
 
@@ -127,11 +128,16 @@ class Builder:
         if not isinstance(slots, int) or slots < 1:
             raise ArgumentError(f"slots must be a positive integer, not {slots!r}")
         name = self._trace.claim(name)
-        storage = Buffer(name, Memory(memory), as_dtype(dtype), self._launch_constant(count), slots)
+        storage = Buffer(name, Memory(memory), self._element(dtype), self._launch_constant(count), slots)
         self._trace.storages.append(storage)
         if address is not None:
             self._addresses[storage] = self._launch_constant(address)
         return Tensor(storage, storage.dtype)
+
+    def _element(self, dtype: DTypeLike) -> DType:
+        if (element := as_dtype(dtype)) in BYTE_FLOATS and not self.chip.has_float8:
+            raise UnsupportedInstructionError(f"{self.chip} has no {element}: move its bits as uint8")
+        return element
 
     def _launch_constant(self, value: Scalar) -> Expr:
         expr = as_int(value)

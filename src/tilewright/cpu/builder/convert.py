@@ -13,12 +13,16 @@ from tilewright.cpu.builder.values import Value, llvm_type
 from tilewright.ir.dtypes import (
     BFLOAT16,
     BOOL,
+    BYTE_FLOATS,
+    FLOAT8_E5M2,
     FLOAT16,
     FLOAT32,
     FLOAT64,
     FLOATS,
     INT32,
     INT64,
+    NARROW_FLOATS,
+    UINT8,
     UINT16,
     UINT32,
     UINT64,
@@ -38,10 +42,14 @@ def convert(value: Value, dtype: DType) -> Value:
         return convert(_from_bfloat16(value), dtype)
     if source == FLOAT16:
         return convert(_from_float16(value), dtype)
-    if dtype in (FLOAT16, BFLOAT16):
+    if source in BYTE_FLOATS:
+        return convert(_from_float8(value), dtype)
+    if dtype in NARROW_FLOATS:
         single = (
             convert(value, FLOAT32) if source.itemsize <= 2 or source == FLOAT32 else _round_to_odd(value)
         )
+        if dtype in BYTE_FLOATS:
+            return _to_float8(single, dtype)
         return _to_float16(single) if dtype == FLOAT16 else _to_bfloat16(single)
     if dtype == BOOL:
         return value.ne(0)
@@ -166,3 +174,27 @@ def _to_float16(single: Value) -> Value:
     half = b.select(magnitude < 113 << 23, subnormal, b.minimum(normal, 0x7C00))
     half = b.select(magnitude > _INFINITY, 0x7E00, half)
     return convert(half | (bits & _SIGN) >> 16, UINT16).bitcast(FLOAT16)
+
+
+def _from_float8(value: Value) -> Value:
+    """E5M2 is the upper half of a float16. E4M3 has a bit less of exponent, and no infinity."""
+    bits = convert(value.bitcast(UINT8), UINT16)
+    if value.dtype == FLOAT8_E5M2:
+        return _from_float16((bits << 8).bitcast(FLOAT16))
+    magnitude = bits & 0x7F
+    half = value.builder.select(magnitude.ne(0x7F), magnitude << 7, 0x7E00) | (bits & 0x80) << 8
+    return _from_float16(half.bitcast(FLOAT16)) * 2.0**8
+
+
+def _to_float8(single: Value, dtype: DType) -> Value:
+    """As `_to_float16` does without the instruction. What overflows E4M3 becomes NaN."""
+    b, bits = single.builder, single.bitcast(UINT32)
+    fraction_bits, bias, overflow = (2, 15, 0x7C) if dtype == FLOAT8_E5M2 else (3, 7, 0x7F)
+    magnitude, dropped = bits & (_SIGN - 1), 23 - fraction_bits
+    rebiased = magnitude - ((127 - bias) << 23)
+    normal = (rebiased + (2 ** (dropped - 1) - 1) + ((magnitude >> dropped) & 1)) >> dropped
+    exponent = 1 - bias + dropped  # of the number whose last place is the least subnormal
+    subnormal = (magnitude.bitcast(FLOAT32) + 2.0**exponent).bitcast(UINT32) - ((127 + exponent) << 23)
+    byte = b.select(magnitude < (128 - bias) << 23, subnormal, b.minimum(normal, overflow))
+    byte = b.select(magnitude > _INFINITY, 0x7F, byte)
+    return convert(byte | (bits & _SIGN) >> 24, UINT8).bitcast(dtype)

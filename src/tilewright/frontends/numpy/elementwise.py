@@ -14,13 +14,15 @@ from tilewright.frontends.numpy.trace import RULES, Trace, require_traceable, tr
 from tilewright.frontends.numpy.tracer import DTypeLike, Operand, Tracer
 from tilewright.graph.nodes import Node, Nodes
 from tilewright.ir.dtypes import (
-    BFLOAT16,
     BOOL,
+    BYTE_FLOATS,
     FLOAT16,
+    FLOAT32,
     FLOAT64,
     FLOATS,
     INT32,
     INT64,
+    NARROW_FLOATS,
     UINT64,
     DType,
     as_dtype,
@@ -45,10 +47,12 @@ def _is_weak(operand: object) -> bool:
 
 
 def common_dtype(trace: Trace, *operands: Operand) -> DType:
-    """`np.result_type`, where a Python number never widens a float array, not even bfloat16."""
+    """`np.result_type`, where a Python number widens no float array of 16 bits, not even bfloat16."""
     strong = [trace.lift(operand).dtype for operand in operands if not _is_weak(operand)]
     weak = [0 if type(_plain(operand)) is int else 0.0 for operand in operands if _is_weak(operand)]
     dtype = promote(*strong) if strong else BOOL
+    if dtype in BYTE_FLOATS and float in map(type, weak):
+        return FLOAT32
     return dtype if dtype in FLOATS else np.result_type(dtype, *weak)
 
 
@@ -244,7 +248,7 @@ def _loop_dtypes(
 ) -> tuple[DType, DType]:
     """The dtypes of the operands and of the result, as NumPy chooses them."""
     common = common_dtype(trace, *operands) if dtype is None else require_traceable(as_dtype(dtype))
-    stand_in = FLOAT16 if common == BFLOAT16 else common
+    stand_in = FLOAT16 if common in NARROW_FLOATS else common
     try:
         *taken, given = getattr(np, name, np.exp).resolve_dtypes((*[stand_in] * len(operands), None))
     except TypeError:

@@ -31,9 +31,9 @@ namespace Reg {
 enum class MaskPattern { ALL };
 enum class MaskMergeMode { MERGING, ZEROING };
 enum class RegLayout { UNKNOWN = -1, ZERO, ONE };
-enum class SatMode { UNKNOWN, NO_SAT };
-enum class LoadDist { DIST_NORM, DIST_BRC_B32, DIST_UNPACK_B16 };
-enum class StoreDist { DIST_NORM, DIST_FIRST_ELEMENT_B32, DIST_PACK_B32 };
+enum class SatMode { UNKNOWN, NO_SAT, SAT };
+enum class LoadDist { DIST_NORM, DIST_BRC_B32, DIST_UNPACK_B16, DIST_UNPACK4_B8 };
+enum class StoreDist { DIST_NORM, DIST_FIRST_ELEMENT_B32, DIST_PACK_B32, DIST_PACK4_B32 };
 enum class MemType { VEC_ALL };
 using AscendC::ReduceType;
 

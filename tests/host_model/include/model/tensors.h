@@ -11,14 +11,15 @@ struct Type {
     bool is_signed;
 };
 
-uint16_t Encode(double value, int fraction_bits);
-float Decode(uint16_t bits, int fraction_bits);
+// For the floats of one and two bytes.
+uint16_t Encode(double value, Type type);
+float Decode(uint16_t bits, Type type);
 
 }  // namespace model
 
 struct half {
-    half(float value = 0) : bits(model::Encode(value, 10)) {}
-    operator float() const { return model::Decode(bits, 10); }
+    half(float value = 0) : bits(model::Encode(value, {2, 10, true})) {}
+    operator float() const { return model::Decode(bits, {2, 10, true}); }
     uint16_t bits;
 };
 
@@ -27,6 +28,14 @@ struct bfloat16_t {
     bfloat16_t(decltype(nullptr) = 0) {}  // a literal 0, and no other number
     uint16_t bits = 0;
 };
+
+template <int fraction_bits>
+struct Float8 {
+    Float8(decltype(nullptr) = 0) {}
+    uint8_t bits = 0;
+};
+using fp8_e4m3fn_t = Float8<3>;
+using fp8_e5m2_t = Float8<2>;
 
 namespace AscendC {
 
@@ -37,6 +46,11 @@ enum class DcciDst { CACHELINE_OUT };
 
 bfloat16_t ToBfloat16(float value);
 float ToFloat(bfloat16_t value);
+template <int fraction_bits>
+float ToFloat(Float8<fraction_bits> value)
+{
+    return model::Decode(value.bits, {1, fraction_bits, true});
+}
 
 }  // namespace AscendC
 
@@ -44,6 +58,8 @@ namespace model {
 
 template <typename T>
 constexpr Type type_of{sizeof(T), 0, T(-1) < T(0)};
+template <int fraction_bits>
+constexpr Type type_of<Float8<fraction_bits>>{1, fraction_bits, true};
 template <>
 inline constexpr Type type_of<half>{2, 10, true};
 template <>

@@ -21,7 +21,7 @@ from tilewright.ascend.kernels.copy.words import deal, unravel
 from tilewright.ascend.kernels.fused.calls import combiner
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
-from tilewright.ascend.kernels.fused.lowering import INT16, Lowering
+from tilewright.ascend.kernels.fused.lowering import Lowering
 from tilewright.ascend.kernels.fused.operands import Port
 from tilewright.ascend.kernels.fused.tiles import Places, Style, Tile, tensor
 from tilewright.ascend.kernels.fused.traffic import Traffic
@@ -99,8 +99,7 @@ class _Kernel:
         largest = self._tile(self.tile_kept, self.tile_swept, self.tile_lines)
         largest = largest._replace(width=labelled("tile_width", largest.width))
         self.values = Values(k, self.flow, recipe.style, largest, self._load)
-        is_plain = not self.flow.in_registers or any(node.dtype == INT16 for node in self.flow.nodes)
-        zeroes_padding = recipe.style.is_padded and is_plain
+        zeroes_padding = recipe.style.is_padded and not self.flow.in_registers
         self.traffic = Traffic(k, self.ports, self.values, zeroes_padding=zeroes_padding)
         for node in self.flow.nodes:
             if node.op is Prim.PARAMETER:

@@ -19,16 +19,18 @@ from tilewright.ascend.kernels.fused.integers import is_integer, not_built
 from tilewright.ascend.kernels.fused.shortcuts import Shortcuts
 from tilewright.ir.backend import Precision
 from tilewright.ir.dtypes import (
-    BFLOAT16,
     BOOL,
+    BYTE_FLOATS,
     FLOAT16,
     FLOAT32,
     FLOAT64,
     FLOATS,
     INT32,
     INT64,
+    NARROW_FLOATS,
     UINT8,
     UINT16,
+    UINT32,
     DType,
 )
 from tilewright.ir.errors import UnsupportedError
@@ -63,8 +65,8 @@ _FORMULAS: dict[Op, Callable[..., Node]] = {
 _ON_ANY_DTYPE = {Op.CONSTANT, Op.SCALAR, Op.LOAD, Op.CAST, Op.BITCAST, Op.BROADCAST, Op.WHERE, *_COMPARISONS}
 _OPERATIONS = {*_ON_ANY_DTYPE, Op.DIVIDE, Op.RSQRT, *PRIMITIVES, *_FORMULAS, *_REDUCTIONS}
 """All that has a lowering for floats and booleans. Anything else is refused by name."""
-_ON_THE_WAY = {BOOL: (FLOAT16, UINT8), UINT8: (FLOAT16, UINT8), INT8: (FLOAT16, INT8), INT16: (INT16,)}
-"""The conversions from a float32 to what DMA moves, for the narrow types that are no floats."""
+_HELD_AS = {BOOL: UINT8, UINT16: INT16, INT32: FLOAT32, UINT32: FLOAT32}
+"""What an operand's buffer holds, where that is not its dtype."""
 
 
 def scalar_name(slot: int) -> str:
@@ -79,6 +81,10 @@ def require_supported(work: MapReduce, chip: Chip) -> None:
             raise UnsupportedError(
                 f"{chip} has no float64 arithmetic, and this kernel has float64 values. Convert with "
                 f".astype(np.float32), or use target='cpu'. {_UNASKED_FLOAT64}"
+            )
+        if dtype in BYTE_FLOATS and not chip.has_float8:
+            raise UnsupportedError(
+                f"{chip} has no {dtype}: use int8 or a 16-bit float, or target='ascend950'"
             )
         known = _ON_ANY_DTYPE | integers.OPERATIONS if is_integer(dtype) else _OPERATIONS
         if op not in known or (op is Op.BITCAST and dtype.itemsize != FLOAT32.itemsize):
@@ -220,7 +226,7 @@ class Lowering:
         return integers.elementwise(op, args, dtype)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:
-        if dtype not in (FLOAT16, BFLOAT16):
+        if dtype not in NARROW_FLOATS:
             return node
         return self.flow.convert(self.flow.convert(node, dtype), FLOAT32)
 
@@ -229,7 +235,7 @@ class Lowering:
         flow, operand = self.flow, self.flow.geometry.operands[slot]
         if not operand.form:  # the scalar unit reads it, and converts it too
             return flow.make(Prim.LOAD, (), Form.SCALAR, slot)
-        *way, dtype = _way_to(operand.dtype)
+        *way, dtype = self._way_to(operand.dtype)
         return functools.reduce(
             flow.convert, (*way, FLOAT32), flow.make(Prim.LOAD, (), operand.form, slot, dtype)
         )
@@ -242,7 +248,7 @@ class Lowering:
 
     def _stored(self, value: int, operand: Operand) -> Node:
         """The node that writes an output's buffer. No other buffer may be its place."""
-        flow, way = self.flow, _way_to(operand.dtype)
+        flow, way = self.flow, self._way_to(operand.dtype)
 
         def is_free(candidate: Node) -> bool:
             has_place = candidate.op in (Prim.LOAD, Prim.SPREAD, Prim.REDUCE) or candidate in self.cached
@@ -277,9 +283,7 @@ class Lowering:
         is_folded = flow.geometry.within_row and flow.geometry.lines > 1
         return flow.make(Prim.FOLD, (total,), total.form, op) if is_folded else total
 
-
-def _way_to(dtype: DType) -> tuple[DType, ...]:
-    """The dtypes through which a float32 becomes what an operand's buffer holds."""
-    if dtype.itemsize == FLOAT32.itemsize:
-        return (FLOAT32,)
-    return _ON_THE_WAY.get(INT16 if dtype == UINT16 else dtype, (dtype,))
+    def _way_to(self, dtype: DType) -> tuple[DType, ...]:
+        """The dtypes through which a float32 becomes what an operand's buffer holds. A VF's store has all."""
+        held = _HELD_AS.get(dtype, dtype)
+        return (FLOAT16, held) if held in (INT8, UINT8) and not self.flow.in_registers else (held,)

@@ -21,7 +21,7 @@ from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vector import PRECISE_DIV_CHAIN, PRECISE_DIV_INSTRUCTIONS
 from tilewright.ascend.language.isa.vf.builder import VectorFunction, vector_function
 from tilewright.ascend.language.isa.vf.statements import Mask, Register
-from tilewright.ir.dtypes import FLOAT32, FLOATS
+from tilewright.ir.dtypes import FLOAT32
 
 MAX_OPERATIONS = 30
 MAX_TENSORS = 8
@@ -64,10 +64,8 @@ def span(node: Node) -> Form:
 
 
 def fits_registers(node: Node) -> bool:
-    """Narrow integers are converted, and lines folded, by plain calls."""
-    if node.op is Prim.REDUCE:
-        return node.flow.geometry.along_rows
-    return bool(node.form) and node.dtype in FLOATS and node.args[0].dtype in FLOATS
+    """Lines are folded by plain calls."""
+    return node.flow.geometry.along_rows if node.op is Prim.REDUCE else bool(node.form)
 
 
 def is_within_limits(group: Sequence[Node], outputs: Collection[Node]) -> bool:

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.ir.backend import Precision
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS
+from tilewright.ir.dtypes import BFLOAT16, BOOL, BYTE_FLOATS, FLOAT16, FLOAT32, FLOATS
 from tilewright.ir.mapreduce import Body, MapReduce, ancestry
 from tilewright.ir.ops import Op
 
@@ -78,7 +78,7 @@ def _bounds(work: MapReduce, value: int, args: list[Bounds]) -> Bounds:
         )
     if x.dtype == BOOL:
         return Bounds(1, 1, 1)
-    if x.dtype == FLOAT16:
+    if x.dtype in (FLOAT16, *BYTE_FLOATS):
         return Bounds(args[0].sign if x.op is Op.CAST else 0, 2.0**-24, 2.0**16)
     a, b = (args[0], args[-1]) if args else (Bounds(), Bounds())
     if x.op is Op.SUBTRACT:
@@ -137,7 +137,7 @@ def slack_of(work: MapReduce, bounds: list[Bounds], precision: Precision | None)
 
 def _share(body: Body, stored: int, precision: Precision | None) -> float:
     """A float32 result has slack only if its last place is the chip's choice in any case."""
-    if precision == "exact" or body[stored].dtype not in FLOATS:
+    if precision == "exact" or body[stored].dtype not in FLOATS or body[stored].dtype in BYTE_FLOATS:
         return 0
     if body[stored].dtype in _SHARES:
         return _SHARES[body[stored].dtype]

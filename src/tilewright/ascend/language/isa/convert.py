@@ -15,6 +15,7 @@ from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.isa import floats
 from tilewright.ascend.language.isa.vector import VectorCall, carry_filler, repeats, vector_cost
 from tilewright.ascend.language.tracing import emit, emitter
+from tilewright.ir.dtypes import BYTE_FLOATS
 
 # (source, destination): the rounding mode. Each is exact or rounds to the nearest, ties to even.
 _CASTS = {
@@ -24,6 +25,11 @@ _CASTS = {
     ("float32", "bfloat16"): "CAST_RINT",
     ("int32", "float32"): "CAST_RINT",
     ("float32", "int32"): "CAST_RINT",
+    ("float8_e4m3fn", "float32"): "CAST_NONE",
+    ("float8_e5m2", "float32"): "CAST_NONE",
+    ("float32", "float8_e4m3fn"): "CAST_RINT",
+    ("float32", "float8_e5m2"): "CAST_RINT",
+    ("int64", "float32"): "CAST_RINT",
     ("int16", "float32"): "CAST_NONE",
     ("float32", "int16"): "CAST_RINT",
     ("int8", "float16"): "CAST_NONE",
@@ -46,7 +52,8 @@ class Cast(VectorCall):
         super().validate(chip)
         self.require_integers("count")
         pair = (self.src.dtype.name, self.dst.dtype.name)
-        self.require_support(pair in _CASTS, chip, f"from {pair[0]} to {pair[1]}")
+        has_both = chip.has_float8 or {self.src.dtype, self.dst.dtype}.isdisjoint(BYTE_FLOATS)
+        self.require_support(pair in _CASTS and has_both, chip, f"from {pair[0]} to {pair[1]}")
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_count(a.count, chip)
@@ -57,11 +64,7 @@ class Cast(VectorCall):
 
     def execute(self, a: Operands, accesses: Sequence[Access], machine: Machine) -> None:
         source, destination = accesses
-        values = machine.values(source)
-        if self.dst.dtype.kind in "iu":
-            limits = np.iinfo(self.dst.dtype)
-            values = np.nan_to_num(np.rint(values.astype(np.float64))).clip(limits.min, limits.max)
-        machine.values(destination)[...] = values.astype(self.dst.dtype)
+        machine.values(destination)[...] = floats.converted(machine.values(source), self.dst.dtype)
         carry_filler(machine, destination, [source])
 
     def cost(self, a: Operands, chip: Chip) -> Cost:

@@ -21,7 +21,7 @@ from tilewright.ascend.ir.instruction import (
 )
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Global, Tensor
-from tilewright.ascend.language.isa.scalar import as_element
+from tilewright.ascend.language.isa.scalar import as_element, require_element
 from tilewright.ascend.language.tracing import emitter
 from tilewright.ir.integers import ceil_div, round_up
 
@@ -159,6 +159,8 @@ class DataCopyPad(Transfer):
         super().validate(chip)
         self.require_integers("block_len", "block_count", "src_stride", "dst_stride")
         self.require_integers("left_padding", "right_padding")
+        if self.padding_value is not None:
+            require_element(self, self.dst.dtype, "padding_value")
         self.require_support(chip.has_flexible_dma or not self.compact, chip, "in compact mode")
 
     def check(self, a: Operands, chip: Chip) -> None:

@@ -37,6 +37,13 @@ def rint(x: NDArray[Any]) -> NDArray[Any]:
     return result
 
 
+def converted(x: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """To the nearest. Integers saturate, and NaN becomes 0: InitSocState leaves CTRL[60] set, and 59 not."""
+    if dtype.kind in "iu":
+        x = np.nan_to_num(np.rint(x.astype(np.float64))).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return x.astype(dtype)
+
+
 def flushing(function: Function) -> Function:
     """`function` as Div, Sqrt, Exp and Ln are in a VF: a subnormal operand or result counts as zero."""
     return lambda *operands: _flushed(function(*map(_flushed, operands)))

@@ -13,7 +13,7 @@ from tilewright.ascend.ir.expr import Scalar
 from tilewright.ascend.ir.instruction import Access, Cost, Machine, Operands, reading, writing
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Tensor
-from tilewright.ascend.language.isa.scalar import as_element
+from tilewright.ascend.language.isa.scalar import as_element, require_element
 from tilewright.ascend.language.isa.vector import MAX_REPEATS, VectorCall, repeats, vector_cost
 from tilewright.ascend.language.tracing import emitter
 from tilewright.ir.sizes import maximum, minimum
@@ -70,8 +70,8 @@ class Duplicate(Move):
             self.require_support(chip.has_vector_registers, chip, "from a tensor: pass get_value(tensor)")
             self.require_memory(Memory.UB, "value")
             self.require_same_dtype("dst", "value")
-        elif self.dst.dtype.kind in "iu":
-            self.require_integers("value")
+        else:
+            require_element(self, self.dst.dtype, "value")
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_count(a.count, chip)

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from tilewright.ascend.chips import CACHE_LINE_BYTES, Chip, Memory, Pipe
+from tilewright.ascend.ir.errors import ParameterError
 from tilewright.ascend.ir.expr import Expr, Scalar, Var
 from tilewright.ascend.ir.instruction import Access, Cost, Instruction, Machine, Operands, reading, writing
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import BFLOAT16, DType, Tensor
 from tilewright.ascend.language.tracing import current, emit, emitter
+from tilewright.ir.dtypes import BYTE_FLOATS
 
 
 def as_element(value: int | float, dtype: DType) -> Any:
@@ -26,6 +28,14 @@ def as_element(value: int | float, dtype: DType) -> Any:
 def as_scalar(element: Any) -> Any:
     """An element as the scalar unit holds it: an int64 or a float32."""
     return int(element.astype(np.int64)) if element.dtype.kind in "iu" else np.float32(element)
+
+
+def require_element(instruction: Instruction, dtype: DType, field: str) -> None:
+    """Check that the scalar unit can make an element of that operand."""
+    if dtype in BYTE_FLOATS:
+        raise ParameterError(f"{instruction.name}: no scalar becomes {dtype}; give its bits to a uint8 view")
+    if dtype.kind in "iu":
+        instruction.require_integers(field)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +71,7 @@ class GetValue(ScalarAccess):
 
     def spell(self, c: Speller) -> str:
         call = self.spell_method(c)
-        if self.tensor.dtype == BFLOAT16:
+        if self.tensor.dtype in (BFLOAT16, *BYTE_FLOATS):
             return f"ToFloat({call})"
         return f"static_cast<float>({call})" if self.tensor.dtype == np.float16 else call
 
@@ -76,8 +86,7 @@ class SetValue(ScalarAccess):
 
     def validate(self, chip: Chip) -> None:
         super().validate(chip)
-        if self.tensor.dtype.kind in "iu":
-            self.require_integers("value")
+        require_element(self, self.tensor.dtype, "value")
 
     def accesses(self, a: Operands) -> Sequence[Access]:
         return (writing(a.tensor, 1),)

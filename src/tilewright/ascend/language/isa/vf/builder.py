@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tilewright.ascend.ir.errors import KernelError, ParameterError, UnsupportedInstructionError
 from tilewright.ascend.ir.expr import Const, Expr, Op, Scalar, Var, apply, as_int, to_float
-from tilewright.ascend.ir.tensors import BFLOAT16, C_TYPES, DType, Tensor, as_dtype
+from tilewright.ascend.ir.tensors import C_TYPES, DType, Tensor, as_dtype
 from tilewright.ascend.language.isa import floats
 from tilewright.ascend.language.isa.reduce import Kind, reducer
 from tilewright.ascend.language.isa.vector import PRECISE_DIV_INSTRUCTIONS, PRECISE_DIV_LATENCY_CYCLES
@@ -29,6 +29,7 @@ from tilewright.ascend.language.isa.vf.statements import (
     Unit,
 )
 from tilewright.ascend.language.tracing import caller, current, emit
+from tilewright.ir.dtypes import FLOAT16, NARROW_FLOATS, UINT8
 
 MAX_REGISTERS = 32
 MAX_MASKS = 8
@@ -36,7 +37,9 @@ MAX_LOOP_DEPTH = 4
 """Past these, the compiler spills to UB or gives up hardware loops. The model has neither, and refuses."""
 
 FLOAT32: DType = np.dtype(np.float32)
-_NARROW_FLOATS = (np.dtype(np.float16), BFLOAT16)
+_BYTES = (np.dtype(np.int8), UINT8)
+"""No Cast joins these and float32: they go through float16."""
+_MOVED = (FLOAT32, *NARROW_FLOATS, *_BYTES, np.dtype(np.int16))
 _EXP = Demand(Unit.TRANSCENDENTAL, 16)
 _DIV = Demand(Unit.TRANSCENDENTAL, 17)
 _PRECISE_DIV = Demand(Unit.ARITHMETIC, PRECISE_DIV_LATENCY_CYCLES, PRECISE_DIV_INSTRUCTIONS)
@@ -144,7 +147,7 @@ class VectorFunction:
         return mask
 
     def load(self, tensor: Tensor) -> Register:
-        """64 elements of any float dtype, as float32. All are read, so the buffer must reach that far."""
+        """64 floats, or integers of 8 or 16 bits, as float32. All are read: the buffer must reach so far."""
         loaded = self._new(self._dtype_of(tensor, is_single=False))
         self._add(vf.Load(caller(), loaded, *self._address(tensor), is_single=False))
         return loaded if tensor.dtype == FLOAT32 else self._widen(loaded)
@@ -156,7 +159,7 @@ class VectorFunction:
         return loaded
 
     def store(self, tensor: Tensor, value: Register, mask: Mask | None = None) -> None:
-        """Store the enabled lanes, rounded to the tensor's dtype."""
+        """Store the enabled lanes, rounded to the tensor's dtype. Integers saturate."""
         dtype = self._dtype_of(tensor, is_single=False)
         stored = value if dtype == FLOAT32 else self._narrow(value, dtype)
         self._add(vf.Store(caller(), stored, *self._address(tensor), is_single=False, mask=mask))
@@ -255,9 +258,9 @@ class VectorFunction:
         return self._on_registers(_plain("Truncate<float, RoundMode::CAST_RINT>", floats.rint), a)
 
     def round_to(self, a: Register, dtype: DTypeLike) -> Register:
-        """The nearest float16 or bfloat16, as float32."""
-        if as_dtype(dtype) not in _NARROW_FLOATS:
-            raise _located(ParameterError(f"a register rounds to float16 or bfloat16, not {dtype}"))
+        """The nearest float of 8 or 16 bits, as float32."""
+        if as_dtype(dtype) not in NARROW_FLOATS:
+            raise _located(ParameterError(f"a register rounds to float16, bfloat16 or float8, not {dtype}"))
         return self._widen(self._narrow(a, as_dtype(dtype)))
 
     def from_int32(self, bits: Register) -> Register:
@@ -358,13 +361,19 @@ class VectorFunction:
 
     def _widen(self, value: Register) -> Register:
         assert value.dtype is not None
-        name = f"Cast<float, {C_TYPES[value.dtype]}, WIDEN>"
-        return self._compute(_plain(name, lambda a: a.astype(np.float32), ADD, vf.WIDEN), value)
+        dtype = FLOAT16 if value.dtype in _BYTES else FLOAT32
+        name = f"Cast<{C_TYPES[dtype]}, {C_TYPES[value.dtype]}, WIDEN>"
+        wider = self._compute(_plain(name, lambda a: a.astype(dtype), ADD, vf.WIDEN), value, dtype=dtype)
+        return wider if dtype == FLOAT32 else self._widen(wider)
 
     def _narrow(self, value: Register, dtype: DType) -> Register:
         self._require_values(value)
-        name = f"Cast<{C_TYPES[dtype]}, float, NARROW>"
-        return self._compute(_plain(name, lambda a: a.astype(dtype), ADD, vf.NARROW), value, dtype=dtype)
+        value = self._narrow(value, FLOAT16) if dtype in _BYTES else value
+        assert value.dtype is not None
+        trait, definition = ("SATURATE", vf.SATURATE) if dtype.kind in "iu" else ("NARROW", vf.NARROW)
+        name = f"Cast<{C_TYPES[dtype]}, {C_TYPES[value.dtype]}, {trait}>"
+        operation = _plain(name, lambda a: floats.converted(a, dtype), ADD, definition)
+        return self._compute(operation, value, dtype=dtype)
 
     def _accumulate(self, total: Register, factors: tuple[Register, ...], mask: Mask | None) -> None:
         if total not in self._kinds or not any(total in visible for visible in self._visible[-2:]):
@@ -375,7 +384,7 @@ class VectorFunction:
         )
 
     def _dtype_of(self, tensor: Tensor, *, is_single: bool) -> DType:
-        dtypes = (FLOAT32,) if is_single else (FLOAT32, *_NARROW_FLOATS)
+        dtypes = (FLOAT32,) if is_single else _MOVED
         if tensor.dtype not in dtypes:
             raise _located(
                 ParameterError(f"this move takes {' or '.join(map(str, dtypes))}, not {tensor.dtype}")

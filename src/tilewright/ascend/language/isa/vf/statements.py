@@ -30,6 +30,10 @@ NARROW = (
     "constexpr Reg::CastTrait NARROW = {\n"
     "    Reg::RegLayout::ZERO, Reg::SatMode::NO_SAT, Reg::MaskMergeMode::ZEROING, RoundMode::CAST_RINT};"
 )
+SATURATE = (
+    "constexpr Reg::CastTrait SATURATE = {\n"
+    "    Reg::RegLayout::ZERO, Reg::SatMode::SAT, Reg::MaskMergeMode::ZEROING, RoundMode::CAST_RINT};"
+)
 FROM_INT = (
     "constexpr Reg::CastTrait FROM_INT = {\n"
     "    Reg::RegLayout::UNKNOWN, Reg::SatMode::UNKNOWN, Reg::MaskMergeMode::ZEROING, RoundMode::CAST_RINT};"
@@ -346,10 +350,12 @@ class Transfer(Statement):
         """How many elements of UB it touches."""
         return 1 if self.is_single else LANES
 
-    def spell_operands(self, c: Speller, mode: str, single: str, packed: str) -> tuple[str, str]:
-        """The template arguments and the address."""
+    def spell_operands(
+        self, c: Speller, mode: str, single: str, packed: Mapping[int, str]
+    ) -> tuple[str, str]:
+        """The template arguments and the address. `packed` is by the width of an element."""
         assert self.register.dtype is not None
-        kind = single if self.is_single else packed if self.register.dtype.itemsize == 2 else ""
+        kind = single if self.is_single else packed.get(self.register.dtype.itemsize)
         template = f"<{c.type(self.register.dtype)}, Reg::{mode}::DIST_{kind}>" if kind else ""
         return template, c(Var(self.pointer) + self.offset)
 
@@ -371,7 +377,7 @@ class Load(Transfer):
         frame.registers[self.register] = Lanes(frame.shaped(frame.machine.values(access).copy()), undefined)
 
     def spell(self, c: Speller) -> Iterator[str]:
-        template, address = self.spell_operands(c, "LoadDist", "BRC_B32", "UNPACK_B16")
+        template, address = self.spell_operands(c, "LoadDist", "BRC_B32", {1: "UNPACK4_B8", 2: "UNPACK_B16"})
         yield self.register.declaration(c)
         yield f"Reg::LoadAlign{template}({self.register.name}, {address});"
 
@@ -409,7 +415,9 @@ class Store(Transfer):
             states[...] = np.where(undefined[stored], State.FILLER, State.DEFINED)[..., np.newaxis]
 
     def spell(self, c: Speller) -> Iterator[str]:
-        template, address = self.spell_operands(c, "StoreDist", "FIRST_ELEMENT_B32", "PACK_B32")
+        template, address = self.spell_operands(
+            c, "StoreDist", "FIRST_ELEMENT_B32", {1: "PACK4_B32", 2: "PACK_B32"}
+        )
         mask = self.mask.name if self.mask else ALL
         yield f"Reg::StoreAlign{template}({address}, {self.register.name}, {mask});"
 
