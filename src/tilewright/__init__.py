@@ -1,6 +1,8 @@
 """Tilewright: a tensor-kernel compiler and operator library. docs/api.md is the reference."""
 
 from tilewright import _system  # noqa: F401
+from tilewright.api.attention import attention
+from tilewright.api.constants import constant, quantize
 from tilewright.api.copies import broadcast_to, contiguous, copy, tile, view_copy
 from tilewright.api.fuse import Fused, fuse
 from tilewright.api.matmul import matmul
@@ -8,6 +10,7 @@ from tilewright.api.norms import erf, layer_norm, log_softmax, logsumexp, rms_no
 from tilewright.api.plan import Plan, load, plan
 from tilewright.api.settings import get_num_threads, set_num_threads
 from tilewright.cpu.jit.code_cache import cache_info
+from tilewright.ir.constants import Constant
 from tilewright.ir.errors import (
     AllocationError,
     ArgumentError,
@@ -31,14 +34,17 @@ __all__ = [
     "ArgumentTypeError",
     "AxisError",
     "BadIndexError",
+    "Constant",
     "Error",
     "Fused",
     "InternalError",
     "Plan",
     "TraceError",
     "UnsupportedError",
+    "attention",
     "broadcast_to",
     "cache_info",
+    "constant",
     "contiguous",
     "copy",
     "dim",
@@ -51,6 +57,7 @@ __all__ = [
     "logsumexp",
     "matmul",
     "plan",
+    "quantize",
     "rms_norm",
     "rsqrt",
     "set_num_threads",

@@ -244,8 +244,22 @@ def fuzz(saved, seeds):
     assert 0 < ran < len(seeds)
 
 
-def test_no_change_to_the_description_crashes_the_process(saved):
-    count = 5000 if EXHAUSTIVE else 150
+def fused_products():
+    table, w = random_floats((50, 32), np.float32, 0), random_floats((48, 32), np.float32, 1)
+    codes, packed = tw.quantize(w, "int4"), tw.constant(w @ w.T)
+
+    def run(tokens, slot):
+        hidden = np.maximum(table[tokens] @ codes.T, w[:, 0])
+        attended = tw.attention(hidden, hidden, hidden * w[:, 1], tokens != slot, causal=True)
+        return attended @ packed + hidden
+
+    return tw.plan(tw.fuse(run), tw.spec(N, "int64"), tw.spec(1, "int64"))
+
+
+@pytest.mark.parametrize("plan", [network_plan, fused_products])
+def test_no_change_to_the_description_crashes_the_process(plan, tmp_path):
+    plan().save(saved := tmp_path / "whole")
+    count = 5000 if EXHAUSTIVE else 100
     seeds = range(SEED * count, (SEED + 1) * count)
     script = (
         f"import runpy, sys; sys.path[:0] = {sys.path!r}\n"

@@ -325,16 +325,19 @@ def test_a_fully_masked_row_attends_to_nothing(compiled, kernel):
     assert not report.in_pytorch
 
 
-def test_attention_goes_to_pytorch_once_it_grows_long(compiled, monkeypatch):
+def test_only_the_gradients_of_long_attention_go_to_pytorch(compiled, monkeypatch):
     def attend(x):
         return F.scaled_dot_product_attention(x * 2, x, x, is_causal=True) + 1
 
     monkeypatch.setattr(eligibility, "MAX_SCORES", 1000)
     run = compiled(attend, dynamic=True)
     for length, left in [(9, 0), (40, 1), (10, 0)]:
-        x = torch.randn(1, 2, length, 8)
+        x = torch.randn(1, 2, length, 8, requires_grad=True)
         result, report = reported(run, x)
         assert_close(result, attend(x))
+        assert not report.in_pytorch
+        grads, report = reported(torch.autograd.grad, result, x, torch.ones_like(x))
+        assert_close(grads, torch.autograd.grad(attend(x).sum(), x))
         assert report.in_pytorch.total() == left
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple, cast
@@ -17,6 +18,7 @@ from tilewright.frontends.numpy.formulas import Formula, Traced, trace_function
 from tilewright.frontends.numpy.scalars import private
 from tilewright.frontends.numpy.tracer import mapped
 from tilewright.ir.backend import Options
+from tilewright.ir.constants import Constant
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentTypeError, TraceError
 from tilewright.ir.program import Scalar
@@ -63,6 +65,7 @@ class Operator:
         self.name = name
         self.front_end: FrontEnd = lower or partial(_trace_formula, cast(Formula, formula))
         self._formula = formula
+        self._binds_constants = formula is not None and not has_sized_statics
         self._site = CallSite(self.front_end, has_sized_statics=has_sized_statics)
         # By fingerprint, the calls that need no checks: an executable, and the dtypes to keep alive.
         self._shortcuts = Table[tuple[Executable, list[DType]]]()
@@ -88,8 +91,28 @@ class Operator:
                 known = None
             if known is not None:
                 return known[0].run(arrays, [*arrays], scalars)
+        if Constant in map(type, inputs) and self._binds_constants and Tracer not in map(type, arrays):
+            return self._with_constants(inputs, statics, scalars, out, target)
         call = Call(self, inputs, outs, statics, scalars)
         return call if target is CAPTURE else self._run(call, target, options, shortcut)
+
+    def _with_constants(
+        self,
+        inputs: tuple[Array, ...],
+        statics: Hashable,
+        scalars: tuple[Scalar, ...],
+        out: Any,
+        target: Target,
+    ) -> Any:
+        """Constants are part of an operator of their own, which dies with the first of them."""
+        constants = {position: x for position, x in enumerate(inputs) if type(x) is Constant}
+        bound = next(iter(constants.values())).store.once(
+            (self, statics, *[(position, x.key) for position, x in constants.items()]),
+            lambda: _Bound(constants, statics, Operator(self.name, formula=self._formula)),
+        )
+        return bound.operator(
+            tuple([x for x in inputs if type(x) is not Constant]), bound, scalars, out, target
+        )
 
     def _run(self, call: Call, target: Target, options: Options, shortcut: Hashable) -> Any:
         _, inputs, outs, statics, scalars, _ = call
@@ -121,9 +144,26 @@ class Operator:
         return trace.run(self._formula, [trace.lift(x) for x in inputs], sized, scalars)
 
 
+@dataclass(eq=False, repr=False)
+class _Bound:
+    """An operator's formula with constants for some of its arrays. It is the statics of their calls."""
+
+    constants: dict[int, Constant]  # by position
+    statics: Hashable
+    operator: Operator
+
+    def __repr__(self) -> str:
+        return f"{self.statics} and {', '.join(map(repr, self.constants.values()))}"
+
+
 def _trace_formula(formula: Formula, request: Request) -> Traced:
     def build(trace: Trace) -> Any:
-        return formula(trace.inputs, request.statics, trace.symbols)
+        arrays, statics = list(trace.inputs), request.statics
+        if type(statics) is _Bound:
+            for position, constant in statics.constants.items():
+                arrays.insert(position, trace.lift(constant))
+            statics = statics.statics
+        return formula(arrays, statics, trace.symbols)
 
     return trace_function(build, request.inputs, request.scalars)
 

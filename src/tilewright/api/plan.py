@@ -27,7 +27,7 @@ from tilewright.frontends.numpy.state.calls import Statics, TracedCall
 from tilewright.frontends.numpy.state.declared import Declared
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.graph.nodes import Graph
-from tilewright.ir.backend import OPTIMISATIONS, Kernel, Options, Precision, Schedule, frozen
+from tilewright.ir.backend import FUSIONS, OPTIMISATIONS, Kernel, Options, Precision, Schedule, frozen
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import as_integers
 from tilewright.ir.program import Program
@@ -112,8 +112,8 @@ def as_optimisations(names: str | Iterable[str]) -> frozenset[str]:
     if not isinstance(names, Iterable):
         raise ArgumentTypeError(f"disable must be a name or a sequence of names, not {names!r}")
     chosen = frozenset([names] if isinstance(names, str) else names)
-    if unknown := chosen.difference(OPTIMISATIONS):
-        raise ArgumentError(f"disable={sorted(unknown)}: the optimisations are {', '.join(OPTIMISATIONS)}")
+    if unknown := chosen.difference(known := OPTIMISATIONS + FUSIONS):
+        raise ArgumentError(f"disable={sorted(unknown)}: the optimisations are {', '.join(known)}")
     return chosen
 
 

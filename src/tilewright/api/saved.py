@@ -84,7 +84,7 @@ def write(path: Path, saved: Saved, variants: Sequence[Variant]) -> None:
                 "region": stored.encode(region, Region),
                 "results": _encode_tree(results),
                 "scalars": stored.encode(tuple(scalars), tuple[Scalar, ...]),
-                "weights": [[buffer, tensors.add(array)] for buffer, array in program.weights.items()],
+                "weights": [[buffer, tensors.add(array)] for buffer, array in program.arrays.items()],
                 "program": stored.to_json(program),
             }
             for program, region, results, scalars in variants

@@ -26,7 +26,10 @@ from tilewright.ascend.kernels.matmul.staging import stage_product
 from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
+from tilewright.ir.chain import Chain
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.copy import Copy, MetadataCopy
+from tilewright.ir.dtypes import FLOATS
 from tilewright.ir.errors import ArgumentError, InternalError, UnsupportedError
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
@@ -58,6 +61,9 @@ class AscendBackend:
     def name(self) -> str:
         return self.chip.name
 
+    def check_fused(self, work: Matmul | Chain, options: Options) -> None:
+        raise Ineligible("the cube's kernels take plain products only")
+
     def stage(self, program: Program) -> Program:
         draft = Draft.without_steps(program := _pinned_if_need_be(program))
         for step in program.steps:
@@ -65,6 +71,11 @@ class AscendBackend:
                 what = "indexing by an array" if step.may_fail_half_done else step
                 raise UnsupportedError(
                     f'Tilewright has no kernel for {what} on {self.chip}: use target="cpu"'
+                )
+            if isinstance(step, Matmul | Chain) and not _is_plain_product(step):
+                raise UnsupportedError(
+                    f"Tilewright has no product that is fused, packed or of integers on {self.chip}: "
+                    'use target="cpu"'
                 )
             if isinstance(step, Matmul):
                 stage_product(step, draft, self.chip)
@@ -93,7 +104,7 @@ class AscendBackend:
                 kernel = plan_matmul(step, self.chip, options)
             case MapReduce():
                 kernel = plan_map_reduce(step, self.chip, options)
-            case Scatter() | Scan():
+            case Scatter() | Scan() | Chain():
                 raise InternalError(f"staging has let {step} through")
             case _:
                 assert_never(step)
@@ -165,3 +176,9 @@ def backend(target: str | Chip | None, device: Device | None = None) -> AscendBa
     if device is None:
         return AscendBackend(chip(cast(str | Chip, target)))
     return AscendBackend(Npu(device).chip_for(target), npu=Npu(device))
+
+
+def _is_plain_product(work: Matmul | Chain) -> bool:
+    """A stored program may hold any work, whatever `check_fused` would have said."""
+    is_fused = isinstance(work, Chain) or work.maps or work.packing
+    return not is_fused and all(view.dtype in FLOATS for view in work.views)

@@ -14,8 +14,12 @@ from tilewright.ir.backend import Backend, Options, Schedule
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import sample
+from tilewright.passes.folding import fold_constants
+from tilewright.passes.fusion import fuse_products
 from tilewright.passes.in_place import update_in_place
 from tilewright.passes.memory import plan_memory
+from tilewright.passes.weights import prepare_weights
+from tilewright.runtime.arrays import NDArray
 from tilewright.runtime.executable import Convention, Executable
 from tilewright.runtime.tensors import Device
 
@@ -74,7 +78,19 @@ class Stages(NamedTuple):
             graph = self._passed(rewrite.__name__, rewrite(graph))
         program = lower_safely(partial(self._partition, meaning._replace(graph=graph)), request)
         convention = Convention(meaning.compute_scalars, meaning.pack_results, meaning.written)
-        return Lowered(self._passed("lowering", program), convention)
+        return Lowered(self._fused(self._passed("lowering", program)), convention)
+
+    def _fused(self, program: Program) -> Program:
+        """Constants are folded first, or what is done to them would become a prologue, and be done anew."""
+        if self.backend.is_host and "fold_constants" not in self.options.disable:
+            program = self._passed("fold_constants", fold_constants(program, self._run_once))
+        program = self._passed("fuse_products", fuse_products(program, self.backend, self.options))
+        return self._passed("prepare_weights", prepare_weights(program, self.backend, self.options))
+
+    def _run_once(self, program: Program, result: NDArray) -> None:
+        stages = Stages(self.backend, Options(disable=frozenset(["prepack"]), precision="exact"))
+        schedule = stages.schedule(prepare_weights(program, self.backend, stages.options))
+        self.backend.link(schedule)(result, *schedule.program.arrays.values())
 
     def _partition(self, traced: Traced, request: Request) -> Program:
         program = self._passed("partition", _partitioned(traced, request))

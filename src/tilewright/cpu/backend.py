@@ -1,17 +1,18 @@
 """The CPU as a target: each kind of work goes to its family's planner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
 from tilewright.cpu.host import cache_sizes
 from tilewright.cpu.isa import host_isa
+from tilewright.cpu.kernels.chain.planner import check_chain, plan_chain
 from tilewright.cpu.kernels.copy.deferred import DeferredKernel, plan_metadata_copy
 from tilewright.cpu.kernels.copy.planner import plan_copy
 from tilewright.cpu.kernels.fused.planner import plan_map_reduce
 from tilewright.cpu.kernels.kernel import CpuKernel, link
-from tilewright.cpu.kernels.matmul.planner import plan_matmul
+from tilewright.cpu.kernels.matmul.planner import check_matmul, plan_matmul
 from tilewright.cpu.kernels.scan import plan_scan
 from tilewright.cpu.kernels.scatter import plan_scatter
 from tilewright.cpu.machine import Machine
@@ -19,8 +20,10 @@ from tilewright.cpu.runtime.late import Record, Source
 from tilewright.cpu.runtime.native import thread_count
 from tilewright.cpu.runtime.records import Base
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
+from tilewright.ir.chain import Chain
+from tilewright.ir.choice import Ineligible
 from tilewright.ir.copy import Copy, MetadataCopy
-from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.errors import ArgumentError, UnsupportedError
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
@@ -38,6 +41,18 @@ class CpuBackend:
     alignment_bytes: int = ALIGNMENT_BYTES
     doublings_per_range: int = 2
 
+    def check_fused(self, work: Matmul | Chain, options: Options) -> None:
+        """A template that was forced for the unfused step goes before the fusion."""
+        if isinstance(work, Chain):
+            check_chain(work)
+        else:
+            check_matmul(work)
+        if options.template is not None:
+            try:
+                self._plan_kernel(work, options)
+            except ArgumentError:
+                raise Ineligible(f"template={options.template!r} was forced") from None
+
     def stage(self, program: Program) -> Program:
         """Its kernels accept any strides. One that is planned at its launch needs the very sizes."""
         return pinned(program) if any(isinstance(step, MetadataCopy) for step in program.steps) else program
@@ -48,14 +63,19 @@ class CpuBackend:
     def _plan_work(self, work: Step, options: Options) -> CpuKernel | DeferredKernel:
         if isinstance(work, MetadataCopy):
             return plan_metadata_copy(work, self.machine, options)
-        return self._plan_kernel(work, options).with_fixed_code()
+        kernel = self._plan_kernel(work, options).with_fixed_code()
+        return replace(kernel, notes=[*work.notes, *kernel.notes])
 
-    def _plan_kernel(self, work: Copy | Matmul | MapReduce | Scatter | Scan, options: Options) -> CpuKernel:
+    def _plan_kernel(
+        self, work: Copy | Matmul | Chain | MapReduce | Scatter | Scan, options: Options
+    ) -> CpuKernel:
         match work:
             case Copy():
                 return plan_copy(work, self.machine, options)
             case Matmul():
-                return plan_matmul(pinned(work), self.machine, options)
+                return plan_matmul(work, self.machine, options)
+            case Chain():
+                return plan_chain(work, self.machine, options)
             case MapReduce():
                 return plan_map_reduce(work, self.machine, options)
             case Scatter():

@@ -35,6 +35,16 @@ class Isa:
     def converts_bfloat16(self) -> bool:
         return self.vector_bytes == 64 and "+avx512bf16" in self.features.split(",")
 
+    @property
+    def dots_bfloat16(self) -> bool:
+        """Whether one instruction adds two products of bfloat16 to each float32 lane."""
+        return self.converts_bfloat16
+
+    @property
+    def dots_bytes(self) -> bool:
+        """Whether one instruction adds four products of bytes to each int32 lane."""
+        return ("+avx512vnni" if self.vector_bytes == 64 else "+avxvnni") in self.features.split(",")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -6,11 +6,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from tilewright.ir.chain import Chain
 from tilewright.ir.errors import ArgumentError
+from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Program, Step
 from tilewright.ir.sizes import reused
 
 OPTIMISATIONS = ("input_cache", "broadcast_cse", "vf_fusion")
+# What a target may do to products. One that does not is free to ignore these names.
+FUSIONS = ("chain", "online_softmax", "skip_masked", "epilogue", "prologue", "fold_constants", "prepack")
 Precision: TypeAlias = Literal["exact", "fast", "hf32"]
 
 # It takes a handle (see `runtime.arrays.Handle`) for each buffer, and then the scalars.
@@ -25,6 +29,7 @@ class Options:
     disable: frozenset[str] = frozenset()
     precision: Precision | None = None  # None: a kernel may spend the slack that its results have
     tiling: tuple[tuple[str, Hashable], ...] = ()  # the forced fields of `Kernel.tiling`
+    weights: Literal["int8", "int4"] | None = None  # to which the constants of products are quantised
 
     @property
     def unforced(self) -> "Options":
@@ -91,6 +96,9 @@ class Backend(Protocol):
     @property
     def doublings_per_range(self) -> int:
         """How wide a range of sizes one choice of tiling serves well."""
+
+    def check_fused(self, work: Matmul | Chain, options: Options) -> None:
+        """Raise `Ineligible` unless it runs this work, maps and packing included, and gains by that."""
 
     def stage(self, program: Program) -> Program:
         """Add the steps that bring operands into a form that its kernels accept."""

@@ -1,29 +1,29 @@
 """Matmul: out = a @ b + bias for each index of some merged batch axes, and its restatements."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.ir.axes import Axis, merge_axes, shared_axes
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType
+from tilewright.ir.axes import merge_axes
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.layout import Shape, broadcast_shapes
+from tilewright.ir.packing import Packing
+from tilewright.ir.products import OUT, Products
 from tilewright.ir.view import View
-from tilewright.ir.work import Work
 
-OUT, A, B, BIAS = range(4)  # the positions of a product's views
+A, B, BIAS = range(1, 4)  # the positions of a product's views, after OUT
 
 
 @dataclass(frozen=True)
-class Matmul(Work):
+class Matmul(Products):
     """[m, k] @ [k, n] products with a non-empty result, though k may be 0.
 
-    Its views are (out, a, b) and, if there is one, bias, which has out's shape. All have the same batch
-    axes, and a stride of 0 along one means that the matrix is shared. Each has its own float dtype, and
-    sums are rounded once. `out` does not overlap itself or the inputs. The stride of an extent of 1 means
-    nothing.
+    Its views are (out, a, b), then perhaps a bias, which has out's shape, and then those of its maps. Each
+    has its own dtype, and is converted to that of the sums, which are rounded once. If the result is int32,
+    so are the sums, and they wrap. With a `packing`, b's matrices have a row of words for each panel.
     """
+
+    packing: Packing | None = None
 
     @classmethod
     def between(cls, out: View, a: View, b: View, bias: View | None = None) -> "Matmul":
@@ -37,9 +37,12 @@ class Matmul(Work):
         work = cls(tuple(x.broadcast_to(batch + x.shape[-2:]) for x in (results[0], a, b, *results[1:])))
         return work.with_batch(merge_axes(work.batch_axes))
 
+    def own_axes(self) -> dict[int, str]:
+        return {OUT: "mn", A: "mk", B: "pw" if self.packing else "kn", BIAS: "mn"}
+
     @property
-    def out(self) -> View:
-        return self.views[OUT]
+    def factors(self) -> range:
+        return range(A, B + 1)
 
     @property
     def a(self) -> View:
@@ -49,17 +52,10 @@ class Matmul(Work):
     def b(self) -> View:
         return self.views[B]
 
-    @property
+    @cached_property
     def bias(self) -> View | None:
-        return self.views[BIAS] if len(self.views) > BIAS else None
-
-    @property
-    def batch(self) -> Shape:
-        return self.views[OUT].shape[:-2]
-
-    @property
-    def m(self) -> int:
-        return self.views[OUT].shape[-2]
+        is_mapped = any(BIAS in formula.slots for _, formula in self.maps)
+        return self.views[BIAS] if len(self.views) > BIAS and not is_mapped else None
 
     @property
     def n(self) -> int:
@@ -69,52 +65,22 @@ class Matmul(Work):
     def k(self) -> int:
         return self.views[A].shape[-1]
 
-    @property
-    def batch_count(self) -> int:
-        return math.prod(self.batch)
+    def inner_dtype(self, operand: int) -> DType:
+        return self.packing.dtype if self.packing and operand == B else super().inner_dtype(operand)
 
     @cached_property
     def sums_dtype(self) -> DType:
-        return FLOAT64 if any(view.dtype == FLOAT64 for view in self.views) else FLOAT32
-
-    @property
-    def batch_axes(self) -> tuple[Axis, ...]:
-        return shared_axes(self.batch, *(view.batch_strides for view in self.views))
-
-    @property
-    def row_axis(self) -> Axis:
-        """The loop over the result's rows, along which b stays where it is."""
-        return Axis(self.m, tuple(0 if i == B else view.row_stride for i, view in enumerate(self.views)))
-
-    def with_batch(self, batch: Sequence[Axis], rows: Axis | None = None) -> "Matmul":
-        """The same operands under other loops."""
-        views = []
-        for operand, view in enumerate(self.views):
-            extent, stride = view.shape[-2], view.row_stride
-            if rows is not None and operand != B:
-                extent, stride = rows.extent, rows.strides[operand]
-            shape = (*(axis.extent for axis in batch), extent, view.shape[-1])
-            strides = (*(axis.strides[operand] for axis in batch), stride, view.column_stride)
-            views.append(view._replace(shape=shape, strides=strides))
-        return replace(self, views=tuple(views))
+        dtypes = [self.inner_dtype(operand) for operand in range(BIAS + (self.bias is not None))]
+        return INT32 if dtypes[OUT] == INT32 else FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
     def transposed(self) -> "Matmul":
-        """out.T = b.T @ a.T + bias.T, in which a and b have changed places."""
-        out, a, b, *bias = (view.turned for view in self.views)
-        return replace(self, views=(out, b, a, *bias))
-
-    def folded(self) -> "Matmul":
-        """A batch axis that shares b, and along which the other operands' rows simply go on, is more rows."""
-        kept, rows = [], self.row_axis
-        for axis in reversed(self.batch_axes):
-            if axis.strides[B] == 0 and len(joined := merge_axes([axis, rows])) == 1:
-                rows = joined[0]
-            else:
-                kept.append(axis)
-        return self if len(kept) == len(self.batch) else self.with_batch(kept[::-1], rows)
+        """out.T = b.T @ a.T + bias.T, in which a and b have changed places. A packed b must stay b."""
+        out, a, b, *others = (view.turned for view in self.views)
+        maps = tuple(({A: B, B: A}.get(operand, operand), formula) for operand, formula in self.maps)
+        return replace(self, views=(out, b, a, *others), maps=maps)
 
     def __str__(self) -> str:
-        product = f"{self.a.dtype}[{self.m}, {self.k}] @ {self.b.dtype}[{self.k}, {self.n}]"
+        product = f"{self.a.dtype}[{self.m}, {self.k}] @ {self.packing or self.b.dtype}[{self.k}, {self.n}]"
         return f"matmul {product}{'' if self.bias is None else ' + bias'}, batch {list(self.batch)}"
 
 

@@ -1,12 +1,14 @@
 """A program: the work of one call as steps over numbered buffers. It is plain data, with no hardware."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilewright.ir.chain import Chain
+from tilewright.ir.constants import Constant
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.layout import Layout
@@ -15,9 +17,9 @@ from tilewright.ir.matmul import Matmul
 from tilewright.ir.sizes import Region
 from tilewright.ir.view import View
 
-Step: TypeAlias = Copy | MetadataCopy | Matmul | MapReduce | Scatter | Scan
+Step: TypeAlias = Copy | MetadataCopy | Matmul | Chain | MapReduce | Scatter | Scan
 Scalar: TypeAlias = int | float
-Weight: TypeAlias = np.ndarray[Any, Any]
+Weight: TypeAlias = np.ndarray[Any, Any] | Constant  # only arrays are left once weights are prepared
 
 
 class Role(StrEnum):
@@ -53,6 +55,24 @@ class Program:
     def parameters(self) -> list[int]:
         """The buffers that a linked program is given, before the value of each dimension and the scalars."""
         return self.with_role(Role.INPUT, Role.STATE, Role.RESULT, Role.WEIGHT)
+
+    @property
+    def arrays(self) -> dict[int, np.ndarray[Any, Any]]:
+        return {buffer: np.asarray(weight) for buffer, weight in sorted(self.weights.items())}
+
+    def without_idle_buffers(self) -> "Program":
+        """Without the temporaries and weights that no step touches."""
+        used = {buffer for step in self.steps for buffer in step.buffers}
+        own = self.with_role(Role.TEMPORARY, Role.WEIGHT)
+        kept = sorted(set(range(len(self.buffers))).difference(own).union(used))
+        numbers = {old: new for new, old in enumerate(kept)}
+        return replace(
+            self,
+            buffers=tuple(self.buffers[buffer] for buffer in kept),
+            steps=tuple(step.renamed(numbers.__getitem__) for step in self.steps),
+            results=tuple(numbers[buffer] for buffer in self.results),
+            weights={numbers[buffer]: array for buffer, array in self.weights.items() if buffer in used},
+        )
 
     def listing(self) -> str:
         lines = []

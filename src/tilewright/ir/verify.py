@@ -1,15 +1,20 @@
 """What must hold of every program and body. The tests check it after each pass."""
 
 import os
+from collections.abc import Sized
 
+from tilewright.ir.chain import Chain
 from tilewright.ir.copy import Copy, MetadataCopy
-from tilewright.ir.dtypes import BOOL, FLOATS, INT64
+from tilewright.ir.dtypes import BOOL, FLOATS, INT32, INT64
 from tilewright.ir.errors import InternalError
 from tilewright.ir.indexed import Scan, Scatter
+from tilewright.ir.layout import Layout
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.matmul import B, Matmul
 from tilewright.ir.ops import ACCESSES, Kind, Op
 from tilewright.ir.overlap import may_overlap_itself
+from tilewright.ir.packing import WORD
+from tilewright.ir.products import OUT, Map
 from tilewright.ir.program import Program, Role, Step
 
 IS_ON = bool(os.environ.get("TILEWRIGHT_VERIFY"))
@@ -58,7 +63,10 @@ def _verify_buffers(program: Program) -> None:
 
 
 def _verify_views(step: Step, program: Program, defined: set[int]) -> None:
-    accesses = {x.slot: x.op for x in step.body if x.op in ACCESSES} if isinstance(step, MapReduce) else {}
+    bodies = [step.body] if isinstance(step, MapReduce) else [x.body for x in _maps_of(step)]
+    accesses = {x.slot: x.op for body in bodies for x in body if x.op in ACCESSES}
+    for x in (x for body in bodies for x in body if x.op in ACCESSES):
+        _require(accesses[x.slot] is x.op, f"view {x.slot} is read in two ways")
     for operand, view in enumerate(step.views):
         _require(0 <= view.buffer < len(program.buffers), f"there is no buffer #{view.buffer}")
         _require(len(view.shape) == len(view.strides) and min(view.shape, default=0) >= 0, "a bad shape")
@@ -93,17 +101,8 @@ def _verify_work(step: Step) -> None:
                 len(views) == 8 and all(view.layout.is_dense for view in views), "it needs 8 dense views"
             )
             _require([x.layout.size for x in views[2:]] == [step.rank, step.rank, 1] * 2, "ranks differ")
-        case Matmul(views):
-            _require(
-                len(views) in (3, 4) and all(len(x.shape) >= 2 for x in views), "it needs 3 or 4 matrices"
-            )
-            batch, m, n, k = step.batch, step.m, step.n, step.k
-            shapes = [(*batch, *matrix) for matrix in ((m, n), (m, k), (k, n), (m, n))]
-            _require([view.shape for view in views] == shapes[: len(views)], "the shapes do not multiply")
-            _require(all(view.dtype in FLOATS for view in views), "an operand is not of floats")
-            _require(
-                step.out.layout.size and not may_overlap_itself(step.out.layout), "out is empty or overlaps"
-            )
+        case Matmul() | Chain():
+            _verify_products(step)
         case MapReduce():
             verify_body(step)
         case Scatter((dst, values, *indices)):
@@ -117,6 +116,69 @@ def _verify_work(step: Step) -> None:
             )
         case _:
             raise Malformed("it has the wrong number of views")
+
+
+def _maps_of(step: Step) -> list[Map]:
+    maps = [formula for _, formula in step.maps] if isinstance(step, Matmul | Chain) else []
+    return [step.middle, *maps] if isinstance(step, Chain) else maps
+
+
+def _verify_products(work: Matmul | Chain) -> None:
+    views, mapped = work.views, [operand for operand, _ in work.maps]
+    _require(len(views) >= work.factors.stop and all(len(x.shape) >= 2 for x in views), "it lacks a matrix")
+    _require(len(set(mapped)) == len(mapped) and {*mapped} <= {OUT, *work.factors}, "a map is on no operand")
+    slots = sorted(slot for formula in _maps_of(work) for slot in formula.slots)
+    first = work.factors.stop + (isinstance(work, Matmul) and work.bias is not None)
+    _require(slots == list(range(first, len(views))), "its other views are not one map's each")
+    extents: dict[str, int] = {}
+    for view, names in zip(views, work.matrix_axes, strict=True):
+        matrix = tuple(map(extents.setdefault, names, view.shape[-2:]))
+        _require(view.shape == work.batch + matrix, "the shapes do not multiply")
+    _require(work.out.layout.size and not may_overlap_itself(work.out.layout), "out is empty or overlaps")
+    for formula in _maps_of(work):
+        _verify_map(work, formula)
+    for operand, formula in work.maps:
+        _require(all(x.level is not Level.ROW for x in formula.body), "a map is not elementwise")
+        outer = formula.result_dtype if operand == OUT else formula.input_dtype
+        _require(len(formula.results) == 1 and outer == views[operand].dtype, "a map misses its view")
+    dtypes = [work.inner_dtype(operand) for operand in (OUT, *range(work.factors.start, first))]
+    is_float = dtypes[OUT] in FLOATS
+    _require(is_float or (dtypes[OUT] == INT32 and isinstance(work, Matmul)), "no product gives its dtype")
+    _require(
+        all(x in FLOATS if x.kind not in "iu" else x.isnative and x.itemsize <= 4 for x in dtypes)
+        and (is_float or all(x.kind in "iu" for x in dtypes)),
+        "an operand has a dtype that its sums cannot take",
+    )
+    if isinstance(work, Chain):
+        weights, *others = (work.middle.body[value] for value in work.middle.results)
+        _require(all(extents.values()) and weights.level is Level.ELEMENT, "it has no second product")
+        for view, value in zip(work.writes[1:], others, strict=True):
+            is_per_row = value.level is not Level.ELEMENT and not view.column_stride
+            _require(is_per_row and view.dtype == value.dtype, "a row's result misses its view")
+    elif packing := work.packing:
+        _require(packing.is_valid and work.k and not work.map_on(B), "there is no such packing")
+        _require(
+            (work.b.shape[-2:], work.b.dtype) == (packing.shape(work.k, work.n), WORD), "b is not packed"
+        )
+        is_dense = work.b.strides[-2:] == Layout.dense(work.b.shape[-2:], WORD).strides
+        _require(is_dense and is_float == (packing.dtype in FLOATS), "b is not packed")
+
+
+def _verify_map(work: Matmul | Chain, formula: Map) -> None:
+    body = formula.body
+    _require(sum(x.op is Op.INPUT for x in body) == 1, "a map has no one input")
+    _require(formula.results and all(0 <= x < len(body) for x in formula.results), "a map has no result")
+    for value, instruction in enumerate(body):
+        op, dtype, level, args, slot = instruction
+        _require(all(0 <= arg < value for arg in args), f"%{value} of a map uses a later value")
+        if op is Op.INPUT:
+            _require(level is Level.ELEMENT and not args, "a map's input is no element")
+        elif op in ACCESSES:
+            moves = level is Level.ELEMENT or (level is Level.ROW and not work.views[slot].column_stride)
+            _require(op is not Op.GATHER and not args and moves, f"%{value} of a map is no plain access")
+            _require(work.views[slot].dtype == dtype, f"view {slot} is not of {dtype}")
+        else:
+            _verify_operation(instruction, [body[arg] for arg in args], formula.constants, work.scalars)
 
 
 def _verify_one_shape(step: Step) -> None:
@@ -140,16 +202,27 @@ def verify_body(work: MapReduce) -> None:
 
 
 def _verify_instruction(work: MapReduce, instruction: Instruction, args: list[Instruction]) -> None:
+    op, _, level, _, slot = instruction
+    if op not in ACCESSES:
+        _verify_operation(instruction, args, work.constants, work.scalars)
+        return
+    levels = {x.level for x in args}
+    _require(len(work.stores) <= slot < len(work.views), "names no view that is read")
+    _require(
+        [x.dtype for x in args] == [INT64] * len(work.views[slot].indirect), "lacks an int64 for each index"
+    )
+    _require(levels <= {Level.UNIFORM, level}, "mixes levels")
+    _verify_access(work, slot, instruction, by_index=Level.ELEMENT in levels)
+
+
+def _verify_operation(
+    instruction: Instruction, args: list[Instruction], constants: Sized, scalars: Sized
+) -> None:
     op, dtype, level, _, slot = instruction
     _require(op.arity in (len(args), None), f"has {len(args)} arguments")
     levels, dtypes = {x.level for x in args}, [x.dtype for x in args]
-    if op in ACCESSES:
-        _require(len(work.stores) <= slot < len(work.views), "names no view that is read")
-        _require(dtypes == [INT64] * len(work.views[slot].indirect), "lacks an int64 for each index")
-        _require(levels <= {Level.UNIFORM, level}, "mixes levels")
-        _verify_access(work, slot, instruction, by_index=Level.ELEMENT in levels)
-    elif op in (Op.CONSTANT, Op.SCALAR):
-        _require(0 <= slot < len(work.constants if op is Op.CONSTANT else work.scalars), "has no value")
+    if op in (Op.CONSTANT, Op.SCALAR):
+        _require(0 <= slot < len(constants if op is Op.CONSTANT else scalars), "has no value")
         _require(level is Level.UNIFORM, "is not uniform")
     elif op is Op.BROADCAST:
         _require(args[0].level < level is Level.ELEMENT and dtypes == [dtype], "does not repeat along a row")

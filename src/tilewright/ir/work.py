@@ -14,6 +14,7 @@ class Work:
     views: tuple[View, ...]
     scalars: tuple[int, ...] = field(default=(), kw_only=True)  # positions among the program's
     reason: str = field(default="", kw_only=True)  # why a pass has added this step
+    notes: tuple[str, ...] = field(default=(), kw_only=True)  # what passes have done to it, or could not do
 
     @property
     def write_count(self) -> int:
@@ -47,6 +48,9 @@ class Work:
         return buffers.count(written) == 1 and all(
             self.runs_in_place(buffers.index(written), operand) for operand in readers
         )
+
+    def noted(self, note: object) -> Self:
+        return replace(self, notes=(*self.notes, str(note)))
 
     def renamed(self, new_number: Callable[[int], int]) -> Self:
         """The same work on other buffers."""

@@ -1,4 +1,4 @@
-"""Attention over [batch, heads, tokens, depth], and its gradients.
+"""Attention over [..., heads, tokens, depth], and its gradients.
 
 Arrays come in their own dtypes, and every product's operands are rounded to those: a matrix unit is many
 times as fast on 16 bits.
@@ -8,29 +8,32 @@ import math
 from typing import NamedTuple
 
 from tilewright.frontends.numpy import Tracer
-from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.sizes import pinned
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT64
+from tilewright.ir.sizes import at_most, pinned
 from tilewright.library.norms import masked_softmax
 from tilewright.library.products import product
-from tilewright.library.traced import widened, xp
+from tilewright.library.traced import Operand, widened, xp
 
 
 class Attention(NamedTuple):
-    """Keys and values may have fewer heads. `mask` is added. Causal aligns the first query and key."""
+    """Keys and values may have fewer heads. A bool `mask` keeps where it is True, and any other is added.
+
+    If causal, query i sees the keys up to i + `offset`.
+    """
 
     query: Tracer
     key: Tracer
     value: Tracer
     is_causal: bool
     mask: Tracer | None
-    scale: float | None
+    scale: Operand | None
+    offset: int = 0
 
     def forward(self) -> tuple[Tracer, Tracer]:
         """The result, and the logarithm of each softmax's denominator."""
         weights, log_total = masked_softmax(self._scores(), (-1,))
-        return product(weights.astype(self.value.dtype), self._for_each_head(self.value)), log_total.squeeze(
-            -1
-        )
+        result = product(weights.astype(self.value.dtype), self._for_each_head(self.value))
+        return result, log_total.squeeze(-1)
 
     def backward(self, grad: Tracer, out: Tracer, log_total: Tracer) -> tuple[Tracer, Tracer, Tracer]:
         """The gradients of the query, the key and the value, given what `forward` returned."""
@@ -46,17 +49,24 @@ class Attention(NamedTuple):
 
     def _scores(self) -> Tracer:
         scores = self._scaled(product(self.query, self._for_each_head(self.key).mT))
-        if self.is_causal:
-            rows, columns = (scores.trace.iota(n, FLOAT32) for n in scores.shape[-2:])
-            scores = xp.where(columns <= rows[:, None], scores, -math.inf)
-        return scores if self.mask is None else scores + self.mask
+        if self.mask is not None and self.mask.dtype == BOOL:
+            scores = xp.where(self.mask, scores, -math.inf)
+        elif self.mask is not None:
+            scores = scores + scores.trace.converted(self.mask, scores.dtype)
+        rows, columns = scores.shape[-2:]
+        if self.is_causal and not at_most(columns - 1, self.offset):
+            # Every Ascend chip compares floats, which count exactly this far.
+            dtype = FLOAT32 if rows <= 1 << 24 and columns <= 1 << 24 else INT64
+            last, position = (scores.trace.iota(extent, dtype) for extent in (rows, columns))
+            scores = xp.where(position <= (last + self.offset)[:, None], scores, -math.inf)
+        return scores
 
     def _scaled(self, x: Tracer) -> Tracer:
         return x * (1 / math.sqrt(max(pinned(self.query.shape[-1]), 1)) if self.scale is None else self.scale)
 
     def _for_each_head(self, x: Tracer) -> Tracer:
-        heads = self.query.shape[1]
-        return x if x.shape[1] == heads else x.repeat(heads // x.shape[1], 1)
+        heads = self.query.shape[-3]
+        return x if x.shape[-3] == heads else x.repeat(heads // x.shape[-3], -3)
 
     def _over_shared_heads(self, x: Tracer) -> Tracer:
         batch, heads = self.key.shape[:2]

@@ -55,7 +55,7 @@ def update_in_place(program: Program) -> Program:
     for time in sorted(mover.copies(), key=lambda time: -typical(mover.steps[time].views[0].layout.nbytes)):
         mover.try_to_drop(time, only_versions=False)
     mover.draft.steps = [step for _, step in sorted(mover.steps.items())]
-    return _without_idle_temporaries(mover.draft.finish())
+    return mover.draft.finish().without_idle_buffers()
 
 
 class _Mover:
@@ -162,15 +162,3 @@ class _Mover:
 
 def _is_idle(step: Step) -> bool:
     return isinstance(step, Copy) and same(step.dst, step.src)
-
-
-def _without_idle_temporaries(program: Program) -> Program:
-    used = {buffer for step in program.steps for buffer in step.buffers}
-    kept = [n for n, buffer in enumerate(program.buffers) if n in used or buffer.role is not Role.TEMPORARY]
-    numbers = {old: new for new, old in enumerate(kept)}
-    return Program(
-        tuple(program.buffers[buffer] for buffer in kept),
-        tuple(step.renamed(numbers.__getitem__) for step in program.steps),
-        tuple(numbers[buffer] for buffer in program.results),
-        weights={numbers[buffer]: array for buffer, array in program.weights.items()},
-    )

@@ -58,7 +58,7 @@ class Executable:
         self._makers = [
             allocator(program.buffers[x].layout, as_tensor, npu, dims) for x in program.with_role(Role.RESULT)
         ]
-        self._weights = [program.weights[buffer] for buffer in program.with_role(Role.WEIGHT)]
+        self._weights = list(program.arrays.values())
         self._destinations = program.with_role(Role.STATE)
         self._exposed = [buffer for buffer in self._destinations if buffer not in kept_apart]
         self.writes_arguments = bool(self._destinations)
@@ -123,7 +123,7 @@ class Executable:
 
     def _aliases_of(self, written: int, handles: Sequence[Handle], sizes: Sequence[int]) -> list[Alias]:
         mine, aliases, ranges = handles[written], [], None
-        for other, theirs in chain(enumerate(handles), self._program.weights.items()):
+        for other, theirs in chain(enumerate(handles), self._program.arrays.items()):
             # Asking NumPy is several times quicker than getting two addresses from it.
             if other == written or (
                 type(mine) is type(theirs) is np.ndarray and not np.may_share_memory(mine, theirs)

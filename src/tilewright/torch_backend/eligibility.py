@@ -21,9 +21,8 @@ DTYPES = (
 )
 
 WRITE = aten.copy_.default  # how a graph updates one of its inputs
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-# We keep all of attention's scores in memory, and PyTorch only a block of them.
+# For attention's gradients we keep all the scores in memory, and PyTorch only a block of them.
 MAX_SCORES = 2 << 20
 # Under this many rows, a product waits for its weights to arrive from memory, and not for arithmetic.
 _MIN_NATIVE_BFLOAT16_ROWS = 24
@@ -106,10 +105,10 @@ def _shows_its_strides(node: fx.Node) -> bool:
 
 def advantage_of_pytorch(target: Any, arguments: Sequence[Any]) -> str | None:
     """Why PyTorch's own CPU operator is the better one for arguments of these sizes."""
-    if target in (_ATTENTION, _ATTENTION_BACKWARD):
-        query, key = arguments[:2] if target is _ATTENTION else arguments[1:3]
+    if target is _ATTENTION_BACKWARD:
+        query, key = arguments[1:3]
         if math.prod(query.shape[:-1]) * key.shape[-2] > MAX_SCORES:
-            return "long attention is faster in blocks"
+            return "the gradients of long attention are faster in blocks"
     is_product = target in (aten.mm.default, aten.addmm.default)
     if is_product and as_dtype(arguments[-1].dtype) == BFLOAT16 and _has_bfloat16():
         a, b = arguments[-2:]

@@ -42,7 +42,7 @@ def job_of_schedule(
     pointers |= {
         x: Pointer(arena, program.buffers[x].offset_bytes) for x in program.with_role(Role.TEMPORARY) if arena
     }
-    for buffer, weight in program.weights.items():
+    for buffer, weight in program.arrays.items():
         start, stop = program.buffers[buffer].layout.byte_range
         contents = bytes_at(weight, start, stop).copy()
         pointers[buffer] = Pointer(job.add_region("constant", stop - start, contents), -start)

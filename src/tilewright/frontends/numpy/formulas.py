@@ -17,8 +17,7 @@ from tilewright.frontends.numpy.trees import LEAF, flatten, unflatten
 from tilewright.graph.nodes import Graph
 from tilewright.ir.errors import ArgumentTypeError, Error
 from tilewright.ir.layout import Layout
-from tilewright.ir.program import Scalar
-from tilewright.runtime.arrays import NDArray
+from tilewright.ir.program import Scalar, Weight
 
 # From stand-ins for the input arrays, the structural arguments, and stand-ins for the scalars, to results.
 Formula: TypeAlias = Callable[[Sequence[Tracer], Any, Sequence[Any]], object]
@@ -28,7 +27,7 @@ _NOT_THE_USERS = (Path(__file__).parents[2], Path(np.__file__).parent, Path(cont
 
 class Traced(NamedTuple):
     graph: Graph
-    arrays: Sequence[NDArray]  # what its ARRAY nodes stand for
+    arrays: Sequence[Weight]  # what its ARRAY nodes stand for
     compute_scalars: Callable[[Sequence[Any]], Sequence[Scalar]] | None
     pack_results: Callable[[Sequence[Any]], Any] | None
     # Results are row-major. Where given, these say which of a result's axes each of its output's is.

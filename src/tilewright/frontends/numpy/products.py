@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilewright.frontends.numpy.elementwise import common_dtype
 from tilewright.frontends.numpy.trace import Trace, traces
 from tilewright.frontends.numpy.tracer import Integers, Operand, Tracer
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, FLOATS
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.layout import as_axes, as_integers
 from tilewright.ir.matmul import product_shape
@@ -15,7 +15,10 @@ from tilewright.ir.matmul import product_shape
 @traces("matmul", "linalg.matmul")
 def _matmul(trace: Trace, a: Tracer, b: Tracer) -> Tracer:
     dtype = common_dtype(trace, a, b)
-    if dtype not in FLOATS:  # products have kernels for floats alone
+    if dtype.kind in "iu" and dtype.itemsize <= INT32.itemsize and trace.is_host:  # the low bits are the same
+        left, right = (trace.nodes.cast(x.node, INT32) for x in (a, b))
+        return Tracer(trace, trace.nodes.cast(trace.nodes.matmul(left, right, INT32), dtype), dtype)
+    if dtype not in FLOATS:  # products have kernels for no other integers
         shape = product_shape(a.shape, b.shape)
         rows, columns = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
         return (rows[..., None] * columns[..., None, :, :]).sum(-2, dtype).reshape(shape)

@@ -14,10 +14,12 @@ from tilewright.frontends.numpy.storage import Storage
 from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.frontends.numpy.tracer import Listed, Operand, Tracer, leaves_in, mapped, tracers_in
 from tilewright.graph.nodes import Graph, Node, Nodes
+from tilewright.ir.constants import Constant
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, DType, working_dtype
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout, Shape, broadcast_shapes
 from tilewright.ir.ops import Op
+from tilewright.ir.program import Weight
 from tilewright.ir.sizes import Size, SizeNeeded, dims_of
 from tilewright.runtime.arrays import (
     NDArray,
@@ -111,7 +113,7 @@ class Trace:
         self.input_slots: list[Slot] = []
         self.input_layouts: list[Layout] = []
         self.symbols: list[Symbol] = []  # a formula's scalar arguments
-        self.arrays: list[NDArray] = []  # those that the function brought along
+        self.arrays: list[Weight] = []  # those that the function brought along
         self.image_of: Callable[[Any], Any] | None = None  # while it runs the user's code
         self.rule_depth = 0  # how many of our own rules and formulas are running, one inside another
         self.has_written = False
@@ -120,6 +122,7 @@ class Trace:
         # The leaves whose values could be had by tracing again, with the paths to ask for.
         self.sources: dict[Node, frozenset[Hashable]] = {}
         self._state: set[Storage] = set()
+        self._constants: dict[Hashable, Tracer] = {}
         self._captured: dict[int, tuple[object, Node]] = {}
         self._watched: list[tuple[object, bytes]] = []
         for layout in inputs:
@@ -143,8 +146,8 @@ class Trace:
 
     def capture(self, array: object) -> Tracer:
         """An array that the kernels will read by reference."""
-        self.arrays.append(contents_of(array))
-        return self._leaf(Op.ARRAY, layout_of(self.arrays[-1]), len(self.arrays) - 1)
+        self.arrays.append(contents := contents_of(array))
+        return self._leaf(Op.ARRAY, layout_of(contents), len(self.arrays) - 1)
 
     def _leaf(self, op: Op, layout: Layout, position: int) -> Tracer:
         node = self.nodes.make(op, (), layout.shape, require_traceable(layout.dtype), position)
@@ -201,7 +204,7 @@ class Trace:
             return self.nodes.iota(copy.size, INT64), copy
         return self.capture(copy).node, copy
 
-    def lift(self, value: Operand) -> Tracer:
+    def lift(self, value: Operand | Constant) -> Tracer:
         """Any operand as a tracer, of the dtype that `np.asarray` would give it."""
         if type(value) is Tracer:
             if value.trace is not self:
@@ -220,6 +223,11 @@ class Trace:
             if not kinds.isdisjoint((Tracer, Symbol, Size)):
                 return self.apply("stack", [self.lift(item) for item in value])
             return self.known(as_numpy(value))
+        if type(value) is Constant:
+            if value.key not in self._constants:
+                self.arrays.append(value)
+                self._constants[value.key] = self._leaf(Op.ARRAY, value.layout, len(self.arrays) - 1)
+            return self._constants[value.key]
         if id(value) not in self._captured:
             require_plain_arithmetic(type(value))
             self._captured[id(value)] = value, self.capture(value).node
@@ -231,7 +239,7 @@ class Trace:
     @property
     def loose_arrays(self) -> list[NDArray]:
         """Those that were captured on meeting a traced value, and so are on no tape."""
-        return [self.arrays[node.attribute] for _, node in self._captured.values()]
+        return [np.asarray(self.arrays[node.attribute]) for _, node in self._captured.values()]
 
     def _array_of_numbers(self, numbers: Sequence[object]) -> Tracer:
         """The tape makes it on each call, which is quicker than a kernel for each element."""
@@ -250,6 +258,8 @@ class Trace:
                     "an ordinary array was changed after a traced operation had used it: use a copy for each"
                 )
         self._watched.clear()
+        if any(x.storage.is_written for x in self._constants.values()):
+            raise TraceError("a constant cannot be written: write into a copy")
 
     def node(self, value: Operand, dtype: DType, shape: Shape | None = None) -> Node:
         """`value` converted for arithmetic in `dtype`, which for the 16-bit floats is done in float32."""

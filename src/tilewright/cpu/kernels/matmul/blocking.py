@@ -7,9 +7,12 @@ from tilewright.cpu.kernels.matmul import costs
 from tilewright.cpu.kernels.matmul.axes import last_batch
 from tilewright.cpu.kernels.matmul.recipes import Recipe
 from tilewright.cpu.kernels.matmul.slabs import Slabs
+from tilewright.cpu.kernels.matmul.staging import WORD_TERMS
 from tilewright.cpu.machine import Machine
 from tilewright.ir.integers import ceil_div, round_down, round_up
 from tilewright.ir.matmul import Matmul
+from tilewright.ir.packing import PANEL_COLUMNS
+from tilewright.ir.sizes import at_most, minimum, same, typical
 
 _ROW_UNIT = 24  # every tile height divides it
 _COLUMN_UNIT = 16  # so that two threads seldom write one cache line
@@ -38,26 +41,31 @@ class Blocking:
 
 
 def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
-    """`depth` decides the order of the sums, so it alone never depends on the thread count."""
+    """`depth` decides the order of the sums, so it alone never depends on the thread count.
+
+    Limits are chosen for typical sizes. The blocks are the even cuts of the very sizes within those limits.
+    """
     if recipe.step_matrices is not None:
         work = recipe.work
         return Blocking(work, "b", _group_size(recipe, work, machine), work.m, work.n, work.k, frozenset())
     work, kept = _order_batches(recipe, machine)
-    sums = work.sums_dtype
-    depth = _even(slabs.depth, recipe.max_depth, machine.isa.lanes(sums))
-    rows, columns = _fit_caches(recipe, slabs.depth, depth, machine)
-    is_whole = (rows, columns) == (work.m, work.n) and depth >= work.k
-    group = _group_size(recipe, work, machine) if is_whole else 1
-    if group == 1:
-        rows, columns = _share_among_threads(recipe, slabs, rows, columns, machine.threads)
+    depth = _even(slabs.depth, recipe.max_depth, _depth_unit(recipe, machine))
+    is_one_block = at_most(slabs.depth, recipe.max_depth) or same(depth, slabs.depth)
+    most_rows, most_columns = _fit_caches(recipe, typical(slabs.depth), typical(depth), machine)
+    is_whole = at_most(work.m, most_rows) and at_most(work.n, most_columns)
+    group = _group_size(recipe, work, machine) if is_whole and is_one_block and slabs.finish is None else 1
+    if same(group, 1):
+        most_rows, most_columns = _share_among_threads(
+            recipe, slabs, most_rows, most_columns, machine.threads
+        )
+    rows, columns = _even(work.m, most_rows, _ROW_UNIT), _even(work.n, most_columns, _column_unit(recipe))
 
     held = set()
-    factors = (("a", work.a, rows, columns < work.n), ("b", work.b, columns, rows < work.m))
-    for name, x, extent, spans_blocks in factors:
-        is_reused = spans_blocks or 0 in x.batch_strides
-        if depth == slabs.depth or (
-            is_reused and extent * slabs.depth * sums.itemsize <= machine.caches.l2_bytes
-        ):
+    factors = (("a", work.a, rows, work.n - columns), ("b", work.b, columns, work.m - rows))
+    for name, x, extent, beyond_block in factors:
+        is_reused = typical(beyond_block) > 0 or 0 in x.batch_strides
+        size_bytes = typical(extent * slabs.depth) * recipe.terms.a.itemsize
+        if is_one_block or (is_reused and size_bytes <= machine.caches.l2_bytes):
             held.add(name)
     return Blocking(work, kept, group, rows, columns, depth, frozenset(held))
 
@@ -66,10 +74,10 @@ def _order_batches(recipe: Recipe, machine: Machine) -> tuple[Matmul, str]:
     """Make the axes along which a factor is shared the fastest, if it would otherwise be fetched again."""
     work = recipe.work
     saved_elems = {"b": 0.0, "a": 0.0}
-    for name, x, elems in (("a", work.a, work.m * work.k), ("b", work.b, work.k * work.n)):
-        if 0 not in x.batch_strides:
+    for name, x, elems in (("a", work.a, typical(work.m * work.k)), ("b", work.b, typical(work.k * work.n))):
+        if 0 not in x.batch_strides or work.maps:  # a map's helper has been told the order already
             continue
-        later = list(zip(work.batch, x.batch_strides, strict=True))[x.batch_strides.index(0) :]
+        later = list(zip(map(typical, work.batch), x.batch_strides, strict=True))[x.batch_strides.index(0) :]
         sharers = math.prod(extent for extent, stride in later if not stride)
         between_uses = math.prod(extent for extent, stride in later if stride)
         is_packed = name in recipe.staging
@@ -85,31 +93,33 @@ def _order_batches(recipe: Recipe, machine: Machine) -> tuple[Matmul, str]:
 
 
 def _fit_caches(recipe: Recipe, slab_depth: int, depth: int, machine: Machine) -> tuple[int, int]:
-    """The rows and columns of a block.
+    """The most rows and columns of a block.
 
     Every tile's height of rows passes over the block of b, so that takes half of L2, for the whole of k
     if it can. The rows of a are used up one tile at a time and need no room.
     """
-    work, staging = recipe.work, recipe.staging
+    work, staging, unit = recipe.work, recipe.staging, _column_unit(recipe)
+    m, n, k = map(typical, (work.m, work.n, work.k))
     l1_elems, l2_elems = (size // work.sums_dtype.itemsize for size in machine.caches[:2])
-    unit = _column_unit(recipe)
-    holds_b = "b" in staging and min(work.n, _MIN_BLOCK_COLUMNS) * slab_depth <= l2_elems
-    columns = max(_MIN_BLOCK_COLUMNS, l2_elems // 2 // (slab_depth if holds_b else depth))
-    rows = _TALL_BLOCK_ROWS if "b" in staging and not holds_b else _SHORT_BLOCK_ROWS
+    l2_terms = l2_elems * recipe.terms.per_word
+    is_in_panels = "b" in staging or work.packing is not None
+    holds_b = is_in_panels and min(n, _MIN_BLOCK_COLUMNS) * slab_depth <= l2_terms
+    columns = max(_MIN_BLOCK_COLUMNS, l2_terms // 2 // (slab_depth if holds_b else depth))
+    rows = _TALL_BLOCK_ROWS if is_in_panels and not holds_b else _SHORT_BLOCK_ROWS
     # Short rows are cheap, and it takes more of them to make an item worth its overhead.
-    short_rows = min(int(costs.GRAIN * work.m / recipe.matrix_cost), l1_elems // (work.k + work.n))
-    rows = _even(work.m, max(rows, round_down(short_rows, _ROW_UNIT)), _ROW_UNIT)
+    short_rows = min(int(costs.GRAIN * m / recipe.matrix_cost), l1_elems // (k + n))
+    rows = max(rows, round_down(short_rows, _ROW_UNIT))
     if depth < slab_depth or "out" in staging or "bias" in staging:
         # A block of the result is in scratch memory too. A stream passes over it every few terms.
-        columns = min(columns, l2_elems // (8 if recipe.streams else 2) // rows)
-    return rows, _even(work.n, max(unit, round_down(columns, unit)), unit)
+        columns = min(columns, l2_elems // (8 if recipe.streams else 2) // _even(m, rows, _ROW_UNIT))
+    return rows, max(unit, round_down(columns, unit))
 
 
 def _group_size(recipe: Recipe, work: Matmul, machine: Machine) -> int:
     """How many whole matrices make an item: a grain of work, if what is staged for them fits half of L1."""
-    sums = work.sums_dtype
-    k, n = (round_up(extent, machine.isa.lanes(sums)) for extent in (work.k, work.n))
-    elems = {"out": work.m * n, "a": work.m * k, "b": k * n, "bias": work.m * n}
+    sums, m = work.sums_dtype, typical(work.m)
+    k, n = (round_up(typical(extent), machine.isa.lanes(sums)) for extent in (work.k, work.n))
+    elems = {"out": m * n, "a": m * k, "b": k * n, "bias": m * n}
     staged_elems = sum(
         elems[name]
         for name, x in zip(elems, work.views, strict=False)
@@ -119,39 +129,47 @@ def _group_size(recipe: Recipe, work: Matmul, machine: Machine) -> int:
     if staged_elems:
         most = min(most, machine.caches.l1_bytes // 2 // (staged_elems * sums.itemsize))
     step = recipe.step_matrices or 1
-    return _even(last_batch(work), round_up(max(most, 1), step), step)
+    return 1 if most <= step == 1 else _even(last_batch(work), round_up(max(most, 1), step), step)
 
 
 def _share_among_threads(
-    recipe: Recipe, slabs: Slabs, rows: int, columns: int, threads: int
+    recipe: Recipe, slabs: Slabs, most_rows: int, most_columns: int, threads: int
 ) -> tuple[int, int]:
-    """Smaller blocks, if there are too few to keep the threads evenly busy."""
+    """Lower limits, if there are too few blocks to keep the threads evenly busy."""
     work, unit = recipe.work, _column_unit(recipe)
-    matrices = work.batch_count * slabs.count
+    m, n, matrices = map(typical, (work.m, work.n, work.batch_count * slabs.count))
     wanted = min(recipe.cost / costs.GRAIN, _ITEMS_PER_THREAD * threads)
     if threads == 1 or wanted < 2:
-        return rows, columns
+        return most_rows, most_columns
+    rows, columns = _even(m, most_rows, _ROW_UNIT), _even(n, most_columns, unit)
     while not recipe.streams and (columns > unit or rows > _ROW_UNIT):
-        column_blocks = matrices * ceil_div(work.n, columns)
-        if column_blocks * ceil_div(work.m, rows) >= wanted:
+        column_blocks = matrices * ceil_div(n, columns)
+        if column_blocks * ceil_div(m, rows) >= wanted:
             break
         # Threads that share a block of b each load or pack it, so first give each its own.
         if columns > unit and (column_blocks < threads or rows <= _ROW_UNIT):
-            columns = _even(work.n, round_up(columns // 2, unit), unit)
+            columns = _even(n, most_columns := round_up(columns // 2, unit), unit)
         else:
-            rows = _even(work.m, round_up(rows // 2, _ROW_UNIT), _ROW_UNIT)
-    row_blocks = matrices * ceil_div(work.m, rows)
-    items = row_blocks * ceil_div(work.n, columns)
-    if 2 * items < _ITEMS_PER_THREAD * threads:  # so few that one left over would show
-        column_blocks = ceil_div(round_up(items, threads), row_blocks)
-        columns = _even(work.n, ceil_div(work.n, column_blocks), unit)
-    return rows, columns
+            rows = _even(m, most_rows := round_up(rows // 2, _ROW_UNIT), _ROW_UNIT)
+    row_blocks = matrices * ceil_div(m, rows)
+    items = row_blocks * ceil_div(n, columns)
+    if 2 * items < _ITEMS_PER_THREAD * threads and items % threads:  # so few that one left over would show
+        most_columns = ceil_div(n, ceil_div(round_up(items, threads), row_blocks))
+    return most_rows, most_columns
+
+
+def _depth_unit(recipe: Recipe, machine: Machine) -> int:
+    packing = recipe.work.packing
+    unit = machine.isa.lanes(recipe.terms.sums) * recipe.terms.per_word
+    return unit if packing is None else math.lcm(WORD_TERMS, packing.step_terms)
 
 
 def _column_unit(recipe: Recipe) -> int:
-    return max(recipe.panel, _COLUMN_UNIT)
+    return PANEL_COLUMNS if recipe.work.packing else max(recipe.kernel.panel, _COLUMN_UNIT)
 
 
 def _even(extent: int, most: int, unit: int) -> int:
     """The multiple of `unit` that cuts `extent` most evenly into as many blocks as `most` would."""
-    return min(extent, round_up(ceil_div(extent, ceil_div(extent, most)), unit))
+    if at_most(extent, most):
+        return extent
+    return minimum(extent, round_up(ceil_div(extent, ceil_div(extent, most)), unit))

@@ -8,14 +8,23 @@ from dataclasses import dataclass
 
 from tilewright.cpu.builder import Int, Pointer, Value
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.matmul.views import Matrices, Product, Region
-from tilewright.ir.dtypes import DType
+from tilewright.cpu.kernels.matmul.views import Matrices, Origin, Product, Region
+from tilewright.ir.dtypes import FLOATS, DType
 
 INPUTS = ("a", "b", "bias")
 
 # What the nest of work items yields: offsets of the operands, a number for each input that changes
-# whenever its block does, and the block's coordinates.
-NEST_COLUMNS = ("out", *INPUTS, *(f"{name}_block" for name in INPUTS), "matrix", "row", "column", "k")
+# whenever its block does, the block's coordinates, and its first matrix's number in the whole batch.
+NEST_COLUMNS = (
+    "out",
+    *INPUTS,
+    *(f"{name}_block" for name in INPUTS),
+    "matrix",
+    "row",
+    "column",
+    "k",
+    "number",
+)
 
 # Scratch memory starts with the number of the block that each input's buffer holds.
 HEADER_BYTES = 8 * len(INPUTS)
@@ -46,29 +55,32 @@ class Blocks:
         out_base = b.select(
             frame.param("out_is_shared").ne(0), frame.shared.address, frame.operand(0).address
         )
-        out = _view(b.pointer_at(out_base) + item["out"], frame.table("out_strides"))
-        sums = _view(frame.scratch + frame.param("sums_offset"), frame.table("sums_strides"))
+        out = Matrices.with_strides(b.pointer_at(out_base) + item["out"], frame.table("out_strides"))
+        sums = Matrices.with_strides(frame.scratch + frame.param("sums_offset"), frame.table("sums_strides"))
         unpacks, block_depth = frame.param("unpack").ne(0), frame.param("block_depth")
-        first_addend = bias.fetch(bias.array, 0, rows, columns)
+        origin = Origin(frame.operands, item["number"], item["row"], item["column"])
+        first_addend = bias.fetch(bias.array, 0, rows, columns, origin)
 
         block = b.var(0)
         with b.loop(0, b.maximum(slab, 1), block_depth) as k:  # with no terms, the result is still written
             depth = b.minimum(block_depth, slab - k)
             is_last = k + block_depth >= slab
-            with b.when(slab > block_depth * CARRY_PERIOD):
-                self._carry(frame, sums.base, block.value, is_last)
+            if self.sums in FLOATS:
+                with b.when(slab > block_depth * CARRY_PERIOD):
+                    self._carry(frame, sums.base, block.value, is_last)
+            a_block, b_block = left.array.at(column=k), right.array.at(row=k // frame.param("b_step_terms"))
             writes_out = is_last & ~unpacks
             product = Product(
                 out.where(writes_out, sums),
-                left.fetch(left.array.at(column=k), block.value, rows, depth),
-                right.fetch(right.array.at(row=k), block.value, depth, columns),
+                left.fetch(a_block, block.value, rows, depth, origin._replace(column=item["k"] + k)),
+                right.fetch(b_block, block.value, depth, columns, origin._replace(row=item["k"] + k)),
                 first_addend.where(k.eq(0), sums),
                 *(matrices, rows, columns, depth, b.select(writes_out, 1, 0)),
             )
-            _multiply(frame, product)
+            product.multiply(frame, "kernel")
             block.value += 1
         with b.when(unpacks):
-            Region(out, sums, matrices, rows, columns).pass_to(frame, "unpack")
+            Region(out, sums, matrices, rows, columns, origin).pass_to(frame, "unpack")
 
     def _carry(self, frame: Frame, sums: Pointer, block: Value, is_last: Value) -> None:
         """Kahan's summation, once a period: the sums join the totals, and go on from what that lost."""
@@ -98,38 +110,19 @@ class _Input:
         operand = frame.param(f"{name}_operand")
         # Operand 0 is the result, so here it stands for none, and makes a null view.
         base = b.select(operand > 0, (frame.operand(operand) + item[name]).address, 0)
-        self.array = _view(b.pointer_at(base), frame.table(f"{name}_strides"))
+        self.array = Matrices.with_strides(b.pointer_at(base), frame.table(f"{name}_strides"))
         held = frame.scratch.word(INPUTS.index(name))
         self._is_stale = held.load().ne(item[f"{name}_block"])
         held.store(item[f"{name}_block"])
 
-    def fetch(self, src: Matrices, block: Int, rows: Value, columns: Value) -> Matrices:
+    def fetch(self, src: Matrices, block: Int, rows: Value, columns: Value, origin: Origin) -> Matrices:
         """What the kernel is to read in place of `src`, which is this block of k."""
         frame, name, b = self._frame, self._name, self._frame.builder
         is_packed = frame.param(f"pack_{name}").ne(0)
         offset_bytes = frame.param(f"{name}_offset") + frame.param(f"{name}_block_stride") * block
-        packed = _view(frame.scratch + offset_bytes, frame.table(f"{name}_packed_strides"))
+        packed = Matrices.with_strides(frame.scratch + offset_bytes, frame.table(f"{name}_packed_strides"))
         with b.when(is_packed & self._is_stale):
             matrices = b.select(packed.matrix_stride.eq(0), 1, self._matrices)
             rows = b.select(packed.row_stride.eq(0), 1, rows)
-            Region(packed, src, matrices, rows, columns).pass_to(frame, f"pack_{name}")
+            Region(packed, src, matrices, rows, columns, origin).pass_to(frame, f"pack_{name}")
         return packed.where(is_packed, src)
-
-
-def _view(base: Pointer, strides: Pointer) -> Matrices:
-    return Matrices(base, *(strides.word(index).load() for index in range(3)))
-
-
-def _multiply(frame: Frame, product: Product) -> None:
-    b = frame.builder
-    full = product.columns & -frame.param("panel")
-    with b.when(full > 0):
-        product._replace(columns=full).pass_to(frame, "kernel")
-    with b.when(full < product.columns):
-        edge = product._replace(
-            c=product.c.at(column=full),
-            b=product.b.at(column=full),
-            addend=product.addend.at(column=full).where(product.has_addend, product.addend),
-            columns=product.columns - full,
-        )
-        edge.pass_to(frame, "edge")

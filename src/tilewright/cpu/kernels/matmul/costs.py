@@ -4,6 +4,7 @@ STORE = 2  # of a vector
 FAR_LOAD = 2  # of a vector that the hardware does not prefetch
 FAR_LINE = 10  # of a cache line that is far from the one before
 WIDEN = 0.5  # of a vector of 16-bit floats
+DECODE = 1  # of a vector of quantised terms
 SHUFFLE = 0.5
 TRANSPOSE = 8  # for each vector: its load, its shuffles and its store
 REDUCE = 16  # adding up the lanes of one row of dot products

@@ -17,6 +17,7 @@ from tilewright.cpu.builder import (
 )
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
+from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.views import Product, row_tiles
 from tilewright.ir.dtypes import DType
 
@@ -63,7 +64,7 @@ class Dots:
     ) -> list[list[Value]]:
         """For each row and column, a vector whose lanes add up to their dot product."""
         b = whole.depth.builder
-        lanes = b.isa.lanes(self.sums)
+        lanes, terms = b.isa.lanes(self.sums), Terms.plain(self.sums)
         sums = [[Var(b.const(0, self.sums, lanes)) for _ in b_columns] for _ in a_rows]
         next_tile_bytes = whole.b.column_stride * self.columns
 
@@ -75,7 +76,7 @@ class Dots:
                 if self.prefetches:
                     (place + next_tile_bytes).prefetch(level=2)
                 for row_sums, a_vector in zip(sums, a_vectors, strict=True):
-                    row_sums[index].value = b.fma(a_vector, b_vector, row_sums[index].value)
+                    row_sums[index].value = terms.add(row_sums[index].value, a_vector, b_vector)
 
         full = whole.depth & -lanes
         with b.loop(0, full, lanes) as k:

@@ -1,30 +1,22 @@
 """The parameters of `Blocks`: its nest of work items, its scratch memory and its helpers."""
 
 import math
-from typing import NamedTuple
 
 from tilewright.cpu.kernels.frame import nest_table
 from tilewright.cpu.kernels.kernel import Param, Stage
 from tilewright.cpu.kernels.matmul import costs
-from tilewright.cpu.kernels.matmul.axes import last_batch, view_strides
+from tilewright.cpu.kernels.matmul.axes import last_batch, matrix_strides, view_strides
 from tilewright.cpu.kernels.matmul.blocking import Blocking
 from tilewright.cpu.kernels.matmul.blocks import CARRY_PERIOD, HEADER_BYTES, INPUTS, NEST_COLUMNS, Blocks
 from tilewright.cpu.kernels.matmul.recipes import Recipe
 from tilewright.cpu.kernels.matmul.slabs import Slabs
+from tilewright.cpu.kernels.matmul.staging import NAMES, Block
 from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
 from tilewright.ir.axes import Axis
 from tilewright.ir.integers import ceil_div, round_up
-
-# Rows this far apart, or a multiple of it, would crowd into a few sets of the cache.
-_CROWDED_STRIDE_BYTES = 1024
-
-
-class _Buffer(NamedTuple):
-    """One matrix in scratch memory. Its strides are a `Matrices`'s."""
-
-    row_stride: int = 0
-    column_stride: int = 0
-    size_bytes: int = 0
+from tilewright.ir.matmul import BIAS, A, B
+from tilewright.ir.products import OUT
+from tilewright.ir.sizes import at_most, same, typical
 
 
 def blocks_stage(
@@ -45,85 +37,76 @@ def blocks_stage(
         "k_step": slabs.depth,
         "k_stop": work.k,
         "block_depth": blocking.depth,
-        "panel": recipe.panel,
-        "kernel": recipe.kernel or 0,
-        "edge": recipe.edge or 0,
+        "b_step_terms": work.packing.step_terms if work.packing else 1,
+        **recipe.kernel.params("kernel"),
         "unpack": movers.get("out", 0),
-        "out_is_shared": int(slabs.count > 1),
+        "out_is_shared": int(slabs.finish is not None),
         "out_strides": view_strides(work.out),
         "a_operand": 2 if swapped else 1,
         "b_operand": 1 if swapped else 2,
         "bias_operand": 0 if work.bias is None else 3,
     }
-    blocks = ceil_div(slabs.depth, blocking.depth)
+    blocks = 1 if at_most(slabs.depth, blocking.depth) else ceil_div(slabs.depth, blocking.depth)
     end_bytes = round_up(HEADER_BYTES, CACHE_LINE_BYTES)
-    for name, x in zip(INPUTS, (work.a, work.b, work.bias or work.out), strict=True):
-        buffer = _packed_buffer(name, recipe, blocking, machine) if name in movers else _Buffer()
-        matrix_stride = buffer.size_bytes if view_strides(x)[0] else 0
+    for name, operand in zip(INPUTS, (A, B, BIAS if work.bias else OUT), strict=True):
+        buffer = _packed_block(name, recipe, blocking, machine) if name in movers else Block()
+        strides = matrix_strides(work, operand)
+        matrix_stride = buffer.size_bytes if strides[0] else 0
         block_stride = buffer.size_bytes if name in blocking.held else 0
         params |= {
             f"pack_{name}": movers.get(name, 0),
-            f"{name}_strides": view_strides(x),
+            f"{name}_strides": strides,
             f"{name}_offset": end_bytes,
             f"{name}_block_stride": block_stride,
             f"{name}_packed_strides": (matrix_stride, *buffer[:2]),
         }
         end_bytes += buffer.size_bytes + (blocking.group - 1) * matrix_stride + (blocks - 1) * block_stride
-    buffer = _Buffer()
-    if blocks > 1 or "out" in movers:
-        buffer = _by_rows(blocking.rows, blocking.columns, sums.itemsize)
+    buffer = Block()
+    if not at_most(slabs.depth, blocking.depth) or "out" in movers:
+        buffer = Block.by_rows(blocking.rows, blocking.columns, sums.itemsize)
     params |= {
         "sums_offset": end_bytes,
         "sums_strides": (buffer.size_bytes, *buffer[:2]),
         "sums_bytes": buffer.size_bytes,
         "totals_offset": end_bytes + buffer.size_bytes,
     }
-    end_bytes += buffer.size_bytes * (2 if blocks > CARRY_PERIOD else blocking.group)
+    end_bytes += buffer.size_bytes * (blocking.group if at_most(blocks, CARRY_PERIOD) else 2)
     items = math.prod(axis.extent for axis in axes)
-    grain = max(1, int(costs.GRAIN * items / recipe.cost))
+    grain = max(1, int(costs.GRAIN * typical(items) / recipe.cost))
     return Stage(Blocks(sums), params, items, grain), end_bytes
 
 
-def _by_rows(rows: int, columns: int, itemsize: int) -> _Buffer:
-    stride = round_up(columns * itemsize, CACHE_LINE_BYTES)
-    stride += 0 if stride % _CROWDED_STRIDE_BYTES else CACHE_LINE_BYTES
-    return _Buffer(stride, itemsize, rows * stride)
-
-
-def _packed_buffer(name: str, recipe: Recipe, blocking: Blocking, machine: Machine) -> _Buffer:
-    work, size = blocking.work, blocking.work.sums_dtype.itemsize
+def _packed_block(name: str, recipe: Recipe, blocking: Blocking, machine: Machine) -> Block:
+    work, terms = blocking.work, recipe.terms
     if name == "a":
-        return _by_rows(blocking.rows, blocking.depth, size)
+        return Block.by_rows(blocking.rows, blocking.depth, terms.a.itemsize)
     if name == "bias":
         if work.bias and work.bias.row_stride:
-            return _by_rows(blocking.rows, blocking.columns, size)
-        return _by_rows(1, blocking.columns, size)._replace(row_stride=0)
+            return Block.by_rows(blocking.rows, blocking.columns, terms.sums.itemsize)
+        return Block.by_rows(1, blocking.columns, terms.sums.itemsize)._replace(row_stride=0)
     if recipe.staging.b_by_columns:
-        stride, _, size_bytes = _by_rows(blocking.columns, blocking.depth, size)
-        return _Buffer(size, stride, size_bytes)
-    stride = round_up(min(blocking.columns, recipe.panel) * size, machine.isa.vector_bytes)
-    panels = ceil_div(blocking.columns, recipe.panel)
-    return _Buffer(
-        stride, blocking.depth * size, round_up(panels * blocking.depth * stride, CACHE_LINE_BYTES)
-    )
+        return Block.by_rows(blocking.columns, blocking.depth, terms.b.itemsize).turned
+    return Block.in_panels(blocking.depth, blocking.columns, terms, machine.isa)
 
 
 def _item_axes(blocking: Blocking, slabs: Slabs) -> list[Axis]:
     """The nest, slowest axis first. Each axis says what one trip adds to each of `NEST_COLUMNS`."""
     work = blocking.work
-    operands = dict(zip(("out", *INPUTS), work.views, strict=False))
+    operands = {name: work.views[i] for i, name in NAMES.items() if i != BIAS or work.bias}
     results = {name: operands[name] for name in ("out", "bias") if name in operands}
 
     def cut(extent: int, step: int, strides: dict[str, int]) -> tuple[int, dict[str, int]]:
-        return ceil_div(extent, step), {name: stride * step for name, stride in strides.items()}
+        count = 1 if same(extent, step) else ceil_div(extent, step)
+        return count, {name: stride * step for name, stride in strides.items()}
 
     slab = {"k": slabs.depth, "a": work.a.column_stride * slabs.depth, "b": work.b.row_stride * slabs.depth}
     loops = [(slabs.count, slab | {"out": slabs.stride_bytes})]
     for index, extent in enumerate(work.batch):
         strides = {name: x.batch_strides[index] for name, x in operands.items()}
+        strides["number"] = math.prod(work.batch[index + 1 :])
         is_last = index == len(work.batch) - 1
         loops.append(cut(extent, blocking.group, strides | {"matrix": 1}) if is_last else (extent, strides))
-    across = {name: x.column_stride for name, x in (results | {"b": work.b}).items()}
+    across = {name: x.column_stride for name, x in results.items()} | {"b": matrix_strides(work, B)[2]}
     down = {name: x.row_stride for name, x in (results | {"a": work.a}).items()}
     loops += (
         cut(work.n, blocking.columns, across | {"column": 1}),
@@ -133,9 +116,9 @@ def _item_axes(blocking: Blocking, slabs: Slabs) -> list[Axis]:
     def changes(name: str, steps: dict[str, int]) -> bool:
         """Even where its address stays, a block's extents change along its own axes."""
         own = {"a": ("row", "k"), "b": ("column", "k"), "bias": ("row", "column")}[name]
-        return any(steps.get(column) for column in (name, *own))
+        return any(not same(steps.get(column, 0), 0) for column in (name, *own))
 
-    loops = [loop for loop in loops if loop[0] > 1]
+    loops = [loop for loop in loops if not at_most(loop[0], 1)]
     loops.sort(key=lambda loop: not changes(blocking.kept, loop[1]))
     axes, inner_items = [], 1
     for extent, steps in reversed(loops):

@@ -1,26 +1,74 @@
 """Choosing a template and a tiling for a `Matmul`."""
 
-from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from tilewright.cpu.kernels.kernel import CpuKernel
 from tilewright.cpu.kernels.matmul.axes import simplified
 from tilewright.cpu.kernels.matmul.blocking import choose_blocking
+from tilewright.cpu.kernels.matmul.formulas import cost_of
 from tilewright.cpu.kernels.matmul.parameters import blocks_stage
-from tilewright.cpu.kernels.matmul.recipes import TEMPLATES, Recipe
-from tilewright.cpu.kernels.matmul.slabs import cut_into_slabs
+from tilewright.cpu.kernels.matmul.recipes import TEMPLATES, Recipe, Template
+from tilewright.cpu.kernels.matmul.slabs import cut_into_slabs, needs_slabs
+from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.machine import Machine
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ineligible, Ranking, choose_template
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.errors import UnsupportedError
+from tilewright.ir.matmul import A, B, Matmul
+from tilewright.ir.products import OUT, Products
+from tilewright.ir.sizes import at_most, typical
+
+# A prologue runs each time that its block is packed, so it must cost little more than packing does.
+_MAX_PROLOGUE_COST = 8
+_TINY_SIDE = 16
+
+
+def check_prologues(work: Products) -> None:
+    if any(cost_of(formula) > _MAX_PROLOGUE_COST for operand, formula in work.maps if operand != OUT):
+        raise Ineligible("the formula is too dear to repeat for each block")
+    if not _prologues_follow_their_sources(work):
+        raise Ineligible("no array that it loads is as large as the factor")
+
+
+def require_runnable(work: Products) -> None:
+    """A stored program may hold what `check_prologues` has not seen."""
+    if not _prologues_follow_their_sources(work):
+        raise UnsupportedError(f"a prologue of {work} varies where its factor repeats")
+
+
+def _prologues_follow_their_sources(work: Products) -> bool:
+    """They must, since packed blocks are known by where their source lies."""
+    return not any(
+        own == 0 and other != 0
+        for operand, formula in work.maps
+        for slot in formula.slots
+        for own, other in zip(work.views[operand].strides, work.views[slot].strides, strict=True)
+        if operand != OUT
+    )
+
+
+def check_matmul(work: Matmul) -> None:
+    """Raise `Ineligible` for maps that would slow the product more than their own kernels take."""
+    check_prologues(work)
+    if not work.maps:
+        return
+    work = simplified(work)
+    if sum(at_most(side, _TINY_SIDE) for side in (work.m, work.n, work.k)) > 1 and at_most(
+        work.k, _TINY_SIDE
+    ):
+        raise Ineligible("the matrices are so small that several may share a vector")
+    if needs_slabs(work) and not work.packing:
+        raise Ineligible("the threads must share each sum")
 
 
 def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
+    require_runnable(work)
     simple = simplified(work)
     slabs = cut_into_slabs(simple, work.sums_dtype)
-    ways = slabs.partial, slabs.partial.transposed()
-    templates = {name: partial(_better_way, make, ways, machine) for name, make in TEMPLATES.items()}
+    ways = [slabs.partial] if work.packing else [slabs.partial, slabs.partial.transposed()]
+    templates = {name: partial(_best_way, x, ways, machine, options) for name, x in TEMPLATES.items()}
     choice = choose_template(
         templates, options.template, Ranking(_cost, "as dear as about {} vector multiply-adds")
     )
@@ -44,10 +92,12 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
         "items": stage.items,
     }
     notes = []
-    if (folded := work.batch_count // simple.batch_count) > 1:
+    if typical(folded := work.batch_count // simple.batch_count) > 1:
         notes.append(f"{folded} products that share an operand are folded into one")
     if swapped:
         notes.append("computed as b.T @ a.T, which moves or pads less")
+    if (terms := recipe.terms).per_word > 1:
+        notes.append(f"one instruction adds {terms.per_word} products of {terms.a} to each sum")
     return CpuKernel(
         machine,
         [stage] if slabs.finish is None else [stage, slabs.finish],
@@ -58,6 +108,7 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
         choice.declined,
         scratch_bytes,
         slabs.count * slabs.stride_bytes,
+        len(work.scalars),
     )
 
 
@@ -70,14 +121,16 @@ def _cost(candidate: _Candidate) -> float:
     return candidate.recipe.cost
 
 
-def _better_way(
-    make: Callable[[Matmul, Machine], Recipe], ways: tuple[Matmul, Matmul], machine: Machine
-) -> _Candidate:
-    """A template's recipe for the product or for its transpose, whichever is cheaper."""
+def _best_way(template: Template, ways: list[Matmul], machine: Machine, options: Options) -> _Candidate:
+    """A template's cheapest recipe: for the product or its transpose, with narrow terms or without."""
     candidates, refusals = [], []
-    for swapped, work in enumerate(ways):
+    for (swapped, work), is_narrow in product(enumerate(ways), (False, True)[: 1 + template.takes_words]):
+        terms: Terms | None = Terms.plain(work.sums_dtype)
+        if is_narrow:
+            dtypes = work.sums_dtype, work.inner_dtype(A), work.inner_dtype(B)
+            terms = Terms.narrow(*dtypes, machine.isa, is_exact=options.precision == "exact")
         try:
-            candidates.append(_Candidate(make(work, machine), bool(swapped)))
+            candidates += [_Candidate(template.make(work, terms, machine), bool(swapped))] if terms else []
         except Ineligible as reason:
             refusals.append(reason)
     if not candidates:

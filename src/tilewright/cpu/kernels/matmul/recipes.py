@@ -1,23 +1,35 @@
 """The templates: for a product, which micro-kernel runs, what is staged for it, and at what cost.
 
-A recipe decides the order in which sums are added up, so nothing here may depend on the thread count.
+A recipe decides the order in which sums are added up, so nothing here may depend on the thread count. Costs
+are those of typical sizes, and what must be right asks only what holds for a whole range of them.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from tilewright.cpu.kernels.kernel import Helper
+from tilewright.cpu.isa import Isa
+from tilewright.cpu.kernels.kernel import Helper, Param
 from tilewright.cpu.kernels.matmul import costs
 from tilewright.cpu.kernels.matmul.axes import last_batch, rows_as_batch
 from tilewright.cpu.kernels.matmul.dots import DOT_COLUMNS, Dots, dot_rows
+from tilewright.cpu.kernels.matmul.panels import Format
 from tilewright.cpu.kernels.matmul.staging import Staging, stage_operands
-from tilewright.cpu.kernels.matmul.tiles import Tiles, lanes_for, panel_columns, tile_rows
+from tilewright.cpu.kernels.matmul.terms import Terms
+from tilewright.cpu.kernels.matmul.tiles import Tiles, lanes_for, tile_rows
 from tilewright.cpu.kernels.matmul.tiny import MAX_VECTORS, tiny_helper, tiny_step
-from tilewright.cpu.kernels.matmul.views import count_row_tiles
+from tilewright.cpu.kernels.matmul.views import (
+    MAX_PANEL_VECTORS,
+    count_row_tiles,
+    panel_columns,
+)
 from tilewright.cpu.machine import Machine
 from tilewright.ir.choice import Ineligible
+from tilewright.ir.dtypes import FLOAT64, FLOATS, DType, working_dtype
 from tilewright.ir.integers import ceil_div, round_up
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.matmul import A, B, Matmul
+from tilewright.ir.products import OUT
+from tilewright.ir.sizes import Size, at_most, dims_of, divides, same, typical
 
 # The most terms added one after another. In float32, even equal terms, whose rounding errors do not cancel,
 # then lose under half of the tolerance.
@@ -28,101 +40,152 @@ _MAX_CHAIN = 512
 _MIN_STREAM_DEPTH, _MAX_STREAM_DEPTH = 16, 64
 _MAX_STREAM_ROWS = 64
 
-_PREFETCH_BYTES = 1024
+PREFETCH_BYTES = 1024
+_PACKED_PREFETCH_BYTES = 4096  # what has been packed beforehand comes from memory, not from L2
 _LONG_COLUMN_BYTES = 512
+
+
+class MicroKernel(NamedTuple):
+    """What `Product.multiply` calls. `edges` are by how many vectors of `lanes` they have."""
+
+    whole: Helper | None
+    panel: int = 1
+    lanes: int = 1
+    edges: Mapping[int, Helper] = {}
+
+    def params(self, name: str) -> dict[str, Param]:
+        edges = {f"{name}_edge{index}": self.edges.get(index + 1, 0) for index in range(MAX_PANEL_VECTORS)}
+        return {name: self.whole or 0, f"{name}_panel": self.panel, f"{name}_lanes": self.lanes, **edges}
+
+
+def tiles_for(like: Tiles, params: Mapping[str, Param], columns: int, isa: Isa) -> MicroKernel:
+    """The widths of tile that so many columns need. If they bind late, that is all that they might."""
+    lanes, panel = isa.lanes(like.sums), panel_columns(isa, like.sums)
+
+    def helper(width: int, *, ragged: bool = False) -> Helper:
+        own = lanes_for(isa, like.sums, width)
+        return Helper(
+            replace(like, vectors=ceil_div(width, own), lanes=own, ragged=ragged or width % own > 0), params
+        )
+
+    if isinstance(columns, Size) and not divides(panel, columns):
+        widths = [x for x in range(lanes, panel + 1, lanes) if not at_most(columns, x - lanes)]
+        edges = {width // lanes: helper(width, ragged=True) for width in widths}
+    else:
+        edges = {ceil_div(rest, lanes): helper(rest)} if (rest := columns % panel) else {}
+    return MicroKernel(None if at_most(columns, panel - 1) else helper(panel), panel, lanes, edges)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`kernel` takes whole panels of `panel` columns, and `edge` the rest, `max_depth` terms at a time."""
+    """`kernel` takes `max_depth` terms at a time."""
 
     work: Matmul
-    kernel: Helper | None
+    terms: Terms
+    kernel: MicroKernel
     kernel_cost: float  # for one matrix
     staging: Staging = field(default_factory=Staging)
-    edge: Helper | None = None
-    panel: int = 1
     max_depth: int = _MAX_CHAIN
     streams: bool = False  # blocks should be as wide as they can
     step_matrices: int | None = None  # if the kernel takes only whole matrices, how many it does at once
 
     @property
     def matrix_cost(self) -> float:
-        return self.kernel_cost + self.staging.cost + costs.ITEM / last_batch(self.work)
+        return self.kernel_cost + self.staging.cost + costs.ITEM / typical(last_batch(self.work))
 
     @property
     def cost(self) -> float:
-        return self.matrix_cost * self.work.batch_count
+        return self.matrix_cost * typical(self.work.batch_count)
 
 
-def _tiny(work: Matmul, machine: Machine) -> Recipe:
-    isa, sums = machine.isa, work.sums_dtype
+def _tiny(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
+    isa, sums = machine.isa, terms.sums
     lanes = isa.lanes(sums)
     if not isa.looks_up_lanes:
         raise Ineligible(f"{isa.name} has no shuffle by run-time indices")
-    if work.m > MAX_VECTORS * max(1, lanes // max(work.n, work.k)):
+    if work.maps or work.packing or sums not in FLOATS:
+        raise Ineligible("it takes plain floats only")
+    if dims_of((work.n, work.k)):
+        raise Ineligible("its shuffles are made for fixed sizes")
+    if dims_of(work.m) or work.m > MAX_VECTORS * max(1, lanes // max(work.n, work.k)):
         work = rows_as_batch(work)
     step = tiny_step(work, lanes)
     step_cost = work.k * (step.vectors + 1) * (1 + costs.SHUFFLE) + step.vectors * costs.STORE
-    return Recipe(
-        work, tiny_helper(work, step, sums, lanes), step_cost / step.matrices, step_matrices=step.matrices
-    )
+    kernel = MicroKernel(tiny_helper(work, step, sums, lanes))
+    return Recipe(work, terms, kernel, step_cost / step.matrices, step_matrices=step.matrices)
 
 
-def _dot(work: Matmul, machine: Machine) -> Recipe:
-    isa, sums = machine.isa, work.sums_dtype
-    lanes = isa.lanes(sums)
-    packs_a, packs_b = work.a.column_stride != sums.itemsize, work.b.row_stride != work.b.dtype.itemsize
-    staging = stage_operands(work, machine, a=packs_a, b=packs_b, b_by_columns=True)
+def _dot(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
+    _require_unpacked(work)
+    isa, sums = machine.isa, terms.sums
+    lanes, (m, n, k) = isa.lanes(sums), map(typical, (work.m, work.n, work.k))
+    packs_a = not same(work.a.column_stride, sums.itemsize)
+    packs_b = not same(work.b.row_stride, work.b.dtype.itemsize) or work.map_on(B) is not None
+    staging = stage_operands(work, terms, machine, a=packs_a, b=packs_b, b_by_columns=True)
     b_dtype = sums if packs_b else work.b.dtype
-    columns = 1 if work.m == work.n == 1 else DOT_COLUMNS
+    columns = 1 if m == n == 1 else DOT_COLUMNS
     # Prefetching only gets in the way where short columns form one stream, which the hardware follows,
     # and where a single row races through a b that the cache can hold.
-    column_bytes = work.k * b_dtype.itemsize
-    is_far = work.batch_count * work.n * column_bytes > machine.caches.l3_bytes // 2
-    prefetches = work.n > columns and column_bytes >= _LONG_COLUMN_BYTES and (work.m > 1 or is_far)
-    kernel = Helper(Dots(sums, b_dtype, work.out.dtype, columns, prefetches))
+    column_bytes = k * b_dtype.itemsize
+    is_far = typical(work.batch_count) * n * column_bytes > machine.caches.l3_bytes // 2
+    prefetches = n > columns and column_bytes >= _LONG_COLUMN_BYTES and (m > 1 or is_far)
+    kernel = MicroKernel(Helper(Dots(sums, b_dtype, _result_dtype(work), columns, prefetches)))
 
-    tiles = count_row_tiles(work.m, dot_rows(isa))
-    terms_cost = ceil_div(work.k, lanes) * columns * (work.m + tiles)  # each tile loads b again
-    cost = ceil_div(work.n, columns) * (terms_cost + work.m * costs.REDUCE + tiles * costs.TILE)
-    return Recipe(work, kernel, cost, staging, max_depth=_MAX_CHAIN // 2 * lanes)
+    tiles = count_row_tiles(m, dot_rows(isa))
+    terms_cost = ceil_div(k, lanes) * columns * (m + tiles)  # each tile loads b again
+    cost = ceil_div(n, columns) * (terms_cost + m * costs.REDUCE + tiles * costs.TILE)
+    return Recipe(work, terms, kernel, cost, staging, max_depth=_MAX_CHAIN // 2 * lanes)
 
 
-def _stream(work: Matmul, machine: Machine) -> Recipe:
+def _stream(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
+    _require_unpacked(work)
     _require_b_in_place(work, machine)
-    if work.m > _MAX_STREAM_ROWS:
+    if typical(work.m) > _MAX_STREAM_ROWS:
         raise Ineligible(f"more than {_MAX_STREAM_ROWS} rows use each element of b")
     if not _is_scattered(work, machine):
         raise Ineligible("b is small enough to be read in any order")
-    depth = min(_MAX_STREAM_DEPTH, round_up(2 * work.m, _MIN_STREAM_DEPTH))
-    return replace(_tiles(work, machine, depth * work.b.row_stride, max_depth=depth), streams=True)
+    depth = min(_MAX_STREAM_DEPTH, round_up(2 * typical(work.m), _MIN_STREAM_DEPTH))
+    return replace(_tiles(work, terms, machine, depth * work.b.row_stride, max_depth=depth), streams=True)
 
 
-def _direct(work: Matmul, machine: Machine) -> Recipe:
+def _direct(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
+    if packing := work.packing:
+        # Only elements that need no decoding are words for a dot product as they lie.
+        is_word = not packing.group and packing.dtype == terms.b
+        if terms.sums == FLOAT64 or not (is_word or (terms.per_word == 1 and packing.word_terms > 1)):
+            raise Ineligible(f"b must first become {terms.b}")
+        return _tiles(work, terms, machine, _PACKED_PREFETCH_BYTES)
+    if terms.per_word > 1:
+        raise Ineligible("b must first be packed in words")
     _require_b_in_place(work, machine)
     if _is_scattered(work, machine):
-        return _tiles(work, machine, _panel_bytes(work, machine), load_cost=costs.FAR_LOAD)
-    return _tiles(work, machine, _PREFETCH_BYTES)
+        return _tiles(work, terms, machine, _panel_bytes(work, machine), load_cost=costs.FAR_LOAD)
+    return _tiles(work, terms, machine, PREFETCH_BYTES)
 
 
-def _packed(work: Matmul, machine: Machine) -> Recipe:
+def _packed(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
     if not work.k:
         raise Ineligible("there is nothing to pack")
-    return _tiles(work, machine, _PREFETCH_BYTES, packs_b=True)
+    return _tiles(work, terms, machine, PREFETCH_BYTES, packs_b=True)
 
 
-TEMPLATES: Mapping[str, Callable[[Matmul, Machine], Recipe]] = {
-    "tiny": _tiny,
-    "stream": _stream,
-    "direct": _direct,
-    "packed": _packed,
-    "dot": _dot,
+class Template(NamedTuple):
+    make: Callable[[Matmul, Terms, Machine], Recipe]
+    takes_words: bool = False
+
+
+TEMPLATES = {
+    "tiny": Template(_tiny),
+    "stream": Template(_stream),
+    "direct": Template(_direct, takes_words=True),
+    "packed": Template(_packed, takes_words=True),
+    "dot": Template(_dot),
 }
 
 
 def _tiles(
     work: Matmul,
+    terms: Terms,
     machine: Machine,
     b_ahead_bytes: int,
     *,
@@ -130,49 +193,80 @@ def _tiles(
     max_depth: int = _MAX_CHAIN,
     load_cost: float = 0,
 ) -> Recipe:
-    isa, sums = machine.isa, work.sums_dtype
+    isa, sums, (m, n, k) = machine.isa, terms.sums, map(typical, (work.m, work.n, work.k))
     lanes, panel = isa.lanes(sums), panel_columns(isa, sums)
     # Along a long row with gaps, a tile would use a small part of each cache line that it loads.
-    is_sparse = work.a.column_stride != sums.itemsize and (
-        abs(work.a.column_stride) * work.k > machine.caches.l1_bytes
-    )
-    staging = stage_operands(work, machine, a=is_sparse and work.n > panel, b=packs_b)
-    b_dtype = sums if packs_b else work.b.dtype
+    a_stride = typical(work.a.column_stride)
+    is_sparse = a_stride != terms.a.itemsize and abs(a_stride) * k > machine.caches.l1_bytes
+    staging = stage_operands(work, terms, machine, a=is_sparse and n > panel, b=packs_b)
     a_cost = costs.FAR_LINE if is_sparse and "a" not in staging else 0
-    load_cost += 0 if b_dtype == sums else costs.WIDEN
-    touched_bytes = work.batch_count * work.m * (work.k + work.n) * sums.itemsize
+    touched_bytes = typical(work.batch_count) * m * (k + n) * sums.itemsize
     params = {"b_ahead_bytes": b_ahead_bytes, "is_large": int(touched_bytes > 2 * machine.caches.l2_bytes)}
 
-    def for_panel(columns: int) -> tuple[Helper | None, float]:
-        if not 0 < columns <= work.n:
-            return None, 0
+    like = Tiles(terms, terms.word if packs_b else work.b.dtype, _result_dtype(work), 1, lanes, False)
+    if (packing := work.packing) and not packs_b:
+        # Beside factors of its own 16 bits, a weight's last rounding is well within the tolerance.
+        rounds = bool(packing.group) and packing.dtype not in (
+            working_dtype(packing.dtype),
+            work.inner_dtype(A),
+        )
+        like = replace(like, b=Format.of(packing), rounds=rounds)
+        params["group"] = packing.group
+        load_cost += (
+            costs.DECODE * (bool(packing.group) + packing.across + 2 * rounds) + costs.WIDEN * like.decodes
+        )
+    elif like.b != terms.word:
+        load_cost += costs.WIDEN
+
+    def panel_cost(columns: int) -> float:
+        if not columns:
+            return 0
         width = lanes_for(isa, sums, columns)
         vectors = ceil_div(columns, width)
-        routine = Tiles(sums, b_dtype, work.out.dtype, vectors, width, ragged=columns % width > 0)
-        tiles = count_row_tiles(work.m, tile_rows(isa, vectors))
+        tiles = count_row_tiles(m, tile_rows(isa, vectors, decodes=like.decodes))
         # With a single vector, each multiply-add waits for a load of its own from a.
         row_cost = vectors if vectors > 1 else 0.3 + 0.8 * width / lanes
-        term_cost = work.m * row_cost + tiles * (vectors * load_cost + a_cost)
-        block_cost = work.m * vectors * costs.STORE + tiles * costs.TILE
-        cost = work.k * term_cost + max(1, work.k / max_depth) * block_cost
-        return Helper(routine, params), cost
+        word_cost = m * row_cost + tiles * (vectors * load_cost + a_cost)
+        block_cost = m * vectors * costs.STORE + tiles * costs.TILE
+        return k / terms.per_word * word_cost + max(1, k / max_depth) * block_cost
 
-    (kernel, panel_cost), (edge, edge_cost) = for_panel(panel), for_panel(work.n % panel)
-    return Recipe(work, kernel, work.n // panel * panel_cost + edge_cost, staging, edge, panel, max_depth)
+    cost = n // panel * panel_cost(panel) + panel_cost(n % panel)
+    return Recipe(
+        work, terms, tiles_for(like, params, work.n, isa), cost, staging, max_depth * terms.per_word
+    )
+
+
+def _result_dtype(work: Matmul) -> DType:
+    """With an epilogue, a micro-kernel never writes the result itself."""
+    return work.sums_dtype if work.map_on(OUT) else work.out.dtype
+
+
+def _require_unpacked(work: Matmul) -> None:
+    if work.packing:
+        raise Ineligible("b is packed in panels")
 
 
 def _require_b_in_place(work: Matmul, machine: Machine) -> None:
     isa = machine.isa
-    if work.b.column_stride != work.b.dtype.itemsize:
+    if work.map_on(B):
+        raise Ineligible("b has a prologue")
+    if not same(work.b.column_stride, work.b.dtype.itemsize):
         raise Ineligible("the rows of b have gaps")
-    if work.k and work.n % isa.lanes(work.sums_dtype) and not isa.has_masks(work.b.dtype.itemsize):
+    if (
+        work.k
+        and not divides(isa.lanes(work.sums_dtype), work.n)
+        and not isa.has_masks(work.b.dtype.itemsize)
+    ):
         raise Ineligible(f"the rows of b end within a vector, and {isa.name} has no masks for them")
 
 
 def _is_scattered(work: Matmul, machine: Machine) -> bool:
     """Whether a panel of b is short pieces of a matrix that does not stay in the nearest cache."""
-    row_bytes = abs(work.b.row_stride)
-    return row_bytes > 2 * _panel_bytes(work, machine) and row_bytes * work.k > 2 * machine.caches.l1_bytes
+    row_bytes = abs(typical(work.b.row_stride))
+    return (
+        row_bytes > 2 * _panel_bytes(work, machine)
+        and row_bytes * typical(work.k) > 2 * machine.caches.l1_bytes
+    )
 
 
 def _panel_bytes(work: Matmul, machine: Machine) -> int:

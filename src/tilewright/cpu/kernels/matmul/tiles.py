@@ -1,15 +1,20 @@
 """The outer-product micro-kernel: a tile of sums stays in registers while a and b stream past it."""
 
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product as grid
 from typing import TypeAlias
 
-from tilewright.cpu.builder import Pointer, Value, Var, convert
+from tilewright.cpu.builder import Pointer, Value, Var, convert, reduce_lanes
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
+from tilewright.cpu.kernels.matmul.panels import Format, Panel
+from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.views import Matrices, Product, row_tiles
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import DType
+from tilewright.ir.packing import WORD
 
 # Each row of a tile takes a general register for its address in a, and x86 has few.
 _MAX_TILE_ROWS = 8
@@ -19,29 +24,24 @@ _ROW_HEAD_BYTES = 256
 _Sums: TypeAlias = dict[tuple[int, int], Var[Value]]  # by row and vector
 
 
-def panel_vectors(isa: Isa) -> int:
-    """The width of a full tile: 6 x 4 vectors fill 32 registers, and 6 x 2 fill 16."""
-    return isa.registers // 8
-
-
-def panel_columns(isa: Isa, dtype: DType) -> int:
-    return panel_vectors(isa) * isa.lanes(dtype)
-
-
 def lanes_for(isa: Isa, dtype: DType, elements: int) -> int:
     """Half a vector if that holds so many elements and is still a register."""
     lanes = isa.lanes(dtype)
     return lanes // 2 if 2 * elements <= lanes and isa.vector_bytes > 16 else lanes
 
 
-def tile_rows(isa: Isa, vectors: int) -> int:
-    """As many as leave registers for a row of b, an element of a and a temporary."""
-    return min(_MAX_TILE_ROWS, (isa.registers - vectors - 2) // vectors)
+def tile_rows(isa: Isa, vectors: int, *, decodes: bool = False) -> int:
+    """As many as leave registers for a row of b, an element of a and a temporary. Decoding takes more."""
+    return min(4 if decodes else _MAX_TILE_ROWS, (isa.registers - vectors - 2) // vectors)
 
 
 @dataclass(frozen=True)
 class Tiles:
     """Does a `Product` in panels of `vectors` x `lanes` columns. b's rows have no gaps within a panel.
+
+    `b` is the dtype of b's elements or words, or else the format in which it is packed. Its scales multiply
+    the sums of each group, unless they run across or `rounds` asks for the very elements that it stands for.
+    Where b comes in words, a is padded with zeros to match.
 
     If `ragged`, there is one panel and its last vector is partly used. Where the instruction set has no
     masks for b's dtype, that vector is loaded whole, so b must then be packed.
@@ -50,31 +50,43 @@ class Tiles:
     next rows of a and the tile's place in the result are prefetched too.
     """
 
-    sums: DType
-    b: DType
+    terms: Terms
+    b: DType | Format
     result: DType
     vectors: int
     lanes: int
     ragged: bool
+    rounds: bool = False
+
+    @property
+    def sums(self) -> DType:
+        return self.terms.sums
+
+    @property
+    def decodes(self) -> bool:
+        return isinstance(self.b, Format) and self.b.word_terms > self.terms.per_word
 
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
-        ahead_bytes, is_large = frame.param("b_ahead_bytes"), frame.param("is_large").ne(0)
+        is_large = frame.param("is_large").ne(0)
         with b.loop(0, whole.matrices) as matrix:
-            for row, height in row_tiles(whole.rows, tile_rows(b.isa, self.vectors)):
+            for row, height in row_tiles(whole.rows, tile_rows(b.isa, self.vectors, decodes=self.decodes)):
+                a = whole.a.at(matrix=matrix, row=row)
                 with b.when(is_large):
-                    self._prefetch_rows(whole.a.at(matrix=matrix, row=row + height), height, whole.depth)
-                with b.loop(0, whole.columns, self.vectors * self.lanes) as column:
+                    self._prefetch_rows(a.at(row=height), height, whole.depth)
+                starts = [self._start(a.at(row=index).base, whole.depth) for index in range(height)]
+                with b.loop(whole.first_column, whole.columns, self.vectors * self.lanes) as column:
                     tile = whole._replace(
                         c=whole.c.at(matrix=matrix, row=row, column=column),
-                        a=whole.a.at(matrix=matrix, row=row),
-                        b=whole.b.at(matrix=matrix, column=column),
+                        a=a,
+                        b=whole.b.at(matrix=matrix),
+                        columns=whole.columns - column,
                     )
                     with b.when(is_large & whole.is_final.ne(0)):
                         for index in range(height):
                             for line in self._lines(tile.c.at(row=index).base, self.result):
                                 line.prefetch(for_write=True)
-                    sums = self._multiply(tile, height, ahead_bytes)
+                    sums = self._multiply(frame, tile, column, starts)
                     with b.when(whole.has_addend):
                         addend = whole.addend.at(matrix=matrix, row=row, column=column)
                         self._add(tile._replace(addend=addend), sums)
@@ -82,33 +94,91 @@ class Tiles:
 
     def _prefetch_rows(self, a: Matrices, height: int, depth: Value) -> None:
         b = depth.builder
-        with b.loop(0, b.minimum(depth * self.sums.itemsize, _ROW_HEAD_BYTES), CACHE_LINE_BYTES) as offset:
+        with b.loop(0, b.minimum(depth * self.terms.a.itemsize, _ROW_HEAD_BYTES), CACHE_LINE_BYTES) as offset:
             for row in range(height):
                 (a.at(row=row).base + offset).prefetch(level=2)
 
-    def _multiply(self, tile: Product, height: int, ahead_bytes: Value) -> _Sums:
-        b = tile.depth.builder
+    def _start(self, a_row: Pointer, depth: Value) -> Value:
+        """What a row's sums start from: 0, less what `Terms.b_word` will add to them."""
+        b, terms = depth.builder, self.terms
         zeros = b.const(0, self.sums, self.lanes)
-        sums = {place: Var(zeros) for place in grid(range(height), range(self.vectors))}
-        a_rows = [tile.a.at(row=row).base.opaque() for row in range(height)]
-        masks_b = b.isa.has_masks(self.b.itemsize)
-        b_row, a_offset = Var(tile.b.base), b.var(0)
-        with b.loop(0, tile.depth):
-            if self.vectors > 1:  # narrower tiles have no loads to spare
-                for line in self._lines(b_row.value + ahead_bytes, self.b):
-                    line.prefetch(level=2)
-            b_vectors = []
-            for vector in range(self.vectors):
-                place = b_row.value + vector * self.lanes * self.b.itemsize
-                loaded = place.load(self.b, self.lanes, self._count(tile, vector) if masks_b else None)
-                b_vectors.append(convert(loaded, self.sums))
+        if not terms.shifts_b:
+            return zeros
+        excess, words = Var(zeros), (depth + (terms.per_word - 1)) // terms.per_word
+        with b.loop(0, words, self.lanes) as word:
+            vector = (a_row + word * WORD.itemsize).load(terms.word, self.lanes, words - word)
+            excess.value = terms.add(excess.value, vector, terms.b_word(zeros))
+        return (-reduce_lanes(excess.value, operator.add)).splat(self.lanes)
+
+    def _multiply(self, frame: Frame, tile: Product, column: Value, starts: Sequence[Value]) -> _Sums:
+        b, terms, vectors = frame.builder, self.terms, range(self.vectors)
+        sums = {(row, vector): Var(starts[row]) for row, vector in grid(range(len(starts)), vectors)}
+        a_rows = [tile.a.at(row=row).base.opaque() for row in range(len(starts))]
+        a_offset, ahead_bytes = b.var(0), frame.param("b_ahead_bytes")
+
+        def add_term(totals: _Sums, b_vectors: Sequence[Value]) -> None:
             for row, a_row in enumerate(a_rows):
-                element = (a_row + a_offset.value).load(self.sums).splat(self.lanes)
+                element = (a_row + a_offset.value).load(terms.word).splat(self.lanes)
                 for vector, b_vector in enumerate(b_vectors):
-                    sums[row, vector].value = b.fma(element, b_vector, sums[row, vector].value)
+                    totals[row, vector].value = terms.add(totals[row, vector].value, element, b_vector)
+            a_offset.value += tile.a.column_stride * terms.per_word
+
+        def load(line: Pointer, dtype: DType, is_masked: bool) -> list[Value]:
+            if self.vectors > 1 or self.decodes:  # narrower tiles have no loads to spare
+                for place in self._lines(line + ahead_bytes, dtype):
+                    place.prefetch(level=2)
+            places = (line + vector * self.lanes * dtype.itemsize for vector in vectors)
+            return [
+                x.load(dtype, self.lanes, self._count(tile, i) if is_masked else None)
+                for i, x in enumerate(places)
+            ]
+
+        if isinstance(self.b, Format):
+            panel = Panel(frame, self.b, tile.b, column, self.lanes)
+            self._add_panel(
+                panel,
+                self.b,
+                tile.depth,
+                sums,
+                add_term,
+                lambda x: load(x, terms.word if not self.decodes else WORD, False),
+            )
+            return sums
+        b_row = Var(tile.b.at(column=column).base)
+        with b.loop(0, tile.depth, terms.per_word):
+            loaded = load(b_row.value, self.b, b.isa.has_masks(self.b.itemsize))
+            add_term(sums, [terms.b_word(convert(vector, terms.word)) for vector in loaded])
             b_row.value += tile.b.row_stride
-            a_offset.value += tile.a.column_stride
         return sums
+
+    def _add_panel(
+        self,
+        panel: Panel,
+        form: Format,
+        depth: Value,
+        sums: _Sums,
+        add_term: Callable[[_Sums, Sequence[Value]], None],
+        load: Callable[[Pointer], list[Value]],
+    ) -> None:
+        b, scales_terms = depth.builder, form.has_scales and (form.across or self.rounds)
+        scales_sums = form.has_scales and not scales_terms
+        with panel.groups(depth) as (_, count):
+            totals = (
+                {place: Var(b.const(0, self.sums, self.lanes)) for place in sums} if scales_sums else sums
+            )
+            with b.loop(0, count, form.word_terms) as term:
+                words = load(panel.next_line())
+                if not self.decodes:
+                    add_term(totals, [self.terms.b_word(word) for word in words])
+                for index, fields in enumerate(
+                    zip(*map(panel.fields, words), strict=True) if self.decodes else ()
+                ):
+                    if scales_terms:
+                        scaled = (field * panel.scales(i, term + index) for i, field in enumerate(fields))
+                        fields = tuple(convert(x, form.dtype) if self.rounds else x for x in scaled)
+                    add_term(totals, [convert(field, self.sums) for field in fields])
+            for (row, vector), total in totals.items() if scales_sums else ():
+                sums[row, vector].value = b.fma(total.value, panel.scales(vector), sums[row, vector].value)
 
     def _add(self, tile: Product, sums: _Sums) -> None:
         for (row, vector), total in sums.items():

@@ -19,6 +19,7 @@ from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.matmul import Matmul
+from tilewright.ir.sizes import Size, typical
 from tilewright.ir.view import View
 
 MAX_VECTORS = 4
@@ -116,8 +117,8 @@ def tiny_step(work: Matmul, lanes: int) -> Step:
     if not work.k or max(work.n, work.k) > lanes:
         raise Ineligible("the matrices do not fit in a few vectors")
     for x in work.views:
-        if any(s < 0 or s % x.dtype.itemsize for s in view_strides(x)):
-            raise Ineligible("a stride is negative, or not a whole number of elements")
+        if any(isinstance(s, Size) or s < 0 or s % x.dtype.itemsize for s in view_strides(x)):
+            raise Ineligible("a stride is negative, or not a fixed and whole number of elements")
     windows = _windows(work)
 
     def fits(matrices: int, rows: int) -> bool:
@@ -129,7 +130,7 @@ def tiny_step(work: Matmul, lanes: int) -> Step:
     rows = next((rows for rows in range(min(work.m, lanes), 0, -1) if fits(1, rows)), 0)
     if rows * MAX_VECTORS < work.m:
         raise Ineligible("the matrices do not fit in a few vectors")
-    most = min(last_batch(work), lanes) if rows == work.m else 1
+    most = min(typical(last_batch(work)), lanes) if rows == work.m else 1
     matrices = next(matrices for matrices in range(most, 0, -1) if fits(matrices, rows))
     return Step(matrices, rows, ceil_div(work.m, rows))
 

@@ -4,15 +4,29 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.cpu.builder import Int, Pointer, Value
+from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
+from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import INT64, DType
+
+MAX_PANEL_VECTORS = 4
+
+
+def panel_vectors(isa: Isa) -> int:
+    """The width of a full tile: 6 x 4 vectors fill 32 registers, and 6 x 2 fill 16."""
+    return isa.registers // 8
+
+
+def panel_columns(isa: Isa, dtype: DType) -> int:
+    return panel_vectors(isa) * isa.lanes(dtype)
 
 
 class Matrices(NamedTuple):
     """Matrices in an array or in scratch memory. Strides are in bytes.
 
     Packed matrices may be cut into panels of columns. Their `column_stride` then leads only to the first
-    column of a panel, and the rest of the panel's row follows that without gaps.
+    column of a panel, and the rest of the panel's row follows that without gaps. Where b's
+    terms come in words, its `row_stride` leads to the next word.
     """
 
     base: Pointer
@@ -26,6 +40,10 @@ class Matrices(NamedTuple):
         first = position * len(cls._fields)
         return cls(frame.operand(first), *(frame.scalar(first + word, INT64) for word in (1, 2, 3)))
 
+    @classmethod
+    def with_strides(cls, base: Pointer, table: Pointer) -> "Matrices":
+        return cls(base, *(table.word(index).load() for index in range(3)))
+
     def at(self, *, matrix: Int = 0, row: Int = 0, column: Int = 0) -> "Matrices":
         """The view that starts there."""
         base = self.base
@@ -38,12 +56,26 @@ class Matrices(NamedTuple):
     def transposed(self) -> "Matrices":
         return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
 
+    def prefetch_below(self, size_bytes: int, rows: int = 4) -> None:
+        """A block's rows are too short for the hardware to get ahead of."""
+        for offset in range(0, size_bytes, CACHE_LINE_BYTES):
+            (self.base + self.row_stride * rows + offset).prefetch(level=2)
+
     def where(self, condition: Value, otherwise: "Matrices") -> "Matrices":
         b = self.base.builder
         base = b.pointer_at(b.select(condition, self.base.address, otherwise.base.address))
         return Matrices(
             base, *(b.select(condition, x, y) for x, y in zip(self[1:], otherwise[1:], strict=True))
         )
+
+
+class Origin(NamedTuple):
+    """Where a block lies in its operand, by which a map finds its other views."""
+
+    operands: Pointer  # the launch's
+    number: Value  # of the first matrix, counting through the whole batch
+    row: Value
+    column: Value
 
 
 class Region(NamedTuple):
@@ -54,19 +86,22 @@ class Region(NamedTuple):
     matrices: Value
     rows: Value
     columns: Value
+    origin: Origin
 
     def pass_to(self, frame: Frame, helper: str) -> None:
-        frame.call(helper, [*self.dst, *self.src, *self[2:]])
+        frame.call(helper, [*self.dst, *self.src, self.matrices, self.rows, self.columns, *self.origin])
 
     @classmethod
     def received(cls, frame: Frame) -> "Region":
-        return cls(Matrices.received(frame, 0), Matrices.received(frame, 1), *_numbers(frame, 2, 3))
+        matrices, rows, columns, operands, *place = _numbers(frame, 2, 7)
+        origin = Origin(frame.builder.pointer_at(operands), *place)
+        return cls(Matrices.received(frame, 0), Matrices.received(frame, 1), matrices, rows, columns, origin)
 
 
 class Product(NamedTuple):
-    """c = a @ b + addend, for each of several matrices.
+    """c = a @ b + addend, for each of several matrices, from `first_column` up to `columns`.
 
-    `a` and `addend` have the dtype of the sums. So has `c`, unless `is_final` is non-zero: then it is the
+    `addend` has the dtype of the sums. So has `c`, unless `is_final` is non-zero: then it is the
     result itself. The rows of `c` and `addend` have no gaps. `addend` may be `c` itself, or null.
     """
 
@@ -79,14 +114,27 @@ class Product(NamedTuple):
     columns: Value
     depth: Value
     is_final: Value
+    first_column: Int = 0
+
+    def multiply(self, frame: Frame, name: str) -> None:
+        """Whole panels go to the helper `name`. The rest go to one of those for an edge, by its width."""
+        b = frame.builder
+        full = self.columns & -frame.param(f"{name}_panel")
+        with b.when(full > 0):
+            self._replace(columns=full).pass_to(frame, name)
+        with b.when(full < self.columns):
+            vectors = (self.columns - full - 1) // frame.param(f"{name}_lanes")
+            for index in range(MAX_PANEL_VECTORS):
+                with b.when(vectors.eq(index)):
+                    self._replace(first_column=full).pass_to(frame, f"{name}_edge{index}")
 
     def pass_to(self, frame: Frame, helper: str) -> None:
-        frame.call(helper, [*self.c, *self.a, *self.b, *self.addend, *self[4:]])
+        frame.call(helper, [*self.c, *self.a, *self.b, *self.addend, *map(frame.builder.as_value, self[4:])])
 
     @classmethod
     def received(cls, frame: Frame) -> "Product":
         c, a, b, addend = (Matrices.received(frame, position) for position in range(4))
-        return cls(c, a, b, addend, *_numbers(frame, 4, 5))
+        return cls(c, a, b, addend, *_numbers(frame, 4, 6))
 
     @property
     def has_addend(self) -> Value:

@@ -13,6 +13,7 @@ from tilewright.frontends.numpy.state import aliases, code, containers, extents,
 from tilewright.frontends.numpy.tape import Slot
 from tilewright.frontends.numpy.trace import TABLES, Trace, contents_of, is_traceable, same_bits
 from tilewright.frontends.numpy.tracer import Tracer
+from tilewright.ir.constants import Constant
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout
 from tilewright.runtime.arrays import (
@@ -123,6 +124,10 @@ class Mirror:
             return self._number(slot, is_argument)
         elif isinstance(value, _COMPARED):
             tape.require_value(slot)
+        elif type(value) is Constant:
+            tape.require_same("type({})", slot)
+            tape.require_equal("{}.key", slot)
+            return self.trace.lift(value)
         elif is_array_argument(value) if is_argument else _is_array_state(value):
             if slot.path not in self._arrays_by_path:
                 self._arrays_by_path[slot.path] = self._array(slot, is_argument)

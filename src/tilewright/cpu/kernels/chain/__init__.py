@@ -1,0 +1,1 @@
+"""Kernels for a `Chain`, made of the products' helpers. docs/attention.md describes them."""

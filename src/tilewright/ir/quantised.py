@@ -1,0 +1,140 @@
+"""Quantised constants, and packing any constant for a product."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tilewright.ir.constants import Constant, Snapshot, Store, aligned_empty
+from tilewright.ir.dtypes import FLOAT32, UINT16, UINT32, DType
+from tilewright.ir.errors import ArgumentError
+from tilewright.ir.integers import ceil_div, round_up
+from tilewright.ir.layout import Layout
+from tilewright.ir.packing import GROUP_UNIT, PANEL_COLUMNS, STRIP_COLUMNS, WORD, Packing
+
+_Array: TypeAlias = np.ndarray[Any, Any]
+
+BITS = {"int8": 8, "int4": 4}
+# With none, a channel has one scale.
+USUAL_GROUPS = {8: None, 4: 32}
+# A channel's one scale is stored again for every so many terms, so that a kernel can start at any of those.
+_WHOLE_CHANNEL_GROUP = 256
+
+
+class Packed(NamedTuple):
+    words: _Array  # [..., panels, words]
+    packing: Packing
+
+
+class Codes(Store):
+    """[channels, depth] elements, of which only the packed codes and scales exist."""
+
+    def __init__(self, packed: Packed, channels: int, depth: int) -> None:
+        super().__init__()
+        self.words, self.packing = packed
+        self.channels, self.depth = channels, depth
+        self.compression = self.words.nbytes / max(channels * depth * self.packing.dtype.itemsize, 1)
+
+    def codes_and_scales(self, panels: slice = slice(None)) -> tuple[_Array, _Array]:
+        """One of each for every element of these panels' channels."""
+        codes, scales = self.packing.codes_and_scales(self.words[panels])
+        return codes[:, : self.depth], scales.repeat(self.packing.group, 1)[:, : self.depth]
+
+    def elements(self) -> _Array:
+        result = np.empty((self.channels, self.depth), self.packing.dtype)
+        for panel in range(len(self.words)):
+            rows = result[panel * PANEL_COLUMNS :][:PANEL_COLUMNS]
+            codes, scales = self.codes_and_scales(slice(panel, panel + 1))
+            rows[...] = (codes * scales.astype(FLOAT32))[: len(rows)]
+        return result
+
+
+def quantise(columns: _Array, bits: int, group: int | None) -> Packed:
+    """[..., n, k] floats, with a scale for each `group` of terms along k, or for all of them."""
+    depth = columns.shape[-1]
+    stored_group = group or round_up(ceil_div(depth, ceil_div(depth, _WHOLE_CHANNEL_GROUP)), GROUP_UNIT)
+    groups = ceil_div(depth, stored_group)
+
+    def panel(where: Any) -> tuple[_Array, _Array]:
+        terms = np.zeros((len(part := columns[where]), groups * stored_group), FLOAT32)
+        with np.errstate(over="ignore"):
+            terms[:, :depth] = part
+        grouped = terms.reshape(len(part), groups if group else 1, -1)
+        scales = _scales(grouped, bits, columns.dtype)
+        codes = np.rint(grouped / np.where(scales == 0, 1, scales)[..., None]).reshape(terms.shape)
+        half = 1 << bits - 1
+        return codes.clip(-half, half - 1).astype(np.int8), np.broadcast_to(scales, (len(part), groups))
+
+    return _packed(columns.shape, Packing(columns.dtype, bits, stored_group), panel)
+
+
+def _scales(grouped: _Array, bits: int, dtype: DType) -> _Array:
+    """A group's largest magnitude gets the most negative code, which has no positive twin, so a scale has
+    either sign. It is rounded away from 0, and then no element is over half a step from its code's value.
+    """
+    high, low, half = grouped.max(-1), grouped.min(-1), 1 << bits - 1
+    if not (np.isfinite(high).all() and np.isfinite(low).all()):
+        raise ArgumentError("an array with NaN or infinity, or beyond float32's range, cannot be quantised")
+    sizes = np.maximum(np.maximum(high, -low) / half, np.minimum(high, -low) / (half - 0.5)).astype(FLOAT32)
+    limits = (float(ml_dtypes.finfo(x).max) for x in (dtype, FLOAT32))  # type: ignore[no-untyped-call]
+    largest = FLOAT32.type(min(limits) / half)
+    rounded = np.minimum(sizes.view(UINT32) + 0xFFFF, largest.view(UINT32)) & 0xFFFF_0000
+    return np.asarray(np.where(high > -low, -rounded.view(FLOAT32), rounded.view(FLOAT32)))
+
+
+def _packed(
+    shape: tuple[int, ...], packing: Packing, panel: Callable[[Any], tuple[_Array, _Array | None]]
+) -> Packed:
+    """A panel at a time, so that no copy of the whole is made. `panel` is given an index into [..., n, k]."""
+    *batch, n, k = shape
+    words = aligned_empty((*batch, *packing.shape(k, n)), WORD)
+    for *matrix, number in np.ndindex(words.shape[:-1]):
+        columns = slice(number * PANEL_COLUMNS, (number + 1) * PANEL_COLUMNS)
+        packing.pack(*panel((*matrix, columns)), words[*matrix, number])
+    words.flags.writeable = False
+    return Packed(words, packing)
+
+
+def pack(factor: Constant, bits: int | None) -> Packed | None:
+    """[..., k, n] matrices, quantised to `bits` if they are not yet. None if their scales fit no packing."""
+    return factor.store.once((factor.key, bits), lambda: _pack(factor.mT, bits))
+
+
+def _pack(columns: Constant, bits: int | None) -> Packed | None:
+    if isinstance(columns.store, Codes):
+        return _repack(columns, columns.store)
+    array = np.asarray(columns)
+    if bits is not None:
+        return quantise(array, bits, USUAL_GROUPS[bits])
+    return _packed(array.shape, Packing(array.dtype, 8 * array.itemsize), lambda where: (array[where], None))
+
+
+def _repack(columns: Constant, store: Codes) -> Packed | None:
+    """The same codes and scales, in the order of another view."""
+    whole = Layout.dense((*[1] * (columns.ndim - 2), store.channels, store.depth), columns.dtype)
+    if columns.layout.same_places(whole) and not columns.offset_bytes:
+        return Packed(store.words.reshape(whole.shape[:-2] + store.words.shape), store.packing)
+
+    def viewed(elements: _Array) -> _Array:
+        def scaled(size_bytes: int) -> int:
+            return size_bytes // columns.dtype.itemsize * elements.itemsize
+
+        layout = Layout(columns.shape, tuple(map(scaled, columns.strides)), elements.dtype)
+        return np.asarray(
+            Constant(Snapshot(np.ascontiguousarray(elements)), layout, scaled(columns.offset_bytes))
+        )
+
+    def is_steady(axis: int, group: int) -> bool:
+        bits = np.moveaxis(scales.view(UINT16), axis, -1)
+        return np.array_equal(bits[..., ::group].repeat(group, -1)[..., : bits.shape[-1]], bits)
+
+    codes, scales = map(viewed, store.codes_and_scales())
+    for group in (store.packing.group, GROUP_UNIT):
+        if is_steady(-1, group):
+            packing = store.packing._replace(group=group)
+            return _packed(columns.shape, packing, lambda x: (codes[x], scales[x][:, :: packing.group]))  # noqa: B023
+    if not is_steady(-2, STRIP_COLUMNS):
+        return None
+    packing = store.packing._replace(group=GROUP_UNIT, across=True)
+    return _packed(columns.shape, packing, lambda x: (codes[x], scales[x][::STRIP_COLUMNS]))
