@@ -39,7 +39,7 @@ from tilewright.ir.sizes import Dim, dims_of, pinned, substituted
 from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
-_TAKE_SIZES: tuple[type, ...] = (Copy, MetadataCopy)
+_TAKE_SIZES: tuple[type, ...] = (Copy, MetadataCopy, Matmul)
 """The kinds of step whose planners serve a range of sizes."""
 _OWN_NAMES: dict[type, Collection[str]] = {
     Matmul: (*MATMUL_TEMPLATES, *MATMUL_FIELDS),

@@ -39,6 +39,7 @@ from tilewright.ir.sizes.trials import (
     representative,
     reused,
     sample,
+    spread,
 )
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "reused",
     "same",
     "sample",
+    "spread",
     "substituted",
     "typical",
 ]

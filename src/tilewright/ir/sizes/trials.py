@@ -223,6 +223,19 @@ def representative(value: T) -> T:
     return substituted(value, middles if region.holds(tuple(middles.values())) else trial.values)
 
 
+def spread(value: T) -> list[T]:
+    """The value at the top of the ranges, in their middle and at their bottom, by which to rank choices.
+
+    One that has no dimensions comes once. Ends that break a condition are left out.
+    """
+    if not ((trial := _trial()) and dims_of(value)):
+        return [value]
+    region = trial.region
+    top, bottom = {x.dim: x.high for x in region.limits}, {x.dim: x.low for x in region.limits}
+    ends = [[substituted(value, x)] if region.holds(tuple(x.values())) else [] for x in (top, bottom)]
+    return [*ends[0], representative(value), *ends[1]]
+
+
 def pinned(value: T) -> T:
     """The value at the trial's own sizes, to which the trial shrinks."""
     if (trial := _trial()) and trial.values:

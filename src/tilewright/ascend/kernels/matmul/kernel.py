@@ -29,6 +29,7 @@ from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS, mmad
 from tilewright.ascend.language.isa.sync import pipe_barrier
 from tilewright.ascend.launch import Launch
 from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.sizes import at_most
 
 
 class Form(NamedTuple):
@@ -57,7 +58,7 @@ class Form(NamedTuple):
 
 def launch(name: str, tiling: Tiling) -> Launch:
     # An axis of one item needs no coordinate.
-    axes = [axis for axis in tiling.order if tiling.counts[axis] > 1] or [tiling.group_axis]
+    axes = tiling.axes or [tiling.group_axis]
     program, values = _build(_form(name, tiling, axes)), _parameters(tiling, axes)
     return Launch(program, tiling.blocks, **{param.name: values[param.name] for param in program.params})
 
@@ -77,14 +78,18 @@ def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
         slots=tiling.slots,
         axes=tuple(roles.get(axis, "") for axis in axes),
         consecutive=tiling.consecutive,
-        has_panels=tiling.panel is not None and tiling.counts[-2] > 1,
+        has_panels=tiling.panel is not None and set(roles) - {group_axis} <= set(axes),
         is_chunked=tiling.is_chunked,
         splits_group=l0.batches < l1.batches,
         splits_depth=l0.k < l1.k,
         l0_has_batches=l0.batches > 1,
-        stores_each_matrix=not 0 < product.out.batch_strides[group_axis] <= MAX_PITCH,
+        stores_each_matrix=not _is_pitch(product.out.batch_strides[group_axis]),
         hf32=product.hf32,
     )
+
+
+def _is_pitch(stride: int) -> bool:
+    return at_most(1, stride) and at_most(stride, MAX_PITCH)
 
 
 def _parameters(tiling: Tiling, axes: list[int]) -> dict[str, Any]:
@@ -112,12 +117,10 @@ def _parameters(tiling: Tiling, axes: list[int]) -> dict[str, Any]:
 def _factor_form(tiling: Tiling, side: int) -> FactorForm:
     factor, l1, slots = tiling.product.factors[side], tiling.l1, tiling.slots
     is_grouped, by_row = tiling.matrices(side, l1) > 1, factor.pitch > MAX_PITCH
-    in_range = (
-        0 < factor.batch_strides[tiling.group_axis] <= MAX_PITCH and l1[1 + side] * l1.k <= MAX_L1_PITCH
-    )
+    in_range = _is_pitch(factor.batch_strides[tiling.group_axis]) and l1[1 + side] * l1.k <= MAX_L1_PITCH
     return FactorForm(
         factor.transposed,
-        is_kept=tiling.runs[side] > 1,
+        is_kept=tiling.is_kept(side),
         is_grouped=is_grouped,
         copies_each_matrix=is_grouped and (by_row or not in_range),
         copies_each_row=by_row,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.kernels.matmul.iter_batch import broadcast_axes, iter_batch, iter_batch_broadcast
 from tilewright.ascend.kernels.matmul.kernel import launch
 from tilewright.ascend.kernels.matmul.product import as_product, folded_products
-from tilewright.ascend.kernels.matmul.search import broadcast_batch, shared_batch, shortlist
+from tilewright.ascend.kernels.matmul.search import Candidates, shortlist
 from tilewright.ascend.kernels.matmul.tiling import Tiling
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ir.backend import Options
@@ -19,6 +20,7 @@ from tilewright.ir.choice import Ranking, choose_template
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.errors import ArgumentError, InternalError
 from tilewright.ir.matmul import A, Matmul
+from tilewright.ir.sizes import dims_of, same, spread
 
 TEMPLATES = ("broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_batch")
 """Of two that are equally fast, the earlier is chosen."""
@@ -27,9 +29,12 @@ FIELDS = ("iter_batch_l1", "iter_batch_l0", *_EXTENTS)
 """Those of `plan.tiling` that can be forced, besides `block_num`."""
 
 
-@functools.lru_cache(maxsize=256)
 def plan_matmul(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
-    """The kernel for a product that `stage_products` has left to the cube."""
+    """The kernel for a product that `stage_product` has left to the cube."""
+    return (_plan if dims_of(work) else _plan_fixed)(work, chip, options)
+
+
+def _plan(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
     product = as_product(work)
     if product is None:
         raise InternalError(f"stage_products has left strides that the cube cannot take, in {work!r}")
@@ -37,13 +42,13 @@ def plan_matmul(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
     product, *folded = (replace(each, hf32=hf32) for each in (product, *folded_products(work)))
     forced = _forced_choices(options, chip)
     shortlists: list[Callable[[], list[Tiling]]] = [
-        lambda: broadcast_batch(product, chip, forced),
-        lambda: shortlist([iter_batch(product, chip)], forced),
-        lambda: shortlist([iter_batch_broadcast(product, chip)], forced),
-        lambda: shared_batch([product, *folded], chip, forced),
+        lambda: shortlist([product], lambda x: Candidates(x, chip, forced).streamed(), forced),
+        lambda: shortlist([product], lambda x: [iter_batch(x, chip)], forced),
+        lambda: shortlist([product], lambda x: [iter_batch_broadcast(x, chip)], forced),
+        lambda: shortlist([product, *folded], lambda x: Candidates(x, chip, forced), forced),
     ]
     templates = {name: functools.partial(_fastest, x) for name, x in zip(TEMPLATES, shortlists, strict=True)}
-    choice = choose_template(templates, options.template, Ranking[Tiling](_time_us, "modelled at {} us"))
+    choice = choose_template(templates, options.template, Ranking[Tiling](_mean_time_us, "modelled at {} us"))
     template, tiling = choice.template, choice.planned
     return AscendKernel(
         template=template,
@@ -53,6 +58,9 @@ def plan_matmul(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
         notes=list(_notes(tiling, work)),
         declined=choice.declined,
     )
+
+
+_plan_fixed = functools.lru_cache(maxsize=256)(_plan)
 
 
 def _forced_choices(options: Options, chip: Chip) -> dict[str, int]:
@@ -69,7 +77,11 @@ def _forced_choices(options: Options, chip: Chip) -> dict[str, int]:
 
 def _fastest(candidates: Callable[[], list[Tiling]]) -> Tiling:
     tilings = candidates()
-    return tilings[0] if len(tilings) == 1 else min(tilings, key=_time_us)
+    return tilings[0] if len(tilings) == 1 else min(tilings, key=_mean_time_us)
+
+
+def _mean_time_us(tiling: Tiling) -> float:
+    return math.prod(times_us := list(map(_time_us, spread(tiling)))) ** (1 / len(times_us))
 
 
 @functools.lru_cache(maxsize=64)
@@ -95,7 +107,7 @@ def _notes(tiling: Tiling, work: Matmul) -> Iterator[str]:
         yield "the factors are rounded to HF32"
     if is_swapped:
         yield "the transposed result is computed, as b.T @ a.T"
-    if product.batch_count < work.batch_count:
+    if not same(product.batch_count, work.batch_count):
         yield f"{work.batch_count // product.batch_count} batches that share {names[1]} are joined into one"
     if tiling.panel is not None:
         yield f"{names[1]} stays in L2 in panels of {tiling.fields['l2_n']} columns"
@@ -104,7 +116,7 @@ def _notes(tiling: Tiling, work: Matmul) -> Iterator[str]:
     for side, name in enumerate(names):
         if tiling.matrices(side, tiling.l1) < tiling.l1.batches:
             yield f"the {tiling.l1.batches} batches of a group share one matrix of {name}"
-        if tiling.runs[side] > 1:
+        if tiling.is_kept(side):
             place = "a fixed place" if slots[side] == 1 else "one of two slots"
             yield f"{name} stays in {place} of L1 for up to {tiling.runs[side]} consecutive items"
     single = {"L0A": slots.a_l0, "L0B": slots.b_l0, "L0C": slots.sums}

@@ -119,7 +119,7 @@ def _pitch(matrices: View) -> int | None:
     itemsize, (rows, columns) = matrices.dtype.itemsize, matrices.shape[-2:]
     pitch_bytes = matrices.row_stride if rows > 1 else itemsize
     is_contiguous = columns == 1 or matrices.column_stride == itemsize
-    is_whole = math.gcd(itemsize, pitch_bytes, matrices.offset_bytes, *matrices.batch_strides) == itemsize
+    is_whole = not any(x % itemsize for x in (pitch_bytes, matrices.offset_bytes, *matrices.batch_strides))
     return pitch_bytes // itemsize if is_contiguous and is_whole and pitch_bytes > 0 else None
 
 

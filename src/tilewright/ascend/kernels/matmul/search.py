@@ -1,11 +1,12 @@
-"""The two templates whose tilings are searched for: `broadcast_batch` and `shared_batch`."""
+"""The search for a product's tiling: `broadcast_batch` among the streamed ones, `shared_batch` among all."""
 
 from __future__ import annotations
 
-import heapq
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.matmul.estimate import estimate_us
@@ -16,6 +17,7 @@ from tilewright.ascend.language.isa.fractals import FRACTAL_BYTES
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import ceil_div
+from tilewright.ir.sizes import spread, typical
 
 _EXTENTS = (16, 32, 64, 128, 256, 512, 1024)
 """Powers of two, so that tiles start on whole sectors of GM if the rows do."""
@@ -29,26 +31,32 @@ _MOST_STEPS_TO_COMPARE = 1000
 """The estimate errs at a pipeline's ends. In a longer launch they matter little, and a profile costs more."""
 
 
-def broadcast_batch(product: Product, chip: Chip, forced: Mapping[str, int]) -> list[Tiling]:
-    """One batch at a time, in tiles of m x n that each load their own parts of both factors."""
-    return shortlist(Candidates(product, chip, forced).streamed(), forced)
+Generator: TypeAlias = Callable[[Product], Iterable[Tiling]]
 
 
-def shared_batch(products: Sequence[Product], chip: Chip, forced: Mapping[str, int]) -> list[Tiling]:
-    """Any grouping and any order of the items, of any of these forms of one product."""
-    return shortlist((tiling for each in products for tiling in Candidates(each, chip, forced)), forced)
+def shortlist(products: Sequence[Product], generate: Generator, forced: Mapping[str, int]) -> list[Tiling]:
+    """The most promising tilings of any of these forms of one product, that fit and have the forced fields.
 
-
-def shortlist(tilings: Iterable[Tiling], forced: Mapping[str, int]) -> list[Tiling]:
-    """The most promising of those that fit and that have the forced fields."""
-    if forced:
-        tilings = _as_forced(tilings, forced)
-    # Orders that differ only in axes of one item, or that keep no more, are one candidate.
-    distinct = {(id(t.product), t.l1, t.l0, t.group_axis, t.runs, t.panel): t for t in tilings if t.fits}
-    if not distinct:
-        raise Ineligible("not even a tile of 16 x 16 x 16 fits the chip's buffers")
-    best = heapq.nsmallest(_SHORTLIST_LENGTH, distinct.values(), key=estimate_us)
-    return best if best[0].items * best[0].l0_steps <= _MOST_STEPS_TO_COMPARE else best[:1]
+    For a range of sizes, they are those of the largest product, and are ranked across the range.
+    """
+    ranked: list[tuple[float, int, Tiling, Product]] = []
+    refusals: list[str] = []
+    for product in products:
+        largest, *others = spread(product)
+        try:
+            tilings = _as_forced(generate(largest), forced) if forced else generate(largest)
+        except Ineligible as reason:
+            refusals.append(str(reason))
+            continue
+        # Orders that differ only in axes of one item, or that keep no more, are one candidate.
+        for tiling in {(t.l1, t.l0, t.group_axis, t.runs, t.panel): t for t in tilings if t.fits}.values():
+            times_us = map(estimate_us, [tiling, *(replace(tiling, product=other) for other in others)])
+            ranked.append((math.prod(times_us), len(ranked), tiling, product))
+    ranked.sort()
+    fitting = (each for *_, tiling, product in ranked if (each := replace(tiling, product=product)).fits)
+    if not (best := list(itertools.islice(fitting, _SHORTLIST_LENGTH))):
+        raise Ineligible([*refusals, "not even a tile of 16 x 16 x 16 fits the chip's buffers"][0])
+    return best if typical(best[0].items * best[0].l0_steps) <= _MOST_STEPS_TO_COMPARE else best[:1]
 
 
 def _as_forced(tilings: Iterable[Tiling], forced: Mapping[str, int]) -> list[Tiling]:
@@ -96,6 +104,7 @@ class Candidates:
                 yield Tile(1, m, n, forced.get("base_k", deepest))
 
     def streamed(self) -> Iterator[Tiling]:
+        """One batch at a time, in tiles of m x n that each load their own parts of both factors."""
         product, whole = self.product, Tile.whole(self.product)
         for l0 in self._l0_tiles():
             for depth in self._tried((min(steps * l0.k, whole.k) for steps in _CHUNK_STEPS), "l1_k"):

@@ -13,6 +13,7 @@ from tilewright.ascend.language.isa.cube_loads import BIAS_BURST_BYTES
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import ceil_div, round_up
+from tilewright.ir.sizes import at_most, same
 
 
 class Tile(NamedTuple):
@@ -46,6 +47,8 @@ class Tiling:
 
     Items are numbered along the batch axes, then m, then n, in `order`. An item's batches lie along
     `group_axis`. If `l1` does not cover k, then it has one `l0` tile of sums, and k passes through in chunks.
+
+    The tiles are numbers. The product's extents and strides may be `Size`s, and then so are the counts.
     """
 
     product: Product
@@ -74,6 +77,11 @@ class Tiling:
         return (*batch, ceil_div(product.m, l1.m), ceil_div(product.n, l1.n))
 
     @cached_property
+    def axes(self) -> list[int]:
+        """Those that may have several items, slowest first."""
+        return [axis for axis in self.order if not at_most(self.counts[axis], 1)]
+
+    @cached_property
     def items(self) -> int:
         return math.prod(self.counts)
 
@@ -92,7 +100,7 @@ class Tiling:
 
     @property
     def is_chunked(self) -> bool:
-        return self.l1.k < self.product.k
+        return not at_most(self.product.k, self.l1.k)
 
     def steps(self, side: int) -> tuple[int, ...]:
         """Elements of factor `side` (0 for a, 1 for b) from one item to the next, along each axis."""
@@ -114,6 +122,9 @@ class Tiling:
             return 1, 1
         return self._run(self.steps(0)), self._run(self.steps(1))
 
+    def is_kept(self, side: int) -> bool:
+        return not at_most(self.runs[side], 1)
+
     @property
     def bias_run(self) -> int:
         return self._run((0,) * (len(self.order) - 1) + (self.l1.n,))
@@ -121,7 +132,7 @@ class Tiling:
     def _run(self, steps: tuple[int, ...]) -> int:
         run = 1
         for axis in reversed(self.order):
-            if steps[axis] and self.counts[axis] > 1:
+            if not same(steps[axis], 0) and axis in self.axes:
                 break
             run *= self.counts[axis]
         return run
@@ -136,7 +147,7 @@ class Tiling:
     @cached_property
     def slots(self) -> Slots:
         chip, l0, bias = self.chip, self.l0, self.product.bias
-        bias_slots = 1 if self.bias_run == self.items else 2
+        bias_slots = 1 if same(self.bias_run, self.items) else 2
         bias_bytes = table_bytes = 0
         if bias is not None:
             # A copy to the table is whole bursts, and the last may start at any fractal of the row.
@@ -156,14 +167,15 @@ class Tiling:
         """A kept factor gets a second slot only if it is ever reloaded, and if there is room."""
         a_bytes, b_bytes = (self.factor_bytes(side, self.l1) for side in (0, 1))
         for spare in (not self.upstream, False):
-            a, b = (2 if run == 1 or (spare and run < self.items) else 1 for run in self.runs)
+            a, b = (2 if at_most(run, 1) or (spare and not same(run, self.items)) else 1 for run in self.runs)
             if a * a_bytes + b * b_bytes <= free_bytes:
                 return a, b
         return 0, 0
 
     @property
     def fits(self) -> bool:
-        return all(self.slots)
+        """Whether the kernel can run it, at all sizes that the product may have."""
+        return all(self.slots) and not (self.is_chunked and self.l1[:3] != (1, *self.l0[1:3]))
 
     @property
     def overflows(self) -> list[str]:

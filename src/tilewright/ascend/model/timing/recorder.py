@@ -257,7 +257,8 @@ def _costed_bits(site: Site) -> tuple[int, ...]:
 
 
 def _period(iterations: list[Steps]) -> int | None:
+    """The least one that shows three times: two rare events alone are any distance apart."""
     numbers: dict[Steps, int] = {}
     kinds = [numbers.setdefault(steps, len(numbers)) for steps in iterations]
-    periods = range(1, max(1, len(kinds) // 2) + 1)
+    periods = range(1, max(1, len(kinds) // 3) + 1)
     return next((period for period in periods if kinds[period:] == kinds[:-period]), None)
