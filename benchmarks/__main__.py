@@ -1,4 +1,4 @@
-"""Time Tilewright against NumPy, PyTorch, Inductor and XLA."""
+"""Time Tilewright against its peers."""
 
 import argparse
 import re
@@ -7,7 +7,7 @@ from importlib import import_module
 from benchmarks import harness, tables
 from benchmarks.chart import chart
 
-# Each class is the list of rows of that name, in capitals, in its module.
+# Each class is the list of rows of that name, in capitals, in its module, which may name its own `PEERS`.
 CLASSES = {
     "broadcast": "copies",
     "permute": "copies",
@@ -15,6 +15,7 @@ CLASSES = {
     "batched": "matmuls",
     "batched_16bit": "matmuls",
     "large": "matmuls",
+    "attention": "attention",
     "fused": "fused",
     "awkward": "awkward",
     "programs": "programs",
@@ -27,13 +28,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("classes", nargs="*", metavar="CLASS", help=f"of {', '.join(CLASSES)}; default all")
     parser.add_argument("--rows", default="", metavar="REGEX", help="only the rows whose names match")
-    parser.add_argument("--peers", nargs="*", choices=harness.PEERS, default=harness.PEERS)
+    parser.add_argument("--peers", nargs="*", metavar="NAME", help="only these of a class's peers")
     parser.add_argument("--rounds", type=int, default=harness.ROUNDS)
     parser.add_argument("--write", action="store_true", help="put the tables in docs/performance.md")
     arguments = parser.parse_args()
     if unknown := set(arguments.classes).difference(CLASSES):
         parser.error(f"no such class: {', '.join(sorted(unknown))}")
-    if arguments.write and (arguments.rows or set(arguments.peers) != set(harness.PEERS)):
+    if arguments.write and (arguments.rows or arguments.peers is not None):
         parser.error("--write publishes whole classes against every peer")
     return arguments
 
@@ -49,17 +50,20 @@ def main() -> None:
     torch.set_num_threads(tw.get_num_threads())
     torch.set_grad_enabled(False)
     for name in arguments.classes or CLASSES:
-        print(f"\n{name}\n\n{tables.HEADER}")
-        results = []
-        for row in getattr(import_module(f"benchmarks.{CLASSES[name]}"), name.upper()):
+        module = import_module(f"benchmarks.{CLASSES[name]}")
+        peers = getattr(module, "PEERS", harness.PEERS)
+        chosen = tuple(x for x in peers if arguments.peers is None or x in arguments.peers)
+        lines, results = [tables.header(peers)], []
+        print(f"\n{name}\n\n{lines[0]}")
+        for row in getattr(module, name.upper()):
             if re.search(arguments.rows, row.name):
-                results.append(harness.measure(row, tuple(arguments.peers), arguments.rounds))
-                print(tables.line(results[-1]), flush=True)
-        print(tables.summary(results))
+                results.append(harness.measure(row, chosen, arguments.rounds))
+                lines.append(tables.line(results[-1], peers))
+                print(lines[-1], flush=True)
+        lines.append(tables.summary(results, peers))
+        print(lines[-1])
         if arguments.write:
-            tables.publish(
-                name, "\n".join([tables.HEADER, *map(tables.line, results), tables.summary(results)])
-            )
+            tables.publish(name, "\n".join(lines))
             tables.publish("hardware", tables.hardware())
             chart()
 

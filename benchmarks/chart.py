@@ -16,6 +16,7 @@ TITLES = {
     "batched": "Batched matmul",
     "batched_16bit": "Batched matmul, 16-bit",
     "large": "Large matmul",
+    "attention": "Attention",
     "fused": "Fused norms",
     "models": "Whole models",
 }
@@ -68,7 +69,7 @@ def _draw(classes: dict[str, list[float]]) -> ElementTree.Element:
     def x(speedup: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * (math.log2(speedup) - low) / (high - low), 1)
 
-    heading = "Speed over the fastest of NumPy, PyTorch, Inductor and XLA"
+    heading = "Speed over the fastest peer"
     add("title", heading)
     add("text", heading, x=0, y=18, font_size=16, font_weight=600)
     add(

@@ -12,7 +12,10 @@ from tilewright.cpu.backend import backend
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
-HEADER = f"| Workload | {' | '.join((OURS, *PEERS))} | Over fastest peer | Of limit |\n|---|{'---:|' * 7}"
+
+def header(peers: Sequence[str] = PEERS) -> str:
+    columns = (OURS, *peers, "Over fastest peer", "Of limit")
+    return f"| Workload | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}"
 
 
 def _duration(seconds: float | None) -> str:
@@ -22,19 +25,19 @@ def _duration(seconds: float | None) -> str:
     return f"{amount:.3g} {unit}" if amount < 999 else f"{amount:.0f} {unit}"
 
 
-def line(result: Result) -> str:
-    times = (_duration(result.seconds.get(name)) for name in (OURS, *PEERS))
+def line(result: Result, peers: Sequence[str] = PEERS) -> str:
+    times = (_duration(result.seconds.get(name)) for name in (OURS, *peers))
     speedup = "" if result.speedup is None else f"{result.speedup:.2f}"
     share = "" if result.share_of_limit is None else f"{result.share_of_limit:.0%} {result.limit_name}"
     return "| " + " | ".join((f"`{result.row}`", *times, speedup, share)) + " |"
 
 
-def summary(results: Sequence[Result]) -> str:
+def summary(results: Sequence[Result], peers: Sequence[str] = PEERS) -> str:
     """The last two lines of a table."""
     speedups = [result.speedup for result in results if result.speedup is not None]
     shares = [result.share_of_limit for result in results if result.share_of_limit is not None]
     return "\n".join(
-        f"| **{label}** |{' |' * 5} {f'{pick(speedups):.2f}' if speedups else ''} "
+        f"| **{label}** |{' |' * (1 + len(peers))} {f'{pick(speedups):.2f}' if speedups else ''} "
         f"| {f'{pick(shares):.0%}' if shares else ''} |"
         for label, pick in (("Geometric mean", geometric_mean), ("Worst row", min))
     )

@@ -11,7 +11,7 @@ from benchmarks.harness import OURS, Result
 def published(name, *speedups):
     results = [Result("a | b", {OURS: 1.0, "XLA": speedup}, None, None) for speedup in speedups]
     results.append(Result("without a peer", {OURS: 1.0}, "copy", 0.5))
-    table = "\n".join([tables.HEADER, *map(tables.line, results), tables.summary(results)])
+    table = "\n".join([tables.header(), *map(tables.line, results), tables.summary(results)])
     return f"<!-- {name} -->\n{table}\n<!-- /{name} -->\n"
 
 
