@@ -10,7 +10,7 @@ from support import sample
 import tilewright as tw
 from tilewright.compiler.targets import backend_for
 from tilewright.ir import stored
-from tilewright.ir.backend import Options
+from tilewright.ir.backend import FUSIONS, OPTIMISATIONS, Options
 from tilewright.ir.mapreduce import Level
 from tilewright.ir.ops import Op
 from tilewright.ir.program import Role
@@ -59,7 +59,7 @@ def test_a_program_comes_back_from_json_and_plans_to_the_same_code(case, target)
 @pytest.fixture(scope="module")
 def program():
     """A product, a softmax in place, and a product."""
-    attend = tw.fuse(lambda q, k: tw.softmax(q @ k.T) @ k @ k.T, disable=tw.ir.backend.OPTIMISATIONS)
+    attend = tw.fuse(lambda q, k: tw.softmax(q @ k.T) @ k @ k.T, disable=OPTIMISATIONS + FUSIONS)
     return program_of(tw.plan(attend, tw.spec((20, 8), "float32"), tw.spec((30, 8), "float32")))
 
 

@@ -8,6 +8,7 @@ import pytest
 from support import assert_close, random_floats
 
 import tilewright as tw
+from tilewright.ir.backend import FUSIONS
 
 
 def attention(q, k):
@@ -31,7 +32,7 @@ def reads_again_later(q, k):
 )
 def test_a_fused_kernel_overwrites_what_it_is_the_last_to_read(function, count, target):
     q, k = (random_floats((48, 8), np.float32, seed) for seed in (0, 1))
-    plan = tw.plan(tw.fuse(function), q, k, target=target)
+    plan = tw.plan(tw.fuse(function), q, k, target=target, disable=FUSIONS)
     assert_close(plan(q, k), function(q.astype(np.float64), k.astype(np.float64)))
     if target == "cpu":  # Ascend adds temporaries of its own
         assert plan.workspace_bytes - max(x.workspace_bytes for x in plan.kernels) == count * 48 * 48 * 4
