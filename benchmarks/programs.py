@@ -11,7 +11,7 @@ import tilewright as tw
 from benchmarks import numpy_code as code
 from benchmarks import peers
 from benchmarks.harness import OURS, Row, Workload
-from examples.numpy_llama import Config, FusedLlama, Llama
+from examples.numpy_llama import Config, Llama
 
 
 def _workload(
@@ -46,7 +46,8 @@ def _generation(ours: Callable[[], list[int]], theirs: Callable[[], list[int]]) 
 
 
 def _llama(config: Config) -> Workload:
-    ours, theirs = (partial(kind(config).generate, [1, 2, 3, 4], 32) for kind in (FusedLlama, Llama))
+    fused = type("Fused", (Llama,), {"step": tw.fuse(Llama.step)})  # which has seen no other model
+    ours, theirs = (partial(kind(config).generate, [1, 2, 3, 4], 32) for kind in (fused, Llama))
     return _generation(ours, theirs)
 
 

@@ -92,6 +92,38 @@ def test_assigning_through_a_traced_mask():
     check_calls(function, X)
 
 
+def test_computing_with_what_a_traced_mask_picks():
+    def function(x, y):
+        positive, rows = x > 0, x[:, 0, 0] > 0
+        x[x < -1] *= 0.1
+        y[positive] = 1 / (1 + np.exp(-x[positive])) + y[positive].clip(0, 1)
+        y[rows] -= x[0] * np.where(x[rows] > 1, x[rows], 2)
+        made = np.zeros(x.shape)
+        made[~positive] = x[~positive].astype(int)
+        return made, x[positive].mean(), np.sum(y[rows] ** 2), (x[positive] > 1).any()
+
+    check_calls(function, X, X[::-1].copy(), calls=1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[x > 0],
+        lambda x: x[x > 0] + x[x > 1],
+        lambda x: x[x > 0] + x[0, 0],
+        lambda x: len(x[x > 0]),
+        lambda x: x[x[:, 0, 0] > 0].sum(1),
+        lambda x: np.concatenate([x[x > 0], x[0, 0]]),
+        lambda x: x.__setitem__(x > 0, x[x < 0]),
+        lambda x: x.__setitem__(x > 0, x[0, 0]),
+        lambda x: x.__setitem__(0, x[x > 0]),
+    ],
+)
+def test_what_needs_the_count_of_a_traced_mask_is_refused(function):
+    with pytest.raises(tw.TraceError, match="number of elements that is not known"):
+        tw.fuse(function)(X.copy())
+
+
 @pytest.mark.parametrize("bad", [4, -5, 2**40])
 @pytest.mark.parametrize(
     "function",

@@ -523,3 +523,17 @@ def test_results_are_of_the_real_classes():
     point, moments, box = tw.fuse(lambda x: (Point(x), Moments(x), Box(x=x)))(X)
     assert (type(point), type(moments), type(box)) == (Point, Moments, Box)
     assert_alike(pickle.loads(pickle.dumps(box)), Box(x=X))
+
+
+def test_images_have_the_types_of_their_originals():
+    state = Box(weight=X, many=[0] * 100)
+
+    def function(x, n):
+        kinds = [
+            type(value)
+            for value in (x, state.weight, np.zeros(1), n, state.many, range(n), x.sum(), state, int)
+        ]
+        assert kinds == [np.ndarray, np.ndarray, np.ndarray, int, list, range, np.float32, Box, type]
+        assert isinstance(Box, type) and type(x) is np.ndarray and not isinstance(x, range)
+
+    tw.fuse(function)(X, 2)

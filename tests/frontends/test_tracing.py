@@ -415,7 +415,7 @@ def assigns_a_dtype(x):
         (lambda x: x if x.sum() > 0 else -x, "branch on an array's value"),
         (lambda x: math.sqrt(x.sum()), "no value"),
         (lambda x: np.r_[x], "has no data"),
-        (lambda x: x[x > 0], "number of elements that is not known"),
+        (lambda x: x[x > 0][0], "number of elements that is not known"),
         (lambda x: x.sum(weights=1), "unexpected keyword argument 'weights'"),
         (lambda x: x.max(where=x > 0), "needs initial="),
         (lambda x: np.einsum("ii", x), "two extents"),

@@ -2,10 +2,11 @@
 
 import operator
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from tilewright.frontends.numpy.masked import UNKNOWN_COUNT, Masked
 from tilewright.frontends.numpy.scalars import Symbol, computed, distance, pinned
 from tilewright.frontends.numpy.shapes import one_axis
 from tilewright.frontends.numpy.storage import Reshaped, Sliced, Span, Window, shape_of, whole
@@ -35,6 +36,12 @@ class _Selection(NamedTuple):
     @property
     def nodes(self) -> list[Node]:
         return [index.node for index in self.indices]
+
+    @property
+    def leading_mask(self) -> Tracer | None:
+        """A traced mask that is the only array, and covers the view's first axes."""
+        is_mask = len(self.indices) == 1 and self.indices[0].dtype == BOOL and self.axes[0] == 0
+        return self.indices[0] if is_mask else None
 
     @property
     def order(self) -> list[int]:
@@ -200,17 +207,15 @@ def _chosen(start: int, stop: int, step: int, extent: int) -> range:
 
 def _refuse_masks(selection: _Selection) -> None:
     if masks := [index for index in selection.indices if index.dtype == BOOL]:
-        refusal = TraceError(
-            "a traced mask picks a number of elements that is not known: use np.where, or where= in a "
-            "reduction. Only a number, or a row, can be assigned through one."
-        )
-        masks[0].trace.demand_values(masks, refusal)
+        masks[0].trace.demand_values(masks, TraceError(UNKNOWN_COUNT))
 
 
 @traces("getitem")
-def _getitem(trace: Trace, a: Tracer, key: object) -> Tracer:
+def _getitem(trace: Trace, a: Tracer, key: object) -> Tracer | Masked:
     selection = _select(a, items := _items(a, key))
     result = view = selection.view
+    if (mask := selection.leading_mask) is not None and not trace.paths_behind([mask]):
+        return Masked(view.copy(), mask.copy())
     if selection.axes:
         _refuse_masks(selection)
         order = selection.order
@@ -222,13 +227,18 @@ def _getitem(trace: Trace, a: Tracer, key: object) -> Tracer:
 
 
 @traces("setitem")
-def _setitem(trace: Trace, a: Tracer, key: object, value: Operand) -> None:
+def _setitem(trace: Trace, a: Tracer, key: object, value: Any) -> None:
     if a.is_scalar:
         return assign(a, value)
     selection = _select(a, _items(a, key))
     view, axes, indices, first = selection
     if not axes:
         return assign(view, value)
+    if type(value) is Masked and (leading := selection.leading_mask) is not None:
+        target = Masked(view, leading)
+        return assign(
+            view, trace.apply("where", target.spread_mask, _assigned(target.beside(value), a), view)
+        )
     new = _assigned(value, a)
     if len(indices) == 1 and (mask := indices[0]).dtype == BOOL:
         # What does not vary along the picked elements is the same however many they are.

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
+from tilewright.frontends.numpy.masked import Masked
 from tilewright.frontends.numpy.scalars import Numbers, Symbol, checked_integer, is_number, pinned, private
 from tilewright.frontends.numpy.storage import Storage
 from tilewright.frontends.numpy.tape import Slot, Tape
@@ -288,11 +289,12 @@ class Trace:
 
     def demand_values(self, tracers: Iterable[Tracer], refusal: Exception) -> NoReturn:
         """Have the function traced again with the values of these arrays, if only its state goes in."""
-        if paths := self._paths_behind(tracers):
+        if paths := self.paths_behind(tracers):
             raise NeedsValues(paths) from refusal
         raise refusal
 
-    def _paths_behind(self, tracers: Iterable[Tracer]) -> frozenset[Hashable]:
+    def paths_behind(self, tracers: Iterable[Tracer]) -> frozenset[Hashable]:
+        """The state that these arrays are computed from. None at all, if an argument's array goes in."""
         graph = Graph([tracer.node for tracer in tracers if not tracer.is_known])
         paths = frozenset().union(*(self.sources.get(node, ()) for node in graph.nodes))
         return (
@@ -304,6 +306,13 @@ class Trace:
     def call(self, name: str, function: Callable[..., object], /, *args: object, **kwargs: object) -> Tracer:
         """A call of NumPy's `function`. Like `apply`, it may give something other than one array."""
         leaves = list(leaves_in((args, *kwargs.values())))
+        if name != "setitem" and (masked := next((x for x in leaves if type(x) is Masked), None)) is not None:
+            if isinstance(ufunc := getattr(function, "__self__", function), np.ufunc):
+                return cast(
+                    Tracer,
+                    masked.__array_ufunc__(ufunc, name.partition(".")[2] or "__call__", *args, **kwargs),
+                )
+            return cast(Tracer, masked.apply(name, *args, **kwargs))
         if self.numbers.sizes.dims and not {Symbol, Listed}.isdisjoint(map(type, leaves)):
             args, kwargs = mapped(_for_rules, args), {key: mapped(_for_rules, x) for key, x in kwargs.items()}
             leaves = list(leaves_in((args, *kwargs.values())))
@@ -330,7 +339,7 @@ class Trace:
 
     def _leave_to_numpy(self, tracers: Sequence[Tracer]) -> None:
         is_wide = any(x.dtype != BOOL and working_dtype(x.dtype) != FLOAT32 for x in tracers)
-        if is_wide and (paths := self._paths_behind(tracers)):
+        if is_wide and (paths := self.paths_behind(tracers)):
             raise NeedsValues(paths)
         if is_wide and (dims := dims_of([x.extents for x in tracers])):
             graph = Graph([x.node for x in tracers])

@@ -175,7 +175,7 @@ class _Globals(dict[str, object]):
     def __missing__(self, name: str) -> object:
         if (value := self.get(name, MISSING)) is not MISSING:
             return value
-        return libraries.builtin(self._mirror, vars(builtins)[name])
+        return self._mirror.image_of(vars(builtins)[name])
 
 
 def _is_special(name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.frontends.numpy.masked import UNKNOWN_COUNT, Masked
 from tilewright.frontends.numpy.scalars import Symbol
 from tilewright.frontends.numpy.state import code, containers, libraries
 from tilewright.frontends.numpy.state.mirror import Mirror
@@ -64,6 +65,8 @@ class Effects:
             return self._keep(image)
         if kind is Tracer:
             return self._array(self._mirror.trace.lift(image), is_stored)
+        if kind is Masked:
+            raise TraceError(UNKNOWN_COUNT)
         if kind is Listed and id(image) not in self._mirror.originals:
             image.refuse()
         if kind is Symbol and is_stored:

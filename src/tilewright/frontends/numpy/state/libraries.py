@@ -21,8 +21,9 @@ import numpy as np
 
 from tilewright.frontends.numpy.scalars import Symbol, computed, is_number, pinned, private
 from tilewright.frontends.numpy.state import extents
+from tilewright.frontends.numpy.state.containers import Lazy
 from tilewright.frontends.numpy.tape import Slot
-from tilewright.frontends.numpy.tracer import numpy_name
+from tilewright.frontends.numpy.tracer import Listed, Tracer, numpy_name
 from tilewright.ir.errors import TraceError
 from tilewright.ir.sizes import Size
 
@@ -152,6 +153,8 @@ def _image_of_function(mirror: "Mirror", function: Any) -> Callable[..., object]
     module = getattr(function, "__module__", None)
     if not isinstance(module, str) or not is_library(module):
         return None
+    if module == "builtins":
+        return _builtin(mirror, function)
     name = getattr(function, "__name__", "")
     is_random = module in _RANDOM_MODULES or (module.startswith("torch") and name.startswith(_TORCH_RANDOM))
     if function is os.urandom or (is_random and not isinstance(function, type)):
@@ -233,12 +236,22 @@ def _on_the_tape(function: Callable[..., object]) -> Callable[..., object]:
     return image
 
 
-def builtin(mirror: "Mirror", value: Any) -> object:
-    if value is min or value is max:
-        return _on_the_tape(value)
-    if value is range:
+def _builtin(mirror: "Mirror", function: Any) -> Callable[..., object] | None:
+    """Those of Python's own functions that would see through an image, or pin a symbol for no need."""
+    if function is min or function is max:
+        return _on_the_tape(function)
+    if function is range:
         return _constructor(range, partial(extents.sized_range, mirror))
-    return partial(_identity, mirror) if value is id else extents.sized_len if value is len else value
+    if function is type:
+        return _constructor(type, partial(_type, mirror))
+    return partial(_identity, mirror) if function is id else extents.sized_len if function is len else None
+
+
+def _type(mirror: "Mirror", value: Any, *rest: Any) -> object:
+    if rest:
+        return type(value, *rest)
+    kind = value.__class__ if type(value) in (Tracer, Symbol, Listed, Lazy) else type(value)
+    return mirror.image_of(kind) if kind in (np.ndarray, range, type) else kind
 
 
 def _identity(mirror: "Mirror", image: object) -> int:

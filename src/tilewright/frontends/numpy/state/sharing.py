@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -29,12 +30,19 @@ class Extent(NamedTuple):
 
 
 def extent_of(number: int, array: object) -> Extent:
-    layout = layout_of(array)
-    if isinstance(array, Layout):  # a spec has no memory to share
-        return Extent(0, 0, number, 0, layout)
-    (handle,), _ = take_in([array])
-    address, (start, stop) = address_of(handle), layout.byte_range
+    if type(array) is np.ndarray:
+        layout, address = Layout(array.shape, array.strides, array.dtype), address_of(array)
+    elif type(array) is Layout:  # a spec has no memory to share
+        return Extent(0, 0, number, 0, array)
+    else:
+        layout, address = layout_of(array), address_of(take_in([array])[0][0])
+    start, stop = _byte_range(layout)
     return Extent(address + start, address + stop, number, address, layout)
+
+
+@lru_cache(maxsize=1024)
+def _byte_range(layout: Layout) -> tuple[int, int]:
+    return layout.byte_range
 
 
 def _owners(arrays: Sequence[object]) -> list[int] | None:
@@ -83,8 +91,10 @@ class Sharing:
 
     def __call__(self, *inputs: object) -> tuple[Overlap, ...]:
         if self._captured_owners is not None and (owners := _owners(inputs)) is not None:
-            distinct = set(owners)
-            if len(distinct) == len(owners) and distinct.isdisjoint(self._captured_owners):
+            own = {owners[position] for position in self._written}
+            if sum(map(own.__contains__, owners)) == len(own) == len(self._written) and own.isdisjoint(
+                self._captured_owners
+            ):
                 return ()
         extents = [extent_of(*numbered) for numbered in enumerate(inputs)]
         maps = _Map(extents), self._captured
