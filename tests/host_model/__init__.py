@@ -44,13 +44,16 @@ def _compile(text, *flags, header=""):
 
 
 def compile_kernels(text, *flags, header=""):
-    """The one change to the text is in the launches, whose chevrons only CANN's compiler reads."""
+    """Only CANN's compiler reads chevrons and qualifiers, so a launch becomes a call that is given those."""
 
     def launch(match):
         kernel, configuration, without_arguments = match.groups()
-        return f"model::Launch<__NPU_ARCH__>({kernel}, {configuration}{without_arguments or ', '}"
+        return (
+            f"model::Launch<__NPU_ARCH__>({kernel}_is, {kernel}, {configuration}{without_arguments or ', '}"
+        )
 
     architecture = re.search(r"npu-arch=dav-(\d+)", text)[1]
+    text = re.sub(r"(.*__global__.*) void (\w+)\(", r'const char \2_is[] = "\1"; \g<0>', text)
     text = re.sub(r"(\w+)<<<(.*?)>>>\((\)?)", launch, text)
     return _compile(text, f"-D__NPU_ARCH__={architecture}", *flags, header=header)
 

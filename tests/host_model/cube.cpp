@@ -34,7 +34,24 @@ void CheckLoad(const Local& dst, const Local& src)
     REQUIRE(IsAt(src, TPosition::A1, 32) && (IsAt(dst, TPosition::A2, 512) || IsAt(dst, TPosition::B2, 512)));
 }
 
-bool is_hf32;  // an Mmad takes the mode as it is issued
+void CopyBlocks(pipe_t pipe, const Local& dst, const Place& src, const DataCopyParams& p)
+{
+    REQUIRE(IsAt(dst, TPosition::A1, 32) && 1 <= p.blockCount && p.blockCount <= 4095 && p.blockLen >= 1);
+    Issue(pipe, [=] {
+        for (int64_t i = 0, size = 32 * p.blockLen; i < p.blockCount; ++i) {
+            std::memcpy(dst.Bytes(i * (size + 32 * p.dstGap), size), src.Bytes(i * (size + 32 * p.srcGap), size), size);
+        }
+    });
+}
+
+// The low 13 bits of a scale's float are ignored.
+float ScaleIn(uint64_t word)
+{
+    const uint32_t bits = uint32_t(word) >> 13 << 13;
+    float scale;
+    std::memcpy(&scale, &bits, sizeof scale);
+    return scale;
+}
 
 void RoundToHf32(std::vector<double>& factors)
 {
@@ -101,8 +118,18 @@ void DataCopy(const Local& dst, const Global& src, const Nd2NzParams& p)
     });
 }
 
+void DataCopy(const Local& dst, const Global& src, const DataCopyParams& p)
+{
+    REQUIRE(IsCubeCore());
+    CopyBlocks(PIPE_MTE2, dst, src, p);
+}
+
 void DataCopy(const Local& dst, const Local& src, const DataCopyParams& p)
 {
+    if (src.position == TPosition::VECCALC) {
+        REQUIRE(Is950() && !IsCubeCore() && src.address % 32 == 0);
+        return CopyBlocks(PIPE_MTE3, dst, src, p);
+    }
     REQUIRE(IsAt(dst, TPosition::C2, 64) && IsAt(src, TPosition::A1, 32) && p.blockCount == 1);
     REQUIRE(Is950() ? p.blockLen % 2 == 0 : src.type.fraction_bits != 7);
     Issue(PIPE_MTE1, [=] {
@@ -125,6 +152,22 @@ void LoadData(const Local& dst, const Local& src, const LoadData2DParams& p)
             ForEach(16, c0, [&](int64_t row, int64_t column) {
                 Move(dst, to + (p.ifTranspose ? column * 16 + row : row * c0 + column), src,
                      from + row * c0 + column);
+            });
+        }
+    });
+}
+
+// For 8 bits, a square is 32 x 32. Its top half goes to one fractal and its bottom half to another.
+void LoadDataWithTranspose(const Local& dst, const Local& src, const LoadData2dTransposeParams& p)
+{
+    CheckLoad(dst, src);
+    REQUIRE(!Is950() && dst.type.bytes == 1);
+    Issue(PIPE_MTE1, [=] {
+        for (int64_t i = 0; i < p.repeatTimes; ++i) {
+            ForEach(32, 32, [&](int64_t row, int64_t column) {
+                const int64_t fractal = i * (1 + p.dstGap) + row / 16 * (1 + p.dstFracGap);
+                const int64_t square = p.startIndex + i * p.srcStride;
+                Move(dst, fractal * 512 + row % 16 * 32 + column, src, square * 1024 + column * 32 + row);
             });
         }
     });
@@ -166,46 +209,62 @@ void LoadData(const Local& dst, const Local& src, const ImageToColumn& p)
 void Mmad(const Local& c, const Local& a, const Local& b, const MmadParams& p)
 {
     CheckMmad(c, a, b, p);
-    IssueMmad(c, p, [=, hf32 = is_hf32] { Multiply(c, a, b, nullptr, p, hf32); });
+    IssueMmad(c, p, [=, hf32 = core->is_hf32] { Multiply(c, a, b, nullptr, p, hf32); });
 }
 
 void Mmad(const Local& c, const Local& a, const Local& b, const Local& bias, const MmadParams& p)
 {
     CheckMmad(c, a, b, p);
     REQUIRE(IsAt(bias, TPosition::C2, 128));
-    IssueMmad(c, p, [=, hf32 = is_hf32] { Multiply(c, a, b, &bias, p, hf32); });
+    IssueMmad(c, p, [=, hf32 = core->is_hf32] { Multiply(c, a, b, &bias, p, hf32); });
 }
 
-void SetHF32Mode(bool is_on) { is_hf32 = is_on; }
+void SetHF32Mode(bool is_on) { core->is_hf32 = is_on; }
 void SetHF32TransMode(bool ties_away) { REQUIRE(!ties_away); }
 
 // Both chips take this struct, check it by A2's limits, and pass its fields on unscaled.
-void FixpipeToRows(const Global& dst, const Local& src, const FixpipeParamsV220& p)
+void FixpipeToRows(const Place& dst, const Local& src, const Place& scales, const FixpipeParamsV220& p)
 {
     REQUIRE(p.mSize <= 8192 && !p.reluEn);
     REQUIRE(p.ndNum <= 1 || (1 <= p.srcNdStride && p.srcNdStride <= 512));
     const FixpipeRows rows{
-        p.nSize, p.mSize, p.srcStride, p.dstStride, p.quantPre, p.unitFlag, {p.ndNum, p.srcNdStride, p.dstNdStride}};
-    FixpipeToRows(dst, src, rows);
+        p.nSize, p.mSize, p.srcStride, p.dstStride, p.quantPre, p.unitFlag, {p.ndNum, p.srcNdStride, p.dstNdStride},
+        uint64_t(p.deqScalar)};
+    FixpipeToRows(dst, src, scales, rows);
 }
 
-void FixpipeToRows(const Global& dst, const Local& src, const FixpipeRows& p)
+void FixpipeToRows(const Place& dst, const Local& src, const Place& scales, const FixpipeRows& p)
 {
-    const int fraction_bits[] = {23, 10, 7};  // by QuantMode_t
+    const int fraction_bits[] = {src.type.fraction_bits, 10, 7, 10, 7, 10, 7};  // by QuantMode_t
     const auto matrices = p.params;
+    const bool is_scaled = p.quantPre >= DEQF16, has_table = p.quantPre >= VDEQF16;
     REQUIRE(IsAt(src, TPosition::CO1, 64) && dst.type.fraction_bits == fraction_bits[p.quantPre]);
+    REQUIRE(p.quantPre == NoQuant || is_scaled == (src.type.fraction_bits == 0));
+    REQUIRE((Is950() || !is_scaled || dst.type.fraction_bits == 10) && has_table == IsAt(scales, TPosition::A1, 32));
+    Place halves[] = {dst, dst};
+    if (dst.position != TPosition::GM) {
+        REQUIRE(Is950() && IsAt(dst, TPosition::VECCALC, 32) && p.nSize * dst.type.bytes % 32 == 0);
+        REQUIRE(p.dualDstCtl == 0 || (p.dualDstCtl == 1 && p.mSize % 2 == 0 && p.quantPre == NoQuant));
+        for (int half = 0; half < 2; ++half) {
+            halves[half].memory = MemoryOf(InBlock(false, p.dualDstCtl ? half : p.subBlockId), TPosition::VECCALC);
+        }
+    }
+    const int64_t half_rows = p.dualDstCtl ? p.mSize / 2 : p.mSize;
     REQUIRE(p.nSize <= 4095 && p.dstStride > 0 && (matrices.ndNum <= 1 || matrices.dstNdStride >= 1));
     REQUIRE(!Is950() || (p.nSize && p.mSize && matrices.ndNum));
     const int64_t src_pitch = matrices.srcNdStride * (Is950() ? 64 : 1024) / 4;
-    Issue(PIPE_FIX, [=] {
+    Issue(PIPE_FIX, [=, atomic = core->atomic] {
         for (int64_t i = 0; i < matrices.ndNum; ++i) {
             for (int64_t n = 0; n < p.nSize; n += 16) {
                 const int64_t first = i * src_pitch + Nz(0, n, 16, p.srcStride);
                 PassUnitFlags(PIPE_FIX, p.unitFlag, src.address + first * 4, p.mSize * 64);
             }
             ForEach(p.mSize, p.nSize, [&](int64_t m, int64_t n) {
-                const double value = src.Get(i * src_pitch + Nz(m, n, 16, p.srcStride));
-                dst.Set(i * matrices.dstNdStride + m * p.dstStride + n, value);
+                double value = src.Get(i * src_pitch + Nz(m, n, 16, p.srcStride));
+                if (is_scaled) {
+                    value = float(value) * ScaleIn(has_table ? uint64_t(scales.Get(n)) : p.deqScalar);
+                }
+                Combine(atomic, halves[m / half_rows], i * matrices.dstNdStride + m % half_rows * p.dstStride + n, value);
             });
         }
     });

@@ -3,6 +3,8 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <deque>
+#include <map>
 #include <vector>
 
 #include "kernel_operator.h"
@@ -15,12 +17,51 @@ using AscendC::TPosition;
 
 [[noreturn]] void Fail(const char* what, const char* file, int line);
 
+// A flag or a mutex.
+struct Signal {
+    int64_t issued = 0, raised = 0, taken = 0;
+    pipe_t raiser = PIPE_S;
+    pipe_t holder = PIPE_ALL;  // of a mutex, in program order
+};
+
+// A cross-core flag, as the core that sets it and as the one that waits for it count.
+struct Counter {
+    std::vector<pipe_t> issued;
+    int64_t raised = 0, taken = 0;
+};
+
+enum class Atomic { NONE, ADD, MAX, MIN };
+
+struct Core {
+    int64_t block, number;  // the number is unique in the launch
+    bool is_cube;
+    int sub_block;
+    std::deque<Work*> queues[PIPE_ALL];
+    bool is_running[PIPE_ALL] = {};
+    Signal flags[64][6];  // static-tensor kernels may use ids 0 to 5
+    Signal mutexes[28];
+    std::map<std::pair<int, int>, Counter> counters;  // by mode and id
+    bool unit_flags[256] = {};                              // of L0C's fractals
+    bool is_initialised = false, is_hf32 = false;
+    Atomic atomic = Atomic::NONE;  // like HF32, an instruction takes it as it is issued
+    std::vector<uint8_t> memories[6];  // by TPosition
+    std::map<uint8_t*, uint8_t> dirty_bytes;
+};
+
+// The core whose instruction is being issued or run.
+extern thread_local Core* core;
+
 bool Is950();
-void ResetMemory();
+Core& InBlock(bool is_cube, int sub_block = 0);
+void Step(Core& owner, pipe_t pipe);  // runs its next instruction, or else lets another core issue some
+void CheckPipesAtExit();
+void NoteProgress();
+void Yield();
+void BeginLaunch();
+uint8_t* MemoryOf(Core& owner, TPosition position);
 bool IsInUb(const void* address, int64_t size);
-bool HasDirtyScalars();
 void PassUnitFlags(pipe_t pipe, uint8_t mode, int64_t address, int64_t size);
-bool IsCubeCore();
+void Combine(Atomic atomic, const Place& dst, int64_t index, double value);
 
 inline int64_t RoundUp(int64_t value, int64_t multiple)
 {

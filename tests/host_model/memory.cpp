@@ -17,9 +17,6 @@ constexpr int64_t KIB = 1024;
 constexpr int64_t CAPACITY_A2[] = {192 * KIB, 512 * KIB, 64 * KIB, 64 * KIB, 128 * KIB, 1 * KIB};
 constexpr int64_t CAPACITY_950[] = {248 * KIB, 512 * KIB, 64 * KIB, 64 * KIB, 256 * KIB, 4 * KIB};
 
-alignas(1024) uint8_t memories[6][512 * KIB];
-bool is_poisoned[6];
-std::map<uint8_t*, uint8_t> dirty_bytes;
 std::map<uintptr_t, int64_t> line_writers;
 
 }  // namespace
@@ -77,32 +74,32 @@ void Place::Set(int64_t index, double value) const
     std::memcpy(Element(index), element.bytes, type.bytes);
 }
 
-void ResetMemory()
+void BeginLaunch() { line_writers.clear(); }
+
+uint8_t* MemoryOf(Core& owner, TPosition position)
 {
-    std::fill(std::begin(is_poisoned), std::end(is_poisoned), false);
-    if (AscendC::GetBlockIdx() == 0) {
-        line_writers.clear();
-    }
+    std::vector<uint8_t>& memory = owner.memories[int(position)];
+    memory.resize((Is950() ? CAPACITY_950 : CAPACITY_A2)[int(position)] + 1024, 0xFF);  // NaN in every float type
+    return memory.data() + -uintptr_t(memory.data()) % 1024;
 }
 
+// In a mixed block, a core may name the other kind's memories. A cube core then means the first UB.
 Place Allocate(TPosition position, Type type, uint32_t address, uint32_t count)
 {
     const int number = int(position);
     const int64_t capacity = (Is950() ? CAPACITY_950 : CAPACITY_A2)[number];
     const int64_t end = address + int64_t{count} * type.bytes;
     REQUIRE(count > 0 && address % 32 == 0 && end % 32 == 0 && end <= capacity);
-    if (!is_poisoned[number]) {
-        std::memset(memories[number], 0xFF, capacity);  // NaN in every float type
-        is_poisoned[number] = true;
-    }
-    return {position, type, memories[number], address, address, end};
+    const bool is_of_cube = position != TPosition::VECCALC;
+    uint8_t* memory = MemoryOf(is_of_cube == core->is_cube ? *core : InBlock(is_of_cube), position);
+    return {position, type, memory, address, address, end};
 }
 
 void LoadScalar(const Place& place, void* value)
 {
     for (int i = 0; i < place.type.bytes; ++i) {
-        const auto dirty = dirty_bytes.find(place.Bytes(i, 1));
-        static_cast<uint8_t*>(value)[i] = dirty == dirty_bytes.end() ? *place.Bytes(i, 1) : dirty->second;
+        const auto dirty = core->dirty_bytes.find(place.Bytes(i, 1));
+        static_cast<uint8_t*>(value)[i] = dirty == core->dirty_bytes.end() ? *place.Bytes(i, 1) : dirty->second;
     }
 }
 
@@ -113,9 +110,9 @@ void StoreScalar(const Place& place, const void* value)
         uint8_t* address = place.Bytes(i, 1);
         if (place.position == TPosition::GM) {
             const int64_t writer =
-                line_writers.emplace(uintptr_t(address) / 64, AscendC::GetBlockIdx()).first->second;
-            REQUIRE(writer == AscendC::GetBlockIdx());
-            address = &dirty_bytes[address];
+                line_writers.emplace(uintptr_t(address) / 64, core->number).first->second;
+            REQUIRE(writer == core->number);
+            address = &core->dirty_bytes[address];
         }
         *address = static_cast<const uint8_t*>(value)[i];
     }
@@ -123,20 +120,32 @@ void StoreScalar(const Place& place, const void* value)
 
 void FlushScalarCache()
 {
-    for (const auto& [address, byte] : dirty_bytes) {
+    for (const auto& [address, byte] : core->dirty_bytes) {
         *address = byte;
     }
-    dirty_bytes.clear();
+    core->dirty_bytes.clear();
 }
 
 bool IsInUb(const void* address, int64_t size)
 {
-    return address >= memories[0] && address <= memories[0] + 248 * KIB - size;
+    const uint8_t* ub = MemoryOf(*core, TPosition::VECCALC);
+    return address >= ub && address <= ub + 248 * KIB - size;
 }
 
-bool IsCubeCore() { return is_poisoned[int(TPosition::A1)] || is_poisoned[int(TPosition::CO1)]; }
+void SetAtomic(int kind, Type type)
+{
+    REQUIRE(type.bytes <= 4 && type.is_signed);
+    core->atomic = Atomic(kind);
+}
 
-bool HasDirtyScalars() { return !dirty_bytes.empty(); }
+void Combine(Atomic atomic, const Place& dst, int64_t index, double value)
+{
+    const double old = dst.Get(index);
+    dst.Set(index, value);
+    if (const double rounded = dst.Get(index); atomic != Atomic::NONE) {
+        dst.Set(index, atomic == Atomic::ADD ? old + rounded : (atomic == Atomic::MAX ? Max : Min)(old, rounded));
+    }
+}
 
 }  // namespace model
 

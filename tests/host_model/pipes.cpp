@@ -1,48 +1,16 @@
-// Blocks run one after another. Within a block, a pipe runs only when something waits for it.
-#include <cstdio>
+// The pipes of a core. One runs only when something waits for it.
 #include <cstdlib>
-#include <deque>
+#include <utility>
 
 #include "internal.h"
 
 namespace model {
 namespace {
 
-// A flag or a mutex.
-struct Signal {
-    int64_t issued = 0, raised = 0, taken = 0;
-    pipe_t raiser = PIPE_S;
-    pipe_t holder = PIPE_ALL;  // of a mutex, in program order
-};
-
-struct Core {
-    std::deque<Work*> queues[PIPE_ALL];
-    bool is_running[PIPE_ALL] = {};
-    Signal flags[64][6];  // static-tensor kernels may use ids 0 to 5
-    Signal mutexes[28];
-    bool unit_flags[256] = {};  // of L0C's fractals
-    bool is_initialised = false;
-};
-
-Core core;
-int architecture;
-int64_t block_index, block_count;
-
-void Step(pipe_t pipe)
-{
-    const bool is_deadlock = core.queues[pipe].empty() || core.is_running[pipe];
-    REQUIRE(!is_deadlock);
-    core.is_running[pipe] = true;
-    core.queues[pipe].front()->Run();
-    delete core.queues[pipe].front();
-    core.queues[pipe].pop_front();
-    core.is_running[pipe] = false;
-}
-
 void Await(const Signal& signal, int64_t count, pipe_t raiser)
 {
     while (signal.raised < count) {
-        Step(raiser);
+        Step(*core, raiser);
     }
 }
 
@@ -50,63 +18,59 @@ Signal& Flag(int event, int32_t id)
 {
     REQUIRE(0 <= id && id < 6);
     REQUIRE(Is950() || !IsCubeCore() || (event / 8 != PIPE_S && event % 8 != PIPE_S));
-    return core.flags[event][id];
+    return core->flags[event][id];
 }
 
 Signal& MutexOf(uint8_t id)
 {
     REQUIRE(Is950() && id < 28);
-    return core.mutexes[id];
-}
-
-void CheckExit()
-{
-    for (const auto& queue : core.queues) {
-        REQUIRE(queue.empty());
-    }
-    for (const auto& event : core.flags) {
-        for (const Signal& flag : event) {
-            REQUIRE(flag.raised == flag.taken);
-        }
-    }
-    for (const Signal& mutex : core.mutexes) {
-        REQUIRE(mutex.holder == PIPE_ALL);
-    }
-    for (const bool is_set : core.unit_flags) {
-        REQUIRE(!is_set);
-    }
-    REQUIRE(!HasDirtyScalars());
+    return core->mutexes[id];
 }
 
 }  // namespace
 
-void Fail(const char* what, const char* file, int line)
+void CheckPipesAtExit()
 {
-    std::fprintf(stderr, "host model, block %ld: %s fails at %s:%d\n", long(block_index), what, file, line);
-    std::_Exit(3);
+    for (const auto& queue : core->queues) {
+        REQUIRE(queue.empty());
+    }
+    for (const auto& event : core->flags) {
+        for (const Signal& flag : event) {
+            REQUIRE(flag.raised == flag.taken);
+        }
+    }
+    for (const Signal& mutex : core->mutexes) {
+        REQUIRE(mutex.holder == PIPE_ALL);
+    }
+    for (const bool is_set : core->unit_flags) {
+        REQUIRE(!is_set);
+    }
+    REQUIRE(core->dirty_bytes.empty() && core->atomic == Atomic::NONE);
 }
 
-bool Is950() { return architecture == 3510; }
+void Step(Core& owner, pipe_t pipe)
+{
+    if (owner.queues[pipe].empty() || owner.is_running[pipe]) {
+        return Yield();
+    }
+    Core* const caller = std::exchange(core, &owner);
+    owner.is_running[pipe] = true;
+    owner.queues[pipe].front()->Run();
+    delete owner.queues[pipe].front();
+    owner.queues[pipe].pop_front();
+    owner.is_running[pipe] = false;
+    core = caller;
+    NoteProgress();
+}
 
 void Queue(pipe_t pipe, Work* work)
 {
-    REQUIRE(core.is_initialised);
-    core.queues[pipe].push_back(work);
+    const bool is_of_cube = pipe == PIPE_M || pipe == PIPE_MTE1 || pipe == PIPE_FIX;
+    REQUIRE(core->is_initialised && (core->is_cube ? pipe != PIPE_V : !is_of_cube));
+    core->queues[pipe].push_back(work);
+    NoteProgress();
     if (pipe == PIPE_S) {
-        Step(pipe);
-    }
-}
-
-void RunBlocks(int npu_arch, uint32_t blocks, const Work& kernel)
-{
-    REQUIRE(1 <= blocks && blocks <= 65535);
-    architecture = npu_arch;
-    block_count = blocks;
-    for (block_index = 0; block_index < block_count; ++block_index) {
-        core = Core();
-        ResetMemory();
-        kernel.Run();
-        CheckExit();
+        Step(*core, pipe);
     }
 }
 
@@ -116,10 +80,10 @@ void PassUnitFlags(pipe_t pipe, uint8_t mode, int64_t address, int64_t size)
     REQUIRE(mode == 0 || mode == 2 || mode == 3);
     for (int64_t fractal = address / 1024; mode && fractal * 1024 < address + size; ++fractal) {
         REQUIRE(fractal < 256);
-        while (core.unit_flags[fractal] == (pipe == PIPE_M)) {
-            Step(pipe == PIPE_M ? PIPE_FIX : PIPE_M);
+        while (core->unit_flags[fractal] == (pipe == PIPE_M)) {
+            Step(*core, pipe == PIPE_M ? PIPE_FIX : PIPE_M);
         }
-        core.unit_flags[fractal] ^= mode == 3;
+        core->unit_flags[fractal] ^= mode == 3;
     }
 }
 
@@ -167,18 +131,12 @@ void Barrier(pipe_t pipe)
     REQUIRE(pipe != PIPE_S);
     for (int i = 0; i < 6 && pipe == PIPE_ALL; ++i) {
         const pipe_t drained = order[loads_first ? 5 - i : i];
-        while (!core.queues[drained].empty()) {
-            Step(drained);
+        while (!core->queues[drained].empty()) {
+            Step(*core, drained);
         }
     }
 }
 
 }  // namespace model
 
-namespace AscendC {
-
-void InitSocState() { model::core.is_initialised = true; }
-int64_t GetBlockIdx() { return model::block_index; }
-int64_t GetBlockNum() { return model::block_count; }
-
-}  // namespace AscendC
+void AscendC::InitSocState() { model::core->is_initialised = true; }

@@ -104,12 +104,17 @@ void Store(const Global& dst, const Local& src, DataCopyExtParams p, PaddingMode
 {
     CheckRows(src, p, p.dstStride, p.srcStride, mode);
     REQUIRE(p.dstStride >= 0);
-    Issue(PIPE_MTE3, [=] {
-        const int64_t length = p.blockLen;
+    Issue(PIPE_MTE3, [=, atomic = core->atomic] {
+        const int64_t length = p.blockLen, e = dst.type.bytes;
         const int64_t pitch = mode == PaddingMode::Compact ? length : RoundUp(length, 32) + p.srcStride * 32;
         for (int64_t row = 0; row < p.blockCount && length; ++row) {
-            std::memcpy(dst.Bytes(row * (length + p.dstStride), length), src.Bytes(row * pitch, length),
-                        length);
+            const int64_t to = row * (length + p.dstStride);
+            if (atomic == Atomic::NONE) {
+                std::memcpy(dst.Bytes(to, length), src.Bytes(row * pitch, length), length);
+            }
+            for (int64_t i = 0; atomic != Atomic::NONE && i < length / e; ++i) {
+                Combine(atomic, dst, to / e + i, src.Get(row * pitch / e + i));
+            }
         }
     });
 }

@@ -21,10 +21,19 @@ from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.convert import cast, floor, rint
-from tilewright.ascend.language.isa.cube_dma import fixpipe, nd2nz
-from tilewright.ascend.language.isa.cube_loads import load_bias, load_data_2d, load_data_2d_v2, load_data_3d
+from tilewright.ascend.language.isa.cross_core import cross_core_set_flag, cross_core_wait_flag, sync_all
+from tilewright.ascend.language.isa.cube_dma import copy_to_l1, nd2nz
+from tilewright.ascend.language.isa.cube_loads import (
+    load_bias,
+    load_data_2d,
+    load_data_2d_v2,
+    load_data_3d,
+    load_data_with_transpose,
+)
 from tilewright.ascend.language.isa.dma import data_copy, data_copy_pad
+from tilewright.ascend.language.isa.fixpipe import fixpipe
 from tilewright.ascend.language.isa.mmad import mmad
+from tilewright.ascend.language.isa.probes import dump, print_
 from tilewright.ascend.language.isa.rearrange import brcb, duplicate, gather
 from tilewright.ascend.language.isa.reduce import reduce_repeat
 from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, line_offset, set_value
@@ -92,9 +101,13 @@ __all__ = [
     "cast",
     "ceil_div",
     "chip",
+    "copy_to_l1",
+    "cross_core_set_flag",
+    "cross_core_wait_flag",
     "data_copy",
     "data_copy_pad",
     "div",
+    "dump",
     "duplicate",
     "exp",
     "fixpipe",
@@ -108,6 +121,7 @@ __all__ = [
     "load_data_2d",
     "load_data_2d_v2",
     "load_data_3d",
+    "load_data_with_transpose",
     "lock",
     "max_",
     "maximum",
@@ -122,6 +136,7 @@ __all__ = [
     "or_",
     "pipe_barrier",
     "precise_div",
+    "print_",
     "reduce_repeat",
     "rint",
     "select",
@@ -129,6 +144,7 @@ __all__ = [
     "set_value",
     "sqrt",
     "sub",
+    "sync_all",
     "to_float",
     "unlock",
     "vector_function",

@@ -69,22 +69,26 @@ _ALIGNMENT_BYTES = {"GM": 1, "UB": 32, "L1": 32, "L0A": 512, "L0B": 512, "L0C": 
 
 
 class Core(enum.StrEnum):
-    """The kind of core that a kernel runs on."""
+    """The kind of core that a kernel runs on. A `MIXED` block is a cube core and two vector cores."""
 
     VECTOR = "vector"
     CUBE = "cube"
+    MIXED = "mixed"
 
     @property
     def pipes(self) -> tuple[Pipe, ...]:
         if self is Core.VECTOR:
             return (Pipe.S, Pipe.V, Pipe.MTE2, Pipe.MTE3)
-        return (Pipe.S, Pipe.M, Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.FIX)
+        return (Pipe.S, Pipe.M, Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.FIX) if self is Core.CUBE else (*Pipe,)
 
     @property
     def memories(self) -> tuple[Memory, ...]:
-        if self is Core.VECTOR:
-            return (Memory.UB,)
-        return (Memory.L1, Memory.L0A, Memory.L0B, Memory.L0C, Memory.BT)
+        cube = (Memory.L1, Memory.L0A, Memory.L0B, Memory.L0C, Memory.BT)
+        return {Core.VECTOR: (Memory.UB,), Core.CUBE: cube, Core.MIXED: (Memory.UB, *cube)}[self]
+
+
+SUB_BLOCKS = 2
+"""The vector cores beside each cube core."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,8 +156,9 @@ class Timing:
     l0a_bytes_per_cycle: float = 256  # API
     l0b_bytes_per_cycle: float
     bt_bytes_per_cycle: float = 32  # API
+    direct_bytes_per_cycle: float = 128  # API, for L0C to UB; GUESS for UB to L1
     l1_latency_cycles: float
-    """The three ways out of L1, and the time from a load's last byte until the cube may use it."""
+    """The three ways out of L1, the direct paths, and the time from a load's last byte until its use."""
     mmad_start_cycles: float = 9  # READ: what the Mmad pipelines keep the cube busy beyond their arithmetic
     mmad_latency_cycles: float = 85  # READ: the same on the 950 when each Mmad runs alone
     float32_depth_per_cycle: int
@@ -196,6 +201,8 @@ class Chip:
     bias_unit_bytes: int
     """What a copy to the bias table takes, and the unit of its length."""
     timing: Timing
+    has_direct_paths: bool = False
+    """Whether a mixed block moves L0C to UB and UB to L1, and a cross-core wait can stall one pipe alone."""
 
     def __post_init__(self) -> None:
         counts = ("vector_cores", "cube_cores", "flag_ids", "l2_bytes")
@@ -214,6 +221,9 @@ class Chip:
         return self.name
 
     def cores(self, core: Core) -> int:
+        """How many blocks of that kind run at once."""
+        if core is Core.MIXED:
+            return max(1, min(self.cube_cores, self.vector_cores // SUB_BLOCKS))
         return self.vector_cores if core is Core.VECTOR else self.cube_cores
 
     def capacity_bytes(self, memory: Memory) -> int:
@@ -253,6 +263,7 @@ ASCEND950 = Chip(
     has_matrix_loads=True,
     bias_dtypes=("float16", "bfloat16", "float32"),
     bias_unit_bytes=32,
+    has_direct_paths=True,
     timing=Timing(
         launch_us=2.3,  # READ: what the read-only runs take beyond their MTE2 time
         core_launch_us=0,  # READ: the empty kernels grow with their blocks alone

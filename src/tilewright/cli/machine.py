@@ -38,7 +38,7 @@ def targets(as_json: options.Json = False) -> None:
     show(cpu)
     chips = CHIPS.values()
     ascend = table("Ascend, on the simulator", "", *(f">{name}" for name in CHIPS))
-    for core in Core:
+    for core in (Core.VECTOR, Core.CUBE):
         ascend.add_row(f"{core.capitalize()} cores", *(str(chip.cores(core)) for chip in chips))
         for memory in core.memories:
             ascend.add_row(f"  {memory}", *(units.size(chip.capacity_bytes(memory)) for chip in chips))

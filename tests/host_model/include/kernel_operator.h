@@ -15,5 +15,9 @@
 #define __global__
 #define __vector__
 #define __cube__
+#define __mix__(cubes, vectors)
+#define __schedmode__(mode)
+#define ASCEND_IS_AIC (model::IsCubeCore())
+#define ASCEND_IS_AIV (!model::IsCubeCore())
 #define __aicore__
 #define __gm__

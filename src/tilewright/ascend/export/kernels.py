@@ -6,11 +6,11 @@ import re
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from tilewright.ascend.chips import Chip, Memory
+from tilewright.ascend.chips import Chip, Core, Memory
 from tilewright.ascend.export.job import Array, Job
 from tilewright.ascend.export.names import Namespace, camel_case, identifier, project_name
 from tilewright.ascend.export.text import block, c_header, comment, function, render
-from tilewright.ascend.ir.expr import BLOCK_COUNT, BLOCK_INDEX, Expr, Var
+from tilewright.ascend.ir.expr import BLOCK_COUNT, BLOCK_INDEX, SUB_BLOCK_INDEX, Expr, Var
 from tilewright.ascend.ir.program import Body, Declare, Loop, Program, Statement, assigned_names, walk
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Storage
@@ -24,6 +24,8 @@ _POSITIONS = {
     Memory.BT: "C2",
 }
 _BLOCK_CALLS = {BLOCK_INDEX.name: "GetBlockIdx()", BLOCK_COUNT.name: "GetBlockNum()"}
+_BLOCK_CALLS[SUB_BLOCK_INDEX.name] = "GetSubBlockIdx()"
+_CORE_RATIOS = {Core.VECTOR: "0, 1", Core.CUBE: "1, 0", Core.MIXED: "1, 2"}
 _HELPERS = {"Least": "b < a ? b : a", "Greatest": "b > a ? b : a"}
 
 
@@ -140,12 +142,20 @@ class KernelPrinter(Speller):
                 *(line for statement in program.body for line in self.statement(statement)),
                 "PipeBarrier<PIPE_ALL>();",
             ]
-        return function(f"__global__ __{program.core}__ void {self.kernel}({', '.join(parameters)})", body)
+        return function(f"{self._qualifiers()} void {self.kernel}({', '.join(parameters)})", body)
+
+    def _qualifiers(self) -> str:
+        """Only a __mix__ kernel has cross-core flags, and only in batch mode do all its blocks start."""
+        program = self.program
+        if program.core is not Core.MIXED and not program.joins_blocks:
+            return f"__global__ __{program.core}__"
+        return f"{'__schedmode__(1) ' * program.joins_blocks}__global__ __mix__({_CORE_RATIOS[program.core]})"
 
     def _block_position(self) -> list[str]:
-        return [
-            f"const int64_t {name} = {call};" for name, call in _BLOCK_CALLS.items() if name in self._used
-        ]
+        calls = dict(_BLOCK_CALLS)
+        if self.program.core is Core.MIXED:  # its vector cores are numbered apart
+            calls[BLOCK_INDEX.name] = "GetBlockIdx() / GetSubBlockNum()"
+        return [f"const int64_t {name} = {call};" for name, call in calls.items() if name in self._used]
 
     def _global_tensors(self) -> Iterator[str]:
         yield ""

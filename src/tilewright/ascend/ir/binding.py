@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.ascend.chips import Core
 from tilewright.ascend.ir.errors import AlignmentError, BufferOverflowError, ParameterError
 from tilewright.ascend.ir.expr import Var, evaluate
 from tilewright.ascend.ir.program import Program
@@ -33,6 +34,9 @@ class Binding:
     tiling: Mapping[str, Any]
     places: Mapping[Storage, Place]
 
+    def part(self, core: Core) -> Binding:
+        return self if core is self.program.core else replace(self, program=self.program.parts[core])
+
     def end(self, buffer: Buffer) -> int:
         place = self.places[buffer]
         return place.address + buffer.slots * place.pitch_bytes
@@ -45,6 +49,11 @@ def bind(program: Program, blocks: int, tiling: Mapping[str, Any]) -> Binding:
         )
     if not isinstance(blocks, int | np.integer) or not 1 <= blocks <= MAX_BLOCKS:
         raise ArgumentError(f"a launch has 1 to {MAX_BLOCKS} blocks, not {blocks!r}")
+    if program.joins_blocks and blocks > (cores := program.chip.cores(program.core)):
+        raise ArgumentError(
+            f"the blocks of {program.name} wait for one another, so all must run at once, "
+            f"and {program.chip} runs {cores} of them, not {blocks}"
+        )
     names = [param.name for param in program.params]
     if set(names) != set(tiling):
         raise ArgumentError(f"{program.name} takes the tiling parameters {names}, not {list(tiling)}")

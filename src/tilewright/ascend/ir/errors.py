@@ -64,7 +64,7 @@ class RaceError(KernelError):
 
 
 class CoreConflictError(RaceError):
-    """Two blocks touch the same GM bytes, or store scalars into the same cache line."""
+    """Two cores touch the same bytes with no order between them, or store scalars into one cache line."""
 
 
 class SyncError(KernelError):

@@ -215,6 +215,9 @@ class Op(Expr):
 
 BLOCK_INDEX = Var("block_index")
 BLOCK_COUNT = Var("block_count")
+SUB_BLOCK_INDEX = Var("sub_block_index")
+POSITIONS = (BLOCK_INDEX, BLOCK_COUNT, SUB_BLOCK_INDEX)
+"""The variables that tell a core where it is in its launch."""
 
 
 def _refuse_division(a: int, b: int) -> NoReturn:

@@ -63,6 +63,10 @@ class Access(NamedTuple):
     state: State | None = State.DEFINED
     """The least state that a read needs, or the state that a write leaves. With None a read takes anything,
     and a write leaves it to `execute` to set `Machine.states`."""
+    sub_block: int = 0
+    """Whose UB it is, when a cube core writes there."""
+    atomic: str = ""
+    """How a store combines with what GM holds. Stores that do so alike need no order."""
 
     @property
     def size_bytes(self) -> int:
@@ -101,6 +105,10 @@ class Machine(Protocol):
 
     @property
     def chip(self) -> Chip: ...
+
+    @property
+    def label(self) -> str:
+        """Which core it is, for a reader."""
 
     def values(self, access: Access) -> NDArray[Any]:
         """A view of the elements, of shape (*counts of dims, elements in a run)."""
@@ -152,6 +160,9 @@ class SignalKind(enum.IntEnum):
     UNLOCK = 3
     BARRIER = 4
     BARRIER_ALL = 5
+    CROSS_SET = 6
+    CROSS_WAIT = 7
+    SYNC_ALL = 8
 
 
 class Signal(NamedTuple):
@@ -159,7 +170,15 @@ class Signal(NamedTuple):
 
     kind: SignalKind
     key: tuple[int, ...] = ()
-    """A flag's (source, destination, id), or a mutex's (id,)."""
+    """A flag's (source, destination, id), a cross-core flag's (mode, id), or a mutex's (id,)."""
+
+    @property
+    def parts(self) -> tuple[Signal, ...]:
+        """What it does, in order, in the other kinds."""
+        if self.kind is not SignalKind.SYNC_ALL:
+            return (self,)
+        meeting = (Signal(kind, self.key) for kind in (SignalKind.CROSS_SET, SignalKind.CROSS_WAIT))
+        return Signal(SignalKind.BARRIER_ALL), *meeting
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +219,21 @@ class Instruction:
     @property
     def uses_unit_flags(self) -> bool:
         """Whether L0C's own flags order its accesses there, as its operand `unit_flag` says."""
+        return False
+
+    @property
+    def is_for_any_core(self) -> bool:
+        """Whether all the cores of a mixed block may run it alike."""
+        return False
+
+    @property
+    def remote_memory(self) -> Memory | None:
+        """The memory that it writes in another core of its block."""
+        return None
+
+    @property
+    def joins_blocks(self) -> bool:
+        """Whether it synchronises cores of different blocks, which must then all run at once."""
         return False
 
     def signal(self, a: Operands) -> Signal | None:

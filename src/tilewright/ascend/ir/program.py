@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -86,7 +87,14 @@ class Comment(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Repetition(Statement):
+class Probe(Statement):
+    """A call that only the simulator makes. It orders nothing, so it hides no race."""
+
+    call: Call
+
+
+@dataclass(frozen=True, eq=False)
+class Nest(Statement):
     body: Body
 
     @property
@@ -95,6 +103,17 @@ class Repetition(Statement):
 
     def map_bodies(self, rewrite: Callable[[Body], Body]) -> Statement:
         return dataclasses.replace(self, body=rewrite(self.body))
+
+
+@dataclass(frozen=True, eq=False)
+class On(Nest):
+    """What only one kind of core runs, in a mixed kernel."""
+
+    core: Core
+
+
+class Repetition(Nest):
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +176,18 @@ def assigned_names(body: Body) -> set[str]:
     return {statement.assigned.name for statement in walk(body) if statement.assigned is not None}
 
 
+def _as_run_by(core: Core, body: Body) -> Body:
+    """A block without the other kind's statements, nor the loops and branches that held only those."""
+    kept: list[Statement] = []
+    for statement in body:
+        statement = statement.map_bodies(functools.partial(_as_run_by, core))
+        if isinstance(statement, On):
+            kept += statement.body if statement.core is core else ()
+        elif not statement.bodies or any(statement.bodies):
+            kept.append(statement)
+    return tuple(kept)
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A kernel for one chip. It implicitly starts with `InitSocState` and ends with a full barrier."""
@@ -172,6 +203,25 @@ class Program:
     """Each buffer's first byte: given by hand, or by the pass `assign_buffers`."""
     body: Body
     placed_by_hand: frozenset[Buffer] = frozenset()
+
+    @functools.cached_property
+    def parts(self) -> Mapping[Core, Program]:
+        """What each kind of core runs. They have the same tensors and buffers."""
+        if self.core is not Core.MIXED:
+            return {self.core: self}
+        kinds = (Core.CUBE, Core.VECTOR)
+        return {x: dataclasses.replace(self, core=x, body=_as_run_by(x, self.body)) for x in kinds}
+
+    def map_parts(self, rewrite: Callable[[Program], Program]) -> Program:
+        """Run a pass that knows of one core only."""
+        if self.core is not Core.MIXED:
+            return rewrite(self)
+        sides = (On(x.body[0].source, rewrite(x).body, core) for core, x in self.parts.items() if x.body)
+        return dataclasses.replace(self, body=tuple(sides))
+
+    @functools.cached_property
+    def joins_blocks(self) -> bool:
+        return any(instruction.joins_blocks for instruction in instructions(self.body))
 
     def __str__(self) -> str:
         from tilewright.ascend.ir.spelling import listing  # spelling.py is built on this module

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tilewright.ascend.chips import Core
 from tilewright.ascend.ir.expr import (
     BLOCK_COUNT,
     BLOCK_INDEX,
@@ -27,6 +28,8 @@ from tilewright.ascend.ir.program import (
     Declare,
     If,
     Loop,
+    On,
+    Probe,
     Program,
     Statement,
     While,
@@ -141,6 +144,11 @@ class Speller:
             case Comment(text=text):
                 # A backslash at the end would continue the comment over the next line.
                 yield from ("// " + line.rstrip("\\ \t") for line in text.splitlines())
+            case Probe():
+                yield f"// in the simulator: {statement.call.instruction.spell(self)}"
+            case On(core=core):
+                test = "ASCEND_IS_AIC" if core is Core.CUBE else "ASCEND_IS_AIV"
+                yield from (f"if {test} {{", *self.body(statement.body), "}")
             case Call(instruction=instruction, result=result):
                 target = "" if result is None else f"const {self.scalar_type(result)} {self(result)} = "
                 call = instruction.spell(self)
@@ -165,6 +173,12 @@ class Speller:
                 if otherwise:
                     yield from ("} else {", *self.body(otherwise))
                 yield "}"
+
+
+def in_block(before: Sequence[str], call: str, after: Sequence[str]) -> str:
+    """A call, which may be a block itself, between other statements."""
+    lines = [*before, *(call if call.startswith("{") else f"{call};").splitlines(), *after]
+    return "\n".join(["{", *(INDENT + line for line in lines), "}"])
 
 
 def _is_narrow(expr: Expr) -> bool:

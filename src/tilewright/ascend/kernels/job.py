@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import cast
 
 from tilewright.ascend.chips import Chip
-from tilewright.ascend.export.job import Array, Call, Job, Pointer
+from tilewright.ascend.export.job import Array, Call, Job, Pointer, Region
 from tilewright.ascend.ir.binding import bind
-from tilewright.ascend.kernels.kernel import AscendKernel, Status, Table, Window
+from tilewright.ascend.kernels.kernel import AscendKernel, Scratch, Status, Table, Window
 from tilewright.ir.backend import Schedule
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.program import Role, Scalar, Step
+from tilewright.ir.sizes import maximum
 from tilewright.runtime.arrays import bytes_at
 
 
@@ -46,8 +48,13 @@ def job_of_schedule(
         start, stop = program.buffers[buffer].layout.byte_range
         contents = bytes_at(weight, start, stop).copy()
         pointers[buffer] = Pointer(job.add_region("constant", stop - start, contents), -start)
+    # Kernels run one after another, so they share their scratch.
+    needs = [
+        x.workspace_bytes for x in schedule.kernels if Scratch in map(type, cast(AscendKernel, x).arguments)
+    ]
+    scratch = job.add_region("scratch", functools.reduce(maximum, needs)) if needs else None
     for step, kernel in zip(program.steps, schedule.kernels, strict=True):
-        job.calls.append(_call(job, step, cast(AscendKernel, kernel), pointers, scalars))
+        job.calls.append(_call(job, step, cast(AscendKernel, kernel), pointers, scalars, scratch))
     return job
 
 
@@ -57,6 +64,7 @@ def _call(
     kernel: AscendKernel,
     buffers: Mapping[int, Pointer],
     scalars: Sequence[Scalar] | None,
+    scratch: Region | None,
 ) -> Call:
     binding = kernel.launch.binding
     positions = dict(zip(kernel.scalars, step.scalars, strict=True))
@@ -74,4 +82,6 @@ def _call(
                 pointers.append(Pointer(job.add_region(tensor.name, table.nbytes, table.reshape(-1))))
             case Status(faults):
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes, faults=faults)))
+            case Scratch():
+                pointers.append(Pointer(cast(Region, scratch)))
     return Call(binding, tuple(pointers), f"{kernel.template}: {step}", positions, kernel.launch.formulas)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tilewright.ascend.ir.tensors import Global
 from tilewright.ascend.launch import Launch
+from tilewright.ascend.model.simulator.local import POISON
 from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.errors import ArgumentError
@@ -37,7 +38,11 @@ class Status(NamedTuple):
     faults: Mapping[int, str]
 
 
-Argument: TypeAlias = Window | Table | Status
+class Scratch(NamedTuple):
+    """Room in GM that holds nothing at entry or after exit: the kernel's `workspace_bytes`."""
+
+
+Argument: TypeAlias = Window | Table | Status | Scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,4 +111,6 @@ class AscendKernel:
                 return bytes_at(operands[operand], start_bytes, start_bytes + size_bytes).view(tensor.dtype)
             case Table(values):
                 return values
+            case Scratch():
+                return np.full(size_bytes, POISON, np.uint8).view(tensor.dtype)
         return np.zeros(size_bytes, np.uint8).view(tensor.dtype)

@@ -15,6 +15,7 @@ from tilewright.ascend.ir.errors import UnsupportedInstructionError
 from tilewright.ascend.ir.expr import (
     BLOCK_COUNT,
     BLOCK_INDEX,
+    SUB_BLOCK_INDEX,
     Const,
     Expr,
     MutableVar,
@@ -25,9 +26,19 @@ from tilewright.ascend.ir.expr import (
     as_int,
     to_float,
 )
-from tilewright.ascend.ir.program import Assign, Comment, Declare, If, Loop, Program, While, assigned_names
+from tilewright.ascend.ir.program import (
+    Assign,
+    Comment,
+    Declare,
+    If,
+    Loop,
+    On,
+    Program,
+    While,
+    assigned_names,
+)
 from tilewright.ascend.ir.tensors import Buffer, DType, Global, Tensor, as_dtype
-from tilewright.ascend.language.passes import AUTOMATIC, MANUAL
+from tilewright.ascend.language.passes import finish
 from tilewright.ascend.language.tracing import CURRENT, MAX_LOOP_DEPTH, Scope, Trace, block, caller
 from tilewright.ir.dtypes import BYTE_FLOATS
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -43,10 +54,12 @@ class Builder:
     """Which block of the launch this is: `GetBlockIdx()`."""
     block_count: Expr = BLOCK_COUNT
     """How many there are: `GetBlockNum()`."""
+    sub_block_index: Expr = SUB_BLOCK_INDEX
+    """Which of a mixed block's two vector cores this is: `GetSubBlockIdx()`. On any other core it is 0."""
 
     def __init__(self, name: str, target: str | Chip, *, core: Core | str = Core.VECTOR) -> None:
         if core not in tuple(Core):
-            raise ArgumentError(f"core must be 'vector' or 'cube', not {core!r}")
+            raise ArgumentError(f"core must be 'vector', 'cube' or 'mixed', not {core!r}")
         if not isinstance(name, str):
             raise ArgumentTypeError(f"a kernel's name is a string, not {name!r}")
         self.name = name
@@ -72,16 +85,14 @@ class Builder:
         program = Program(
             name=self.name,
             chip=self.chip,
-            core=trace.core,
+            core=trace.kind,
             tensors=tuple(storage for storage in trace.storages if isinstance(storage, Global)),
             params=tuple(self._params),
             buffers=tuple(storage for storage in trace.storages if isinstance(storage, Buffer)),
             addresses=dict(self._addresses),
             body=tuple(trace.scopes[0].statements),
         )
-        for run_pass in AUTOMATIC if sync else MANUAL:
-            program = run_pass(program)
-        return program
+        return finish(program, sync=sync)
 
     def param(self, name: str, kind: type[int] | type[float] = int, *, length: int | None = None) -> Var:
         """A field of the tiling data, given at launch: an int64 or a float32, or an array of them."""
@@ -119,7 +130,7 @@ class Builder:
         address: Scalar | None = None,
     ) -> Tensor:
         """On-chip space for `slots` times `count` elements. Give `address`, in bytes, to place it by hand."""
-        core = self._trace.core
+        core = self._trace.kind
         memory = str(memory).upper()
         if memory not in core.memories:
             raise UnsupportedInstructionError(
@@ -220,6 +231,20 @@ class Builder:
         with self._scope() as scope:
             yield
         self._trace.add(If(source, as_int(condition), tuple(scope.statements)))
+
+    @block
+    def on(self, core: Core | str) -> Iterator[None]:
+        """In a mixed kernel, run the block on the "cube" core alone, or on the two "vector" cores."""
+        source, trace = caller(), self._trace
+        if core not in (Core.CUBE, Core.VECTOR):
+            raise ArgumentError(f"{source}: on() takes 'cube' or 'vector', not {core!r}")
+        if trace.core is not Core.MIXED:
+            raise ArgumentError(f"{source}: on() is for a kernel with core='mixed', outside any other on()")
+        trace.core = Core(core)
+        with self._scope() as scope:
+            yield
+        trace.core = Core.MIXED
+        trace.add(On(source, tuple(scope.statements), Core(core)))
 
     @block
     def otherwise(self) -> Iterator[None]:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
-from tilewright.ascend.chips import Chip, Core
+from tilewright.ascend.chips import Chip, Core, Memory
 from tilewright.ascend.ir.errors import KernelError, ParameterError, Source, UnsupportedInstructionError
-from tilewright.ascend.ir.expr import BLOCK_COUNT, BLOCK_INDEX, Expr, Var
+from tilewright.ascend.ir.expr import POSITIONS, Expr, Var
 from tilewright.ascend.ir.instruction import Instruction
 from tilewright.ascend.ir.program import Call, Statement
 from tilewright.ascend.ir.tensors import Global, Storage
@@ -72,11 +72,13 @@ class Trace:
 
     def __init__(self, chip: Chip, core: Core) -> None:
         self.chip = chip
+        self.kind = core
         self.core = core
-        self.scopes = [Scope(variables={var.name: var for var in (BLOCK_INDEX, BLOCK_COUNT)})]
+        """What runs the open block: in a mixed kernel, `Builder.on` narrows it."""
+        self.scopes = [Scope(variables={var.name: var for var in POSITIONS})]
         self.storages: list[Storage] = []
         self.unentered: list[Block[Any]] = []
-        self._names = {"tiling", BLOCK_INDEX.name, BLOCK_COUNT.name}
+        self._names = {"tiling", *(var.name for var in POSITIONS)}
 
     def claim(self, name: str, *, exactly: bool = False) -> str:
         """Reserve a name, numbering it if it is taken."""
@@ -118,7 +120,14 @@ class Trace:
         if result is not None:
             self.declare(result)
 
+    def require_side(self, name: str, *, is_shared: bool = False) -> None:
+        if self.core is Core.MIXED and not is_shared:
+            raise UnsupportedInstructionError(
+                f'in a mixed kernel, {name} goes inside `with k.on("cube"):` or `with k.on("vector"):`'
+            )
+
     def _validate_placement(self, instruction: Instruction) -> None:
+        self.require_side(instruction.name, is_shared=instruction.is_for_any_core)
         if instruction.pipe not in self.core.pipes:
             raise UnsupportedInstructionError(
                 f"{instruction.name} runs on pipe {instruction.pipe.name}, which a {self.core} core lacks"
@@ -126,6 +135,11 @@ class Trace:
         for tensor in instruction.tensors():
             if tensor.storage not in self.storages:
                 raise ParameterError(f"{instruction.name}: {tensor.storage.name} belongs to another kernel")
+            if tensor.memory not in (Memory.GM, instruction.remote_memory, *self.core.memories):
+                raise UnsupportedInstructionError(
+                    f"{instruction.name} on a {self.core} core cannot reach {tensor.storage.name}, "
+                    f"which is in {tensor.memory}"
+                )
         for tensor in instruction.tensors(instruction.writes):
             if isinstance(tensor.storage, Global) and tensor.storage.role == "input":
                 raise ParameterError(f"{instruction.name} writes {tensor.storage.name}, which is an input")

@@ -14,11 +14,31 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from tilewright.ascend.chips import Pipe
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.errors import KernelError, OutOfBoundsError, ParameterError, Source
-from tilewright.ascend.ir.expr import BLOCK_COUNT, BLOCK_INDEX, OPERATORS, Const, Expr, Op, Var, constant
+from tilewright.ascend.ir.expr import (
+    OPERATORS,
+    POSITIONS,
+    Const,
+    Expr,
+    Op,
+    Var,
+    constant,
+)
 from tilewright.ascend.ir.instruction import Operands, Ref
-from tilewright.ascend.ir.program import Assign, Body, Call, Declare, If, Loop, Program, Statement, While
+from tilewright.ascend.ir.program import (
+    Assign,
+    Body,
+    Call,
+    Declare,
+    If,
+    Loop,
+    Probe,
+    Program,
+    Statement,
+    While,
+)
 from tilewright.ascend.ir.tensors import Storage, Tensor
 
 _Binder: TypeAlias = Callable[[Binding, Iterator[Any], Iterator[int]], Any]
@@ -27,11 +47,12 @@ _Binder: TypeAlias = Callable[[Binding, Iterator[Any], Iterator[int]], Any]
 class Site:
     """A call in the program. One execution of it is given by its scalars and its tensors' addresses."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, *, is_probe: bool = False) -> None:
         self.instruction = call.instruction
         self.pipe = call.instruction.pipe
         self.source = call.source
         self.result = call.result
+        self.is_probe = is_probe
         self.tensors: list[Tensor] = []
         self.scalars: list[Expr] = []
         names = tuple(field.name for field in dataclasses.fields(self.instruction))
@@ -79,11 +100,20 @@ class Consumer(Protocol):
         """The iterations of a loop to run."""
 
 
-def run_block(binding: Binding, block: int, consumer: Consumer) -> None:
-    script = _script(binding.program)
+def run_block(binding: Binding, block: int, consumer: Consumer, sub_block: int = 0) -> None:
+    """Run one core's program from end to end. That of a mixed block's core is a `Binding.part`."""
+    with np.errstate(all="ignore"):
+        collections.deque(start_block(binding, block, consumer, sub_block, is_simulated=False), maxlen=0)
+
+
+def start_block(
+    binding: Binding, block: int, consumer: Consumer, sub_block: int, *, is_simulated: bool = True
+) -> Iterator[None]:
+    """The simulator's run, which has the probes, and pauses wherever the scalar unit may have stalled."""
+    script = _script(binding.program, is_simulated)
+    position = (block, binding.blocks, sub_block)
     try:
-        with np.errstate(all="ignore"):
-            script.function(binding, block, consumer.issue, consumer.compute, consumer.iterate)
+        yield from script.function(binding, position, consumer.issue, consumer.compute, consumer.iterate)
     except KernelError as error:
         error.locate(script.source_of(error), block)
         raise
@@ -108,21 +138,23 @@ _LOOP_OPERATIONS = 2  # step and branch
 class _Script:
     """A program as a Python function, with the origin of each of its lines."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, is_simulated: bool) -> None:
+        self._is_simulated = is_simulated
         self._lines: list[tuple[str, Source | None]] = []
         self._globals: dict[str, Any] = {}
         self._storages: dict[Storage, int] = {
             s: n for n, s in enumerate((*program.tensors, *program.buffers))
         }
-        self._add(0, "def run(binding, block, issue, compute, iterate):")
-        self._add(1, f"{self._expr(BLOCK_INDEX)}, {self._expr(BLOCK_COUNT)} = block, binding.blocks")
+        self._add(0, "def run(binding, position, issue, compute, iterate):")
+        self._add(1, f"{', '.join(map(self._expr, POSITIONS))} = position")
         for param in program.params:
             self._add(1, f"{self._expr(param)} = binding.tiling[{param.name!r}]")
         for storage, number in self._storages.items():
             self._add(1, f"start{number}, pitch{number}, _ = binding.places[{self._global(storage)}]")
         self._body(1, program.body)
+        self._add(1, "yield")
         exec(compile("\n".join(line for line, _ in self._lines), "<tile program>", "exec"), self._globals)
-        self.function: Callable[..., None] = self._globals["run"]
+        self.function: Callable[..., Iterator[None]] = self._globals["run"]
 
     def source_of(self, error: BaseException) -> Source | None:
         traceback = error.__traceback__
@@ -147,12 +179,15 @@ class _Script:
     def _statement(self, depth: int, statement: Statement) -> None:
         add = functools.partial(self._add, depth, source=statement.source)
         match statement:
-            case Call(result=result):
-                site = Site(statement)
+            case Call() | Probe() if self._is_simulated or isinstance(statement, Call):
+                call = statement if isinstance(statement, Call) else statement.call
+                site, result = Site(call, is_probe=call is not statement), call.result
                 scalars = "".join(f"{self._expr(scalar)}, " for scalar in site.scalars)
                 addresses = "".join(f"{self._address(tensor)}, " for tensor in site.tensors)
                 target = "" if result is None else f"{self._expr(result)} = "
                 add(f"{target}issue({self._global(site)}, ({scalars}), ({addresses}))")
+                if self._is_simulated and site.pipe is Pipe.S and not site.tensors:
+                    add("yield")
             case Declare(var=var, value=value):
                 text = self._expr(value)
                 add(f"{self._expr(var)} = {text if var.length is None else f'[{text}] * {var.length}'}")

@@ -2,7 +2,7 @@
 #pragma once
 #include "model/tensors.h"
 
-enum QuantMode_t { NoQuant, F322F16, F322BF16 };
+enum QuantMode_t { NoQuant, F322F16, F322BF16, DEQF16, QS322BF16_PRE, VDEQF16, VQS322BF16_PRE };
 
 namespace AscendC {
 
@@ -34,6 +34,12 @@ struct LoadData2DParamsV2 {
     uint8_t sid;
 };
 
+struct LoadData2dTransposeParams {
+    uint16_t startIndex;
+    uint8_t repeatTimes;
+    uint16_t srcStride, dstGap, dstFracGap;
+};
+
 // With its default filter, of one element, image-to-column is a plain move of a matrix.
 struct ImageToColumn {
     uint16_t l1H = 0, l1W = 0, channelSize = 0, kExtension = 0, mExtension = 0, kStartPt = 0, mStartPt = 0;
@@ -59,7 +65,11 @@ struct FixpipeParamsV220 {
 };
 
 enum class CO2Layout { ROW_MAJOR };
-enum FixpipeConfig { CFG_ROW_MAJOR };
+struct FixpipeConfig {
+    CO2Layout format;
+    bool isToUB;
+};
+constexpr FixpipeConfig CFG_ROW_MAJOR = {CO2Layout::ROW_MAJOR, false};
 
 struct FixpipeRows {
     uint16_t nSize = 0, mSize = 0, srcStride = 0;
@@ -70,6 +80,9 @@ struct FixpipeRows {
         uint16_t ndNum = 1, srcNdStride = 0;
         uint32_t dstNdStride = 0;
     } params;
+    uint64_t deqScalar = 0;
+    uint8_t dualDstCtl = 0;
+    bool subBlockId = false;
 };
 #if __NPU_ARCH__ == 3510
 template <CO2Layout>
@@ -78,6 +91,8 @@ struct FixpipeParamsArch3510 : FixpipeRows {};
 
 void DataCopy(const model::Local& dst, const model::Global& src, const Nd2NzParams&);
 void DataCopy(const model::Local& dst, const model::Local& src, const DataCopyParams&);
+void DataCopy(const model::Local& dst, const model::Global& src, const DataCopyParams&);
+void LoadDataWithTranspose(const model::Local& dst, const model::Local& src, const LoadData2dTransposeParams&);
 void LoadData(const model::Local& dst, const model::Local& src, const LoadData2DParams&);
 void LoadData(const model::Local& dst, const model::Local& src, const LoadData2DParamsV2&);
 void LoadData(const model::Local& dst, const model::Local& src, const ImageToColumn&);
@@ -86,13 +101,33 @@ void Mmad(const model::Local& c, const model::Local& a, const model::Local& b, c
           const MmadParams&);
 void SetHF32Mode(bool is_on);
 void SetHF32TransMode(bool ties_away);
-void FixpipeToRows(const model::Global& dst, const model::Local& src, const FixpipeParamsV220&);
-void FixpipeToRows(const model::Global& dst, const model::Local& src, const FixpipeRows&);
+void FixpipeToRows(const model::Place& dst, const model::Local& src, const model::Place& scales, const FixpipeParamsV220&);
+void FixpipeToRows(const model::Place& dst, const model::Local& src, const model::Place& scales, const FixpipeRows&);
 
-template <typename T, typename U, FixpipeConfig, typename Params>
+template <typename T, typename U, const FixpipeConfig& config, typename Params>
 void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const Params& params)
 {
-    FixpipeToRows(dst, src, params);
+    FixpipeToRows(dst, src, {}, params);
+}
+
+template <typename T, typename U, const FixpipeConfig& config, typename Params>
+void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const LocalTensor<uint64_t>& scales, const Params& params)
+{
+    FixpipeToRows(dst, src, scales, params);
+}
+
+template <typename T, typename U, const FixpipeConfig& config>
+void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeRows& params)
+{
+    static_assert(config.isToUB);
+    FixpipeToRows(dst, src, {}, params);
+}
+
+template <typename T, typename U, const FixpipeConfig& config>
+void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const LocalTensor<uint64_t>& scales, const FixpipeRows& params)
+{
+    static_assert(config.isToUB);
+    FixpipeToRows(dst, src, scales, params);
 }
 
 }  // namespace AscendC

@@ -1,4 +1,4 @@
-// Launches, and the order among a core's pipes.
+// Launches, and the order among pipes and among cores.
 #pragma once
 #include <stdint.h>
 
@@ -28,19 +28,23 @@ void Issue(pipe_t pipe, Function function)
     Queue(pipe, new WorkOf(function));
 }
 
-void RunBlocks(int architecture, uint32_t blocks, const Work& kernel);
+void RunBlocks(int architecture, const char* qualifiers, uint32_t blocks, const Work& kernel);
 void SetFlag(int event, int32_t id);
 void WaitFlag(int event, int32_t id);
 void Lock(pipe_t pipe, uint8_t id);
 void Unlock(pipe_t pipe, uint8_t id);
 void Barrier(pipe_t pipe);
+void CrossCoreSet(int mode, pipe_t pipe, uint16_t id);
+void CrossCoreWait(int mode, pipe_t pipe, uint16_t id);
+void SyncAll(bool only_vectors);
+bool IsCubeCore();
 
 // What the tests put in place of `kernel<<<blocks, 0, stream>>>(arguments)`, which is not C++.
 template <int architecture, typename... Arguments>
-void Launch(void (*kernel)(Arguments...), uint32_t blocks, int, void* stream, Arguments... arguments)
+void Launch(const char* qualifiers, void (*kernel)(Arguments...), uint32_t blocks, int, void* stream, Arguments... arguments)
 {
     model_last_stream = stream;
-    RunBlocks(architecture, blocks, WorkOf([=] { kernel(arguments...); }));
+    RunBlocks(architecture, qualifiers, blocks, WorkOf([=] { kernel(arguments...); }));
 }
 
 }  // namespace model
@@ -62,6 +66,15 @@ enum class HardEvent {
 void InitSocState();
 int64_t GetBlockIdx();
 int64_t GetBlockNum();
+int64_t GetSubBlockIdx();
+int64_t GetSubBlockNum();
+
+template <uint8_t mode, pipe_t pipe>
+void CrossCoreSetFlag(uint16_t id) { model::CrossCoreSet(mode, pipe, id); }
+template <uint8_t mode, pipe_t pipe>
+void CrossCoreWaitFlag(uint16_t id) { model::CrossCoreWait(mode, pipe, id); }
+template <bool only_vectors>
+void SyncAll() { model::SyncAll(only_vectors); }
 
 template <HardEvent event>
 void SetFlag(int32_t id) { model::SetFlag(static_cast<int>(event), id); }

@@ -87,6 +87,7 @@ Place Allocate(AscendC::TPosition position, Type type, uint32_t address, uint32_
 void LoadScalar(const Place& place, void* value);
 void StoreScalar(const Place& place, const void* value);
 void FlushScalarCache();
+void SetAtomic(int kind, Type type);
 
 template <typename Self, typename T, typename Base>
 struct Tensor : Base {
@@ -137,6 +138,14 @@ struct GlobalTensor : model::Tensor<GlobalTensor<T>, T, model::Global> {
     }
     void SetL2CacheHint(CacheMode) {}
 };
+
+template <typename T>
+void SetAtomicAdd() { model::SetAtomic(1, model::type_of<T>); }
+template <typename T>
+void SetAtomicMax() { model::SetAtomic(2, model::type_of<T>); }
+template <typename T>
+void SetAtomicMin() { model::SetAtomic(3, model::type_of<T>); }
+inline void SetAtomicNone() { model::SetAtomic(0, model::type_of<float>); }
 
 template <typename T, CacheLine, DcciDst>
 void DataCacheCleanAndInvalid(const GlobalTensor<T>&)

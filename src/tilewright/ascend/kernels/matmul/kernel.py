@@ -23,7 +23,8 @@ from tilewright.ascend.kernels.matmul.feeds import (
 )
 from tilewright.ascend.kernels.matmul.tiling import Slots, Tile, Tiling
 from tilewright.ascend.language.builder import Builder
-from tilewright.ascend.language.isa.cube_dma import MAX_L1_PITCH, MAX_PITCH, fixpipe
+from tilewright.ascend.language.isa.cube_dma import MAX_L1_PITCH, MAX_PITCH
+from tilewright.ascend.language.isa.fixpipe import fixpipe
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS, mmad
 from tilewright.ascend.language.isa.sync import pipe_barrier

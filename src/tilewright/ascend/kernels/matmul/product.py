@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.kernel import Window
-from tilewright.ascend.language.isa.cube_dma import MAX_OUT_PITCH
+from tilewright.ascend.language.isa.fixpipe import MAX_OUT_PITCH
 from tilewright.ir.dtypes import DType
 from tilewright.ir.layout import Shape
 from tilewright.ir.matmul import Matmul

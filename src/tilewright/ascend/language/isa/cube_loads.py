@@ -25,20 +25,21 @@ from tilewright.ascend.ir.instruction import (
 from tilewright.ascend.ir.spelling import INDENT, Speller
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.isa.fractals import (
-    CUBE_DTYPES,
     FRACTAL_BYTES,
     FRACTAL_ROWS,
     as_matrix,
     element_states,
     fractal_width,
     fractals,
+    is_factor_dtype,
     nz,
+    require_disjoint,
     set_matrix,
     whole_element,
     zz,
 )
 from tilewright.ascend.language.tracing import current, emit, emitter
-from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.dtypes import FLOAT32, INT32
 
 BIAS_BURST_BYTES = 64
 """A bias leaves L1 in multiples of this."""
@@ -77,7 +78,7 @@ class LoadData(Instruction):
         if getattr(self.dst, "memory", None) is not Memory.L0B:
             self.require_memory(Memory.L0A, "dst")
         self.require_same_dtype("dst", "src")
-        self.require_support(self.dst.dtype.name in CUBE_DTYPES, chip, f"on {self.dst.dtype}")
+        self.require_support(is_factor_dtype(self.dst.dtype, chip), chip, f"on {self.dst.dtype}")
 
     def check(self, a: Operands, chip: Chip) -> None:
         self.require_aligned(FRACTAL_BYTES, a.dst)
@@ -176,7 +177,9 @@ class LoadData2DV2(LoadData):
         for field in ("m_start", "k_start", "src_pitch"):
             self.require_range(field, getattr(a, field), 0, 2**31 - 1)
         if self.transpose:
-            self.require_multiple("k_step", a.k_step, FRACTAL_ROWS // fractal_width(self.dst.dtype))
+            width = fractal_width(self.dst.dtype)
+            self.require_multiple("k_step", a.k_step, max(1, FRACTAL_ROWS // width))
+            self.require_multiple("m_step", a.m_step, max(1, width // FRACTAL_ROWS))
         (column_fractals, _), (columns, _) = self.accesses(a)[1].dims
         self.require_range("dst_pitch", a.dst_pitch, column_fractals if columns > 1 else 0, 65535)
 
@@ -226,6 +229,8 @@ class LoadData3D(LoadData):
         self.require_support(
             self.transpose or self.dst.memory is Memory.L0A, chip, "in 3D to L0B that does not transpose"
         )
+        is_narrow = self.transpose and self.dst.dtype.itemsize == 1
+        self.require_support(not is_narrow, chip, "in 3D that turns int8: use load_data_with_transpose")
 
     def check(self, a: Operands, chip: Chip) -> None:
         super().check(a, chip)
@@ -266,6 +271,55 @@ class LoadData3D(LoadData):
 
 
 @dataclass(frozen=True, eq=False)
+class LoadDataWithTranspose(LoadData):
+    """Turn `repeats` squares of 32 x 32 int8, `src_pitch` squares apart. A square is two fractals.
+
+    The gaps count fractals: from a square's first to the next square's, and to its own second.
+    """
+
+    repeats: Scalar
+    _: KW_ONLY
+    src_pitch: Scalar = 1
+    dst_gap: Scalar = 1
+    dst_fractal_gap: Scalar = 0
+
+    @property
+    def name(self) -> str:
+        return "LoadDataWithTranspose"
+
+    def validate(self, chip: Chip) -> None:
+        super().validate(chip)
+        self.require_integers("repeats", "src_pitch", "dst_gap", "dst_fractal_gap")
+        self.require_support(not chip.has_matrix_loads, chip, "in this form: use load_data_2d_v2")
+        self.require_support(self.dst.dtype.itemsize == 1, chip, f"on {self.dst.dtype}: use load_data_3d")
+
+    def check(self, a: Operands, chip: Chip) -> None:
+        super().check(a, chip)
+        self.require_range("repeats", a.repeats, 0, 255)
+        for field in ("src_pitch", "dst_gap", "dst_fractal_gap"):
+            self.require_range(field, getattr(a, field), 0, 65535)
+        require_disjoint(self.name, self.accesses(a)[1])
+
+    def accesses(self, a: Operands) -> Sequence[Access]:
+        """A square is taken as two fractals side by side."""
+        shape = a.repeats * FRACTAL_ROWS, 2 * BLOCK_BYTES
+        return (
+            fractals(a.src, False, *shape, down=2 * a.src_pitch, across=1, state=None),
+            fractals(a.dst, True, *shape, down=a.dst_gap + 1, across=a.dst_fractal_gap + 1, state=None),
+        )
+
+    def arrange(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        squares = matrix.reshape(-1, FRACTAL_ROWS, 2, BLOCK_BYTES).swapaxes(1, 2)
+        turned = squares.reshape(-1, BLOCK_BYTES, BLOCK_BYTES).swapaxes(1, 2)
+        return turned.reshape(squares.shape).swapaxes(1, 2).reshape(matrix.shape)
+
+    def spell(self, c: Speller) -> str:
+        gaps = (c.cast("uint16_t", field) for field in (self.src_pitch, self.dst_gap, self.dst_fractal_gap))
+        fields = ", ".join(["0", c.cast("uint8_t", self.repeats), *gaps])
+        return f"{self.name}({c(self.dst)}, {c(self.src)}, LoadData2dTransposeParams{{{fields}}})"
+
+
+@dataclass(frozen=True, eq=False)
 class LoadBias(Instruction):
     """`unit_bytes` is what the chip's `blockLen` counts, on the side of L1."""
 
@@ -290,6 +344,7 @@ class LoadBias(Instruction):
         self.require_memory(Memory.L1, "src")
         self.require_integers("count")
         is_known = self.dst.dtype == FLOAT32 and self.src.dtype.name in chip.bias_dtypes
+        is_known |= self.dst.dtype == self.src.dtype == INT32
         self.require_support(is_known, chip, f"from {self.src.dtype} to a bias table of {self.dst.dtype}")
 
     def check(self, a: Operands, chip: Chip) -> None:
@@ -322,8 +377,9 @@ class LoadBias(Instruction):
 load_data_2d = emitter(LoadData2D)
 load_data_2d_v2 = emitter(LoadData2DV2)
 load_data_3d = emitter(LoadData3D)
+load_data_with_transpose = emitter(LoadDataWithTranspose)
 
 
 def load_bias(dst: Tensor, src: Tensor, count: Scalar) -> None:
-    """Copy `count` elements, a multiple of 64 B, from L1 to the bias table, and widen them to float32."""
+    """Copy `count` elements, a multiple of 64 B, from L1 to the bias table, where floats become float32."""
     emit(LoadBias(dst, src, count, current().chip.bias_unit_bytes))

@@ -21,6 +21,7 @@ from tilewright.ascend.ir.instruction import (
 )
 from tilewright.ascend.ir.spelling import Speller
 from tilewright.ascend.ir.tensors import Global, Tensor
+from tilewright.ascend.language.isa.atomics import Atomic, MayBeAtomic
 from tilewright.ascend.language.isa.scalar import as_element, require_element
 from tilewright.ascend.language.tracing import emitter
 from tilewright.ir.integers import ceil_div, round_up
@@ -136,13 +137,14 @@ class DataCopy(Transfer):
 
 
 @dataclass(frozen=True, eq=False)
-class DataCopyPad(Transfer):
+class DataCopyPad(Transfer, MayBeAtomic):
     """Copy `block_count` rows of `block_len` bytes between GM and UB.
 
     A stride is the gap after a row: in bytes on the GM side, in 32 B blocks on the UB side, where each row is
     padded to whole blocks. A load may put `left_padding` and `right_padding` elements of `padding_value`
     around each row; the filler up to the block's end has that value too, but only if a padding is not 0.
-    `compact` packs the rows in UB and pads only the end.
+    `compact` packs the rows in UB and pads only the end. With `atomic`, "add", "max" or "min", a store
+    combines each element with what GM holds, and needs no order with others that do the same.
     """
 
     block_len: Scalar
@@ -154,6 +156,7 @@ class DataCopyPad(Transfer):
     right_padding: Scalar = 0
     padding_value: Scalar | None = None
     compact: bool = False
+    atomic: Atomic = ""
 
     def validate(self, chip: Chip) -> None:
         super().validate(chip)
@@ -162,6 +165,7 @@ class DataCopyPad(Transfer):
         if self.padding_value is not None:
             require_element(self, self.dst.dtype, "padding_value")
         self.require_support(chip.has_flexible_dma or not self.compact, chip, "in compact mode")
+        self.validate_atomic(chip)
 
     def check(self, a: Operands, chip: Chip) -> None:
         item_bytes = self.dst.dtype.itemsize
@@ -187,7 +191,7 @@ class DataCopyPad(Transfer):
             ub_pitch = row_bytes if self.compact else _whole_blocks(row_bytes) + a.src_stride * BLOCK_BYTES
             return (
                 Access(a.src, False, row_bytes, ((rows, ub_pitch),)),
-                Access(a.dst, True, row_bytes, ((rows, row_bytes + a.dst_stride),)),
+                Access(a.dst, True, row_bytes, ((rows, row_bytes + a.dst_stride),), atomic=self.atomic),
             )
         source = Access(a.src, False, row_bytes, ((rows, row_bytes + a.src_stride),))
         if self.compact or not row_bytes:
@@ -197,7 +201,7 @@ class DataCopyPad(Transfer):
 
     def execute(self, a: Operands, accesses: Sequence[Access], machine: Machine) -> None:
         if not self.is_load:
-            super().execute(a, accesses, machine)
+            self.deliver(machine.values(accesses[1]), machine.values(accesses[0]))
             return
         data = machine.values(accesses[0])
         data = data.reshape(1, -1) if self.compact else data
@@ -230,7 +234,7 @@ class DataCopyPad(Transfer):
             ]
             arguments.append(f"DataCopyPadExtParams<{c.type(dtype)}>{{{', '.join(padding)}}}")
         mode = f"<{c.type(dtype)}, PaddingMode::Compact>" if self.compact else ""
-        return f"DataCopyPad{mode}({', '.join(arguments)})"
+        return self.spell_atomic(c, f"DataCopyPad{mode}({', '.join(arguments)})")
 
 
 def _whole_blocks(size_bytes: int) -> int:

@@ -10,15 +10,24 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from tilewright.ascend.chips import BLOCK_BYTES, Memory
+from tilewright.ascend.chips import BLOCK_BYTES, Chip, Memory
+from tilewright.ascend.ir.errors import ParameterError
 from tilewright.ascend.ir.instruction import Access, Machine, Ref, State
 from tilewright.ascend.ir.tensors import DType
-from tilewright.ir.dtypes import unsigned
+from tilewright.ir.dtypes import BYTE_FLOATS, FLOAT32, INT32, UINT8, unsigned
 from tilewright.ir.integers import ceil_div
+from tilewright.ir.layout import Layout
+from tilewright.ir.overlap import may_overlap_itself
 
 FRACTAL_ROWS = 16
 FRACTAL_BYTES = FRACTAL_ROWS * BLOCK_BYTES
-CUBE_DTYPES = ("float16", "bfloat16", "float32")
+SUMS_DTYPES = dict.fromkeys(("float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2"), FLOAT32)
+SUMS_DTYPES["int8"] = INT32
+"""For each dtype of the factors, that of their sums."""
+
+
+def is_factor_dtype(dtype: DType, chip: Chip) -> bool:
+    return dtype.name in SUMS_DTYPES and (chip.has_float8 or dtype not in BYTE_FLOATS)
 
 
 def fractal_width(dtype: DType, memory: Memory = Memory.L1) -> int:
@@ -72,3 +81,12 @@ def element_states(machine: Machine, access: Access) -> NDArray[Any]:
 def whole_element(state: State, dtype: DType) -> int:
     """What `element_states` shows for an element with all its bytes in one state."""
     return int.from_bytes(bytes([state]) * dtype.itemsize)
+
+
+def require_disjoint(name: str, access: Access) -> None:
+    counts, pitches = zip(*access.dims, (access.run_bytes, 1), strict=True)
+    if may_overlap_itself(Layout(counts, pitches, UINT8)):
+        raise ParameterError(
+            f"{name}: the destination overlaps itself: runs of {access.run_bytes} B, repeated along the "
+            f"(count, pitch in bytes) pairs {list(access.dims)}"
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,16 +13,17 @@ from tilewright.ascend.chips import Chip, Memory, Pipe
 from tilewright.ascend.ir.errors import ParameterError
 from tilewright.ascend.ir.expr import Scalar, as_int, constant
 from tilewright.ascend.ir.instruction import Access, Cost, Machine, Operands, State, reading
-from tilewright.ascend.ir.spelling import INDENT, Speller
+from tilewright.ascend.ir.spelling import Speller, in_block
 from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.language.isa.cube_loads import call_with_fields
 from tilewright.ascend.language.isa.fractals import (
-    CUBE_DTYPES,
     FRACTAL_ROWS,
+    SUMS_DTYPES,
     as_matrix,
     element_states,
     fractal_width,
     fractals,
+    is_factor_dtype,
     nz,
     set_matrix,
     whole_element,
@@ -51,7 +53,7 @@ def mmad_cycles(chip: Chip, dtype: DType, m: int, n: int, k: int, *, hf32: bool 
     """For how long one product holds the cube."""
     timing = chip.timing
     float32_depth = _HF32_DEPTH_PER_CYCLE if hf32 else timing.float32_depth_per_cycle
-    depth_per_cycle = float32_depth if dtype == FLOAT32 else FRACTAL_ROWS
+    depth_per_cycle = float32_depth if dtype == FLOAT32 else fractal_width(dtype)
     results = ceil_div(m, FRACTAL_ROWS) * ceil_div(n, FRACTAL_ROWS)
     return timing.mmad_start_cycles + results * round_up(k, fractal_width(dtype)) / depth_per_cycle
 
@@ -85,7 +87,7 @@ class Mmad(UsesUnitFlags):
             self.require_memory(memory, field)
         self.require_same_dtype("a", "b")
         self.require_integers("m", "n", "k", "accumulate", "unit_flag")
-        is_known = self.a.dtype.name in CUBE_DTYPES and self.dst.dtype == FLOAT32
+        is_known = is_factor_dtype(self.a.dtype, chip) and self.dst.dtype == SUMS_DTYPES[self.a.dtype.name]
         self.require_support(is_known, chip, f"from {self.a.dtype} to {self.dst.dtype}")
         self.require_support(self.a_layout == "ZZ" or not self.align_k, chip, "with kDirectionAlign")
         self.require_support(self.a.dtype == FLOAT32 or not self.hf32, chip, f"in HF32 on {self.a.dtype}")
@@ -127,12 +129,13 @@ class Mmad(UsesUnitFlags):
         rhs, rhs_defined = _operand(machine, right, a.n, a.k)
         if self.hf32:
             lhs, rhs = to_hf32(lhs, machine.chip), to_hf32(rhs, machine.chip)
-        padded = np.full((round_up(a.m, FRACTAL_ROWS), round_up(a.n, FRACTAL_ROWS)), np.nan, np.float32)
+        padded = np.zeros((round_up(a.m, FRACTAL_ROWS), round_up(a.n, FRACTAL_ROWS)), self.dst.dtype)
+        padded.view(np.int32)[...] = -1  # NaN as a float
         padded[: a.m, : a.n] = lhs @ rhs.T
         defined = np.outer(lhs_defined.all(axis=1), rhs_defined.all(axis=1))
         for access in start:
             addend, addend_defined = _operand(machine, access, a.m, a.n)
-            padded[: a.m, : a.n] += addend
+            padded[: a.m, : a.n] += addend.astype(padded.dtype)
             defined &= addend_defined
         states = np.full(padded.shape, whole_element(State.FILLER, FLOAT32), np.uint32)
         np.copyto(states[: a.m, : a.n], whole_element(State.DEFINED, FLOAT32), where=defined)
@@ -156,9 +159,8 @@ class Mmad(UsesUnitFlags):
         if not self.hf32:
             return call
         # The mode is a bit of CTRL, which A2's InitSocState leaves to the next kernel.
-        lines = ["SetHF32Mode(true);", "SetHF32TransMode(false);  // ties to even"]
-        lines += [*(call if call.startswith("{") else f"{call};").splitlines(), "SetHF32Mode(false);"]
-        return "\n".join(["{", *(INDENT + line for line in lines), "}"])
+        modes = ["SetHF32Mode(true);", "SetHF32TransMode(false);  // ties to even"]
+        return in_block(modes, call, ["SetHF32Mode(false);"])
 
     def _spell_call(self, c: Speller) -> str:
         tensors = [c(tensor) for tensor in self.tensors(("dst", "a", "b", "bias"))]
@@ -178,13 +180,14 @@ class Mmad(UsesUnitFlags):
 
 def _operand(
     machine: Machine, access: Access, rows: int, columns: int
-) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """A matrix without its padding, and which of its elements are defined. A plain run is one row."""
     values, states = (
         (as_matrix(view) if access.dims else view[None])[:rows, :columns]
         for view in (machine.values(access), element_states(machine, access))
     )
-    return values.astype(np.float32, copy=False), states == whole_element(State.DEFINED, access.ref.dtype)
+    exact = np.float64 if values.dtype.kind == "i" else np.float32
+    return values.astype(exact, copy=False), states == whole_element(State.DEFINED, access.ref.dtype)
 
 
 def mmad(
@@ -201,7 +204,7 @@ def mmad(
     unit_flag: Scalar = 0,
     hf32: bool = False,
 ) -> None:
-    """`dst = a @ b` in float32, plus the row `bias` or, if `accumulate` is not 0, plus `dst` itself.
+    """`dst = a @ b` in float32, or in int32 for int8, plus the row `bias` or, if `accumulate`, `dst` itself.
 
     `a` is [m, k] in the chip's layout of L0A, `b` is [k, n] in ZN and `dst` is in NZ, all without gaps. The
     padding of their fractals is ignored. With m = 1, `a` is read as a plain vector instead. `align_k` pads

@@ -63,6 +63,10 @@ class ScalarAccess(Instruction):
 class GetValue(ScalarAccess):
     reads = ("tensor",)
 
+    @property
+    def is_for_any_core(self) -> bool:
+        return self.tensor.memory is Memory.GM
+
     def accesses(self, a: Operands) -> Sequence[Access]:
         return (reading(a.tensor, 1),)
 

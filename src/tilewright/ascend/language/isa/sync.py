@@ -126,6 +126,10 @@ class PipeBarrier(Synchronisation):
     def pipe(self) -> Pipe:
         return Pipe.S if self.drained is None else self.drained
 
+    @property
+    def is_for_any_core(self) -> bool:
+        return self.drained is None
+
     def validate(self, chip: Chip) -> None:
         self.require_pipes(self.pipe)
         if self.drained is Pipe.S:

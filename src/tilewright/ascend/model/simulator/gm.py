@@ -1,4 +1,4 @@
-"""Hazards in GM: between blocks, between the pipes of one block, and through the scalar unit's cache.
+"""Hazards in GM: between cores, between the pipes of one core, and through the scalar unit's cache.
 
 A shadow of every GM byte would outweigh the data, so accesses are logged as runs of addresses and judged
 after the launch. One sort finds the few that overlap at all, and only those are replayed.
@@ -65,37 +65,35 @@ def _replay(entries: list[_Entry]) -> None:
     runs = [_run_starts(entry.access) for entry in entries]
     ends = [run + entry.access.run_bytes for run, entry in zip(runs, entries, strict=True)]
     cuts = np.unique(np.concatenate(runs + ends))
-    # Blocks run in turn, so if any other block has read a piece, the first of its readers is one.
-    last_write, first_read = np.full((2, cuts.size), -1)
-    last_reads: dict[Pipe, NDArray[np.int64]] = defaultdict(lambda: np.full(cuts.size, -1))
+    # Reads need no order among themselves, nor do atomic stores of one kind. Of each kind, a piece keeps each
+    # lane's last access, and the very first: parties run in turn, so if another has come, that is one of its.
+    last_write = np.full(cuts.size, -1)
+    shared: dict[tuple[str, int | None], NDArray[np.int64]] = defaultdict(lambda: np.full(cuts.size, -1))
     for index, entry in enumerate(entries):
+        kind = entry.access.atomic if entry.access.is_write else "read"
         first, stop = np.searchsorted(cuts, runs[index]), np.searchsorted(cuts, ends[index])
         lengths = stop - first
         pieces = np.repeat(stop - lengths.cumsum(), lengths) + np.arange(lengths.sum())
-        for history in (
-            (last_write, first_read, *last_reads.values()) if entry.access.is_write else (last_write,)
-        ):
+        for history in (last_write, *(each for (other, _), each in shared.items() if other != kind)):
             for other in np.unique(history[pieces]):
                 if other >= 0 and not entry.event.follows(entries[other].event):
                     piece = pieces[history[pieces] == other][0]
                     raise _conflict(entries[other], entry, cuts[piece], cuts[piece + 1])
-        if entry.access.is_write:
-            last_write[pieces] = index
+        if kind:
+            shared[kind, entry.event.lane][pieces] = index
+            earliest = shared[kind, None]
+            earliest[pieces[earliest[pieces] < 0]] = index
         else:
-            last_reads[entry.event.site.pipe][pieces] = index
-            first_read[pieces[first_read[pieces] < 0]] = index
+            last_write[pieces] = index
 
 
 def _conflict(earlier: _Entry, later: _Entry, start: int, end: int) -> RaceError:
     what = f"GM bytes [{start}, {end}) of {later.access.ref.storage.name}"
-    if earlier.event.block == later.event.block:
-        return race(what, earlier.event, earlier.access.is_write, later.event, later.access.is_write)
-    lines = [f"{e.event.describe(e.access.is_write)}  block {e.event.block}" for e in (earlier, later)]
-    advice = "Blocks have no order among themselves."
-    if any(e.access.is_write and e.event.site.pipe is Pipe.S for e in (earlier, later)):
-        advice += f" A scalar store writes back its whole {CACHE_LINE_BYTES} B cache line: split on lines."
-    error = CoreConflictError("\n".join([f"two blocks conflict on {what}", *lines, advice]))
-    error.locate(later.event.site.source, later.event.block)
+    error = race(what, earlier.event, earlier.access.is_write, later.event, later.access.is_write)
+    is_scalar = any(e.access.is_write and e.event.site.pipe is Pipe.S for e in (earlier, later))
+    if is_scalar and isinstance(error, CoreConflictError):
+        lines = f"A scalar store writes back its whole {CACHE_LINE_BYTES} B cache line: split on lines."
+        error.args = (f"{error.args[0]} {lines}",)
     return error
 
 

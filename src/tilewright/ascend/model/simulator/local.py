@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ascend.chips import Pipe
 from tilewright.ascend.ir.errors import UninitializedError
 from tilewright.ascend.ir.instruction import Access, State
 from tilewright.ascend.model.simulator.order import Event, Order, race
@@ -26,11 +25,11 @@ class LocalMemory:
     def __init__(self, size_bytes: int) -> None:
         self.data = np.full(size_bytes, POISON, np.uint8)
         self.states = np.zeros(size_bytes, np.uint8)
-        self._histories: dict[tuple[Pipe, bool], _History] = {}
+        self._histories: dict[tuple[int, bool], _History] = {}
 
     def check_order(self, access: Access, event: Event, order: Order) -> None:
-        for (pipe, is_write), history in self._histories.items():
-            finished = event.clock[pipe]
+        for (lane, is_write), history in self._histories.items():
+            finished = event.clock[lane]
             if history.latest > finished and (is_write or access.is_write):
                 steps = access.of(history.steps, np.int32)
                 if (step := int(steps.max())) > finished:
@@ -38,7 +37,7 @@ class LocalMemory:
                     raise race(what, order.events[step - 1], is_write, event, access.is_write)
 
     def record(self, access: Access, event: Event) -> None:
-        key = (event.site.pipe, access.is_write)
+        key = (event.lane, access.is_write)
         if key not in self._histories:
             self._histories[key] = _History(self.data.size)
         history = self._histories[key]

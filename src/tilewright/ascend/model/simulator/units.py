@@ -37,8 +37,7 @@ class UnitFlags:
                     f"earlier {need}. A sum's last Mmad and its last Fixpipe need unit_flag=3."
                 )
         for last in {id(e): e for f in fractals if (e := self._flipped_by.get(f))}.values():
-            finished = [last.step if pipe is last.site.pipe else last.clock[pipe] for pipe in Pipe]
-            clock = tuple(map(max, clock, finished))
+            clock = tuple(map(max, clock, last.finished))
         event = event._replace(clock=clock)
         if flag is UnitFlag.HAND_OVER:
             self._flipped_by.update(dict.fromkeys(fractals, event))
