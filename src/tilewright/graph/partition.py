@@ -43,10 +43,20 @@ def partition(graph: Graph, draft: Draft, arrays: Sequence[Weight], written: Seq
         if node.size:
             deliver = partitioner.place if position < len(draft.results) else partitioner.write_back
             deliver(node, draft.whole(buffer))
-    for node in reversed(graph.nodes):
+    for node in reversed(_in_order(graph)):
         partitioner.visit(node)
     for kernel in reversed(partitioner.kernels):
         draft.steps += kernel.steps() if isinstance(kernel, Group) else [kernel]
+
+
+def _in_order(graph: Graph) -> list[Node]:
+    """A reduction of a product's factor goes before the product, so that one kernel can make both."""
+    factors = {source for node in graph.nodes if node.op is Op.MATMUL for source in node.inputs}
+    early = defaultdict[Node, list[Node]](list)
+    for node in graph.nodes:
+        if node.op in REDUCTIONS and node.inputs[0] in factors:
+            early[node.inputs[0]].append(node)
+    return list(dict.fromkeys(x for node in graph.nodes for x in (node, *early.get(node, ()))))
 
 
 class _Partitioner:

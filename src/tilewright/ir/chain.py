@@ -5,9 +5,9 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, FLOATS, DType
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType
 from tilewright.ir.mapreduce import Level, ancestry, sweeps_before
-from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
 from tilewright.ir.products import OUT, Map, Products
 from tilewright.ir.view import View
 
@@ -140,8 +140,13 @@ _PASS_ON_MASKS = frozenset(
 )
 
 
-def can_be_masked(middle: Map, score: int) -> bool:
-    """Whether something other than the product can make a score -inf, and would for any product."""
+class Mask(Enum):
+    THRESHOLD = auto()  # a key's position is compared with one value for each row, and matters no further
+    ANY = auto()
+
+
+def mask_in(middle: Map, score: int) -> Mask | None:
+    """What other than the product can make a score -inf, and would for any product."""
     body, from_product, has_mask = middle.body, {middle.input}, False
     for value in ancestry(body, [score], lambda _: False):
         op, dtype, _, args, _ = body[value]
@@ -149,7 +154,27 @@ def can_be_masked(middle: Map, score: int) -> bool:
             continue
         from_product.add(value)
         if op not in _PASS_ON_MASKS or dtype not in FLOATS or (op is Op.DIVIDE and args[1] in from_product):
-            return False
+            return None
         varies = any(x not in from_product and body[x].level is Level.ELEMENT for x in args)
         has_mask |= varies and op in (Op.ADD, Op.SUBTRACT, Op.WHERE)
-    return has_mask
+    return None if not has_mask else Mask.THRESHOLD if _is_threshold(middle, score) else Mask.ANY
+
+
+def _is_threshold(middle: Map, score: int) -> bool:
+    body = middle.body
+
+    def varies(value: int) -> bool:
+        return body[value].level is Level.ELEMENT and body[value].op is not Op.BROADCAST
+
+    def is_position(value: int) -> bool:
+        """Narrower integers could wrap, and so fall where the key rises."""
+        op, dtype, _, args, _ = body[value]
+        is_wide = dtype in FLOATS or dtype == INT64 or (op is Op.IOTA and dtype == INT32)
+        return is_wide and (op is Op.IOTA or (op is Op.CAST and is_position(args[0])))
+
+    def is_comparison(value: int) -> bool:
+        sides = list(filter(varies, body[value].args))
+        return body[value].op in (Op.LESS, Op.LESS_EQUAL) and len(sides) == 1 and is_position(sides[0])
+
+    needed = list(filter(varies, ancestry(body, [score], lambda x: is_comparison(x) or not varies(x))))
+    return sum(map(is_comparison, needed)) == 1 and not any(body[x].op in ACCESSES for x in needed)

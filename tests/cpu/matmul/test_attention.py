@@ -10,6 +10,7 @@ from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, random_floats, s
 import tilewright as tw
 from tilewright.compiler.family import Family
 from tilewright.cpu.isa import runnable_isas
+from tilewright.ir.chain import Mask
 
 TEMPLATES = ["queries", "keys"]
 
@@ -85,6 +86,38 @@ def test_attention_written_by_hand_is_one_kernel(name):
     for m, n in ((70, 150), (3, 1100)):
         arrays = floats((2, 3, m, 24), (2, 3, n, 24), (2, 1, n, 20), (m, n))
         assert ("online_softmax: applied" in notes(check(function, *arrays))) == is_online
+
+
+def test_dividing_after_the_second_product_keeps_no_scores():
+    def divided_last(q, k, v):
+        weights = np.exp((scores := q @ k.mT) - scores.max(-1, keepdims=True))
+        return (weights @ v) / weights.sum(-1, keepdims=True)
+
+    plan = check(divided_last, *floats((3, 70, 24), (3, 150, 24), (3, 150, 20)), kernels=2)
+    assert "online_softmax: applied" in notes(plan)
+
+
+# Which keys each query keeps, and whether bisection may look for the last of them.
+POSITIONAL = {
+    "causal": (lambda query, key: key <= query, Mask.THRESHOLD),
+    "later keys": (lambda query, key: key >= query, Mask.THRESHOLD),
+    "a window": (lambda query, key: (key <= query) & (key > query - 5), Mask.ANY),
+    "a diagonal": (lambda query, key: key == query, Mask.ANY),
+    "stripes": (lambda query, key: key % 100 < 3 + query % 2, Mask.ANY),
+}
+
+
+@pytest.mark.parametrize("name", POSITIONAL)
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_masks_of_positions(name, template):
+    keeps, mask = POSITIONAL[name]
+
+    def attend(q, k, v, start):
+        is_kept = keeps(np.arange(len(q))[:, None] + start, np.arange(len(k)))
+        return softmax(np.where(is_kept, q @ k.T, -np.inf)) @ v
+
+    plan = check(attend, *floats((290, 8), (300, 8), (300, 8)), 7, template=template)
+    assert plan.kernels[0].stages[0].routine.form.skips is mask
 
 
 def test_repeated_and_interleaved_heads_are_read_where_they_lie():

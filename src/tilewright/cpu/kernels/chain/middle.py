@@ -15,11 +15,11 @@ from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused import arithmetic
 from tilewright.cpu.kernels.fused.leaves import Site
 from tilewright.cpu.kernels.fused.recipe import Access
-from tilewright.cpu.kernels.fused.transcendentals import exp
+from tilewright.cpu.kernels.fused.transcendentals import exp, softmax_weight
 from tilewright.cpu.kernels.matmul.formulas import Evaluator
 from tilewright.cpu.kernels.matmul.moves import as_words
 from tilewright.cpu.kernels.matmul.views import Matrices
-from tilewright.ir.chain import Softmax
+from tilewright.ir.chain import Mask, Softmax
 from tilewright.ir.dtypes import BFLOAT16, UINT16, UINT32, DType, working_dtype
 from tilewright.ir.mapreduce import Body, Level, ancestry, sweeps_before
 from tilewright.ir.ops import REDUCTIONS, Op
@@ -41,7 +41,7 @@ class Form:
     accesses: tuple[tuple[int, Access], ...]  # by slot, from lane to lane
     across: bool
     softmax: Softmax | None
-    skips: bool
+    skips: Mask | None
     in_pairs: bool  # the weights are stored as bfloat16, with two keys to a word
 
     @cached_property
@@ -152,6 +152,7 @@ class Middle:
         """How many are left without those at the end whose weights are 0, whatever their products are.
 
         With 0 for a product, a masked score is -inf. With NaN, one that is a number does not depend on it.
+        The search goes back a step at a time or, once the last step of a threshold is masked, by halves.
         """
         b, softmax, step = self.b, self.form.softmax, self.step_keys
         assert softmax is not None
@@ -160,15 +161,17 @@ class Middle:
             evaluate = self._along_row(rows, row, keys, [softmax.score])
             floor = self._widened(self._peak_and_total(rows, row)[0] - _NEGLIGIBLE)
             is_row = self._widened(b.first_lanes(rows.count - row, self.row_lanes))
-            stop = b.var((keys.count + (step - 1)) & -step)
+            stop = b.var(end := (keys.count + (step - 1)) & -step)
             with b.loop_while(lambda: stop.value > live.value):  # noqa: B023 (it is called at once)
                 key = stop.value - step
+                if self.form.skips is Mask.THRESHOLD:
+                    key = b.select(stop.value.eq(end), key, (live.value + key) >> 1 & -step)
                 at_zero, at_nan = (
                     evaluate(key, True, b.const(x, self.form.sums))[0] for x in (0.0, math.nan)
                 )
                 counts = is_row & self._is_key(keys, key) & at_zero.ne(-math.inf) & ~(at_nan < floor)
                 for has_weight in b.either(b.any(counts)):
-                    (live if has_weight else stop).value = stop.value if has_weight else key
+                    (live if has_weight else stop).value = key + step if has_weight else key
         return b.minimum(live.value, keys.count)
 
     def weigh(self, rows: BlockRows, keys: BlockKeys) -> None:
@@ -185,7 +188,7 @@ class Middle:
                 peak.value = b.maximum(score, peak.value)
             shift = self._widened(self._raise_peak(rows, row, self._narrowed(peak.value, b.maximum)))
             with b.loop(0, keys.count, self.step_keys) as key:
-                weights = exp(self._load(keys.scores, row, key) - shift)
+                weights = softmax_weight(self._load(keys.scores, row, key) - shift)
                 total.value += weights
                 self._store_weights(
                     keys.scores, row, key, _roughly_bfloat16(weights) if form.in_pairs else weights
@@ -278,6 +281,10 @@ class Middle:
         def evaluate(key: Value, may_end: bool, products: Value | None) -> list[Value]:
             def read(value: int) -> Value:
                 view, parts = keys.views[slot := body[value].slot], []
+                if body[value].op is Op.IOTA and self.form.across and self._accesses[slot] is Access.SAME:
+                    site = Site(view.at(row=row, column=key).base, view.column_stride, None)
+                    positions = self._evaluator.read(value, site, Access.STRIDED, UNROLL)
+                    return positions.shuffle([lane // self.lanes for lane in range(lanes)])
                 is_in_place = may_end and body[value].op is Op.LOAD and slot not in self.form.staged
                 for first in self._parts_of(key):
                     column = self.b.minimum(first, keys.count - 1) if is_in_place else first

@@ -17,7 +17,7 @@ from tilewright.cpu.kernels.matmul.staging import Block, packer, unpacker
 from tilewright.cpu.machine import Machine
 from tilewright.ir.axes import Axis
 from tilewright.ir.backend import Options
-from tilewright.ir.chain import Chain, Softmax, can_be_masked, softmax_in
+from tilewright.ir.chain import Chain, Mask, Softmax, mask_in, softmax_in
 from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.mapreduce import Level
@@ -125,18 +125,20 @@ def _cost(template: Template) -> float:
     return template.cost
 
 
-def _shortcuts(work: Chain, options: Options) -> tuple[Softmax | None, bool, list[str]]:
-    softmax, skips = None if "online_softmax" in options.disable else softmax_in(work), False
+def _shortcuts(work: Chain, options: Options) -> tuple[Softmax | None, Mask | None, list[str]]:
+    softmax, skips = None if "online_softmax" in options.disable else softmax_in(work), None
     reason = "disabled" if "online_softmax" in options.disable else "the formula is no softmax"
     outcomes = [Outcome("online_softmax", bool(softmax), "one sweep along the keys" if softmax else reason)]
     if softmax:
-        skips = "skip_masked" not in options.disable and can_be_masked(work.middle, softmax.score)
+        skips = None if "skip_masked" in options.disable else mask_in(work.middle, softmax.score)
         reason = "disabled" if "skip_masked" in options.disable else "no score can be known to be masked"
-        outcomes.append(Outcome("skip_masked", skips, "masked keys are not multiplied" if skips else reason))
+        outcomes.append(
+            Outcome("skip_masked", bool(skips), "masked keys are not multiplied" if skips else reason)
+        )
     return softmax, skips, list(map(str, outcomes))
 
 
-def _form(work: Chain, template: Template, softmax: Softmax | None, skips: bool) -> Form:
+def _form(work: Chain, template: Template, softmax: Softmax | None, skips: Mask | None) -> Form:
     body, accesses = work.middle.body, {}
     for op, _, level, _, slot in (x for x in body if x.op in ACCESSES):
         view = work.views[slot]

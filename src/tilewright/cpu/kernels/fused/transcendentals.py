@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType, unsigned
 LN2 = Fraction("0.693147180559945309417232121458176568075500134")
 _LN10 = Fraction("2.302585092994045684017991454684364207601101488")
 
+_LEAST_NORMAL_EXPONENT = -87.0  # of e, in float32
 MAX_ATANH_SQUARE = 0.0295  # of ((sqrt(2) - 1) / (sqrt(2) + 1))^2
 
 # erf(x) = x P(x^2) / Q(x^2): a minimax fit on [0, 3.92], where float32's erf is below 1, to 2e-8.
@@ -121,6 +122,21 @@ def exp2_series(power: int) -> Fraction:
 
 def _exp2_tail(power: int) -> Fraction:
     return exp2_series(power + 1)
+
+
+def softmax_weight(x: Value) -> Value:
+    """exp(x) for a softmax, whose x is at most 0. A float32 is within 2e-7 of a peak's weight, which is 1.
+
+    What would be subnormal is 0, since multiplying by it is slow on many processors.
+    """
+    if x.dtype != FLOAT32:
+        return exp(x)
+    b, n = x.builder, round_product(x, float(1 / LN2))
+    grown = horner(b.fma(x, float(1 / LN2), -n.real), [1.0, *economised(_exp2_tail, -0.5, 0.5, 4)])
+    is_zero = x < _LEAST_NORMAL_EXPONENT
+    if _has_scale_instruction(x):
+        return scale(b.select(is_zero, 0.0, grown), n)
+    return b.select(is_zero, 0.0, grown * _power_of_two(n.integer, x.dtype))
 
 
 def exp2(x: Value) -> Value:
