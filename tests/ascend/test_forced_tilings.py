@@ -121,3 +121,38 @@ def test_an_impossible_tiling_is_refused_with_its_cause(tiling, message):
 def test_a_function_keeps_a_parameter_named_tiling():
     scaled = tw.fuse(lambda x, tiling: x * tiling)
     assert tw.plan(scaled, np.ones(3), tiling=2.0)(np.ones(3))[0] == 2
+
+
+def centred(x):
+    return x - x.max(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("target", ["ascend950", "ascend910b"])
+@pytest.mark.parametrize(
+    ("function", "tiling", "template"),
+    [
+        (centred, {"tile_kept": 7, "block_num": 2}, "resident"),
+        (centred, {"tile_swept": 128}, "split"),
+        (lambda x: x * x[0], {"tile_kept": 30, "tile_swept": 64, "block_num": 9}, "map"),
+    ],
+)
+def test_a_fused_kernel_takes_a_forced_tile(function, tiling, template, target):
+    x = np.random.default_rng(0).standard_normal((30, 300), np.float32)
+    plan = tw.plan(tw.fuse(function), x, target=target, tiling=tiling)
+    assert plan.template == template
+    assert tiling.items() <= plan.tiling.items()
+    assert "the forced tiling is modelled at" in str(plan)
+    np.testing.assert_array_equal(plan(x), function(x))
+
+
+@pytest.mark.parametrize(
+    ("tiling", "message"),
+    [
+        ({"tile_swept": 100}, "tile_swept is 3000, or a multiple of 64 below that"),
+        ({"tile_kept": 200, "tile_swept": 3000}, "with what is forced, 200 x 3000, needs"),
+        ({"block_num": 99}, "block_num is at most"),
+    ],
+)
+def test_an_impossible_tile_of_a_fused_kernel_is_refused(tiling, message):
+    with pytest.raises(ValueError, match=message):
+        tw.plan(tw.fuse(centred), tw.spec((300, 3000), "float32"), target="ascend950", tiling=tiling)

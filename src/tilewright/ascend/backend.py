@@ -16,6 +16,7 @@ from tilewright.ascend.kernels.forcing import comparison
 from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
 from tilewright.ascend.kernels.fused.staging import stage_operands
+from tilewright.ascend.kernels.fused.tiling import FIELDS as FUSED_FIELDS
 from tilewright.ascend.kernels.iota import tabulate_iotas
 from tilewright.ascend.kernels.job import job_of_schedule
 from tilewright.ascend.kernels.kernel import AscendKernel
@@ -35,15 +36,13 @@ from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Draft, Program, Role, Step
-from tilewright.ir.sizes import Dim, dims_of, pinned, substituted
+from tilewright.ir.sizes import Dim, substituted
 from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
-_TAKE_SIZES: tuple[type, ...] = (Copy, MetadataCopy, Matmul)
-"""The kinds of step whose planners serve a range of sizes."""
 _OWN_NAMES: dict[type, Collection[str]] = {
     Matmul: (*MATMUL_TEMPLATES, *MATMUL_FIELDS),
-    MapReduce: (*FUSED_TEMPLATES, "tile_kept", "tile_swept", "tile_lines"),
+    MapReduce: (*FUSED_TEMPLATES, *FUSED_FIELDS),
 }
 """The templates, and the fields of a tiling, that only one kind of step has."""
 
@@ -65,7 +64,7 @@ class AscendBackend:
         raise Ineligible("the cube's kernels take plain products only")
 
     def stage(self, program: Program) -> Program:
-        draft = Draft.without_steps(program := _pinned_if_need_be(program))
+        draft = Draft.without_steps(program)
         for step in program.steps:
             if isinstance(step, Scatter | Scan) or step.may_fail_half_done:
                 what = "indexing by an array" if step.may_fail_half_done else step
@@ -84,10 +83,10 @@ class AscendBackend:
             else:
                 draft.steps += split_overlapping(step) if isinstance(step, Copy) else [step]
         # What a product's staging adds may need staging itself.
-        draft = Draft.without_steps(program := _pinned_if_need_be(draft.finish()))
+        draft = Draft.without_steps(program := draft.finish())
         for step in program.steps:
             draft.steps += stage_operands(step, draft, self.chip) if isinstance(step, MapReduce) else [step]
-        return _pinned_if_need_be(draft.finish())
+        return draft.finish()
 
     def plan(self, program: Program, options: Options) -> Schedule:
         """Staging may add steps at the end, so what is forced goes to the last step of its kind."""
@@ -154,12 +153,6 @@ class AscendBackend:
     def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
         job = job_of_schedule(schedule, self.chip, *map(options.pop, ("name", "scalars", "labels")))
         return project.export(job, folder, **options)
-
-
-def _pinned_if_need_be(program: Program) -> Program:
-    return (
-        pinned(program) if dims_of([x for x in program.steps if not isinstance(x, _TAKE_SIZES)]) else program
-    )
 
 
 def _at(schedule: Schedule, sizes: Mapping[Dim, int]) -> Schedule:

@@ -10,6 +10,7 @@ from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
 from tilewright.ir.ops import Op
 from tilewright.ir.program import Draft
+from tilewright.ir.sizes import highest
 
 MAX_IOTA_ELEMS = 1 << 24  # as far as float32 counts
 
@@ -27,7 +28,7 @@ def tabulate_iotas(work: MapReduce, draft: Draft, chip: Chip) -> MapReduce:
             renamed.append(add(x._replace(args=tuple(renamed[arg] for arg in x.args))))
             continue
         view = views[x.slot]
-        count = view.byte_range[1] // view.dtype.itemsize
+        count = highest(view.byte_range[1] // view.dtype.itemsize)
         if count > MAX_IOTA_ELEMS:
             raise UnsupportedError(f"Tilewright counts to {MAX_IOTA_ELEMS:,} on {chip}, not to {count:,}")
         table = draft.add_weight(np.arange(count, dtype=FLOAT32))

@@ -349,10 +349,19 @@ def typical(size: int) -> int:
     return judge.get().typical(size) if isinstance(size, Size) else size
 
 
+def lowest(size: int) -> int:
+    """A number that the size never falls below."""
+    return judge.get().bounds(size)[0] if isinstance(size, Size) else size
+
+
+def highest(size: int) -> int:
+    """A number that the size never exceeds, by which to make room for it."""
+    return judge.get().bounds(size)[1] if isinstance(size, Size) else size
+
+
 def at_most(left: int, right: int) -> bool:
     """Whether left <= right is sure to hold."""
-    difference = right - left
-    return (judge.get().bounds(difference)[0] if isinstance(difference, Size) else difference) >= 0
+    return lowest(right - left) >= 0
 
 
 def divides(divisor: int, dividend: int) -> bool:

@@ -296,11 +296,11 @@ def _divide_digit(a: Digit, b: Digit) -> tuple[Digit, Digit]:
 Reduce: TypeAlias = Callable[[Digit], Node]
 
 
-def total(x: Whole, count: int, add_up: Reduce) -> Whole:
-    """The sum of `count` of them, in pieces so narrow that each one's sum is exact."""
+def total(x: Whole, fewest: int, count: int, add_up: Reduce) -> Whole:
+    """The sum of `fewest` to `count` of them, in pieces so narrow that each one's sum is exact."""
 
     def summed(piece: Digit) -> Whole:
-        low, high = piece.low * count, piece.high * count
+        low, high = min(piece.low * fewest, piece.low * count), max(piece.high * fewest, piece.high * count)
         return constant(low) if low == high else (Digit(add_up(piece), low, high),)
 
     if len(x) == 1 and x[0].most * count <= EXACT:

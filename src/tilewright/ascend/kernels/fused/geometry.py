@@ -19,6 +19,7 @@ from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
 from tilewright.ir.mapreduce import Level, MapReduce
 from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.sizes import Size
 
 T = TypeVar("T", int, Expr)
 
@@ -165,15 +166,15 @@ class Geometry:
             if weave is None or spare or not 0 < phase < period:
                 weave, phase = Weave(period, {}), 0
                 latest[kind] = weave, view.offset_bytes
-            weave.phases[operand.slot], weaves[operand.slot] = phase, weave
+            weave.phases[operand.slot], weaves[operand.slot] = int(phase), weave
         return weaves
 
     def _period(self, operand: Operand) -> int:
-        """1 unless its elements lie a few apart, and Gather takes their width."""
+        """1 unless its elements lie a fixed few apart, and Gather takes their width."""
         is_of_lines, item_bytes = operand.form is Form.LINES, operand.dtype.itemsize
         period = operand.strides[self.line_position if is_of_lines else self.lane_position] // item_bytes
         most = _MAX_PERIOD_OF_LINES if is_of_lines else _MAX_PERIOD
-        return period if 1 < period <= most and item_bytes in (2, 4) else 1
+        return period if not isinstance(period, Size) and 1 < period <= most and item_bytes in (2, 4) else 1
 
     def can_move(self, operand: Operand) -> bool:
         """Whether DataCopyPad moves a tile of the operand's weave. A store may not write to gaps."""

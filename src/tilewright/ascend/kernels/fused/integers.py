@@ -16,6 +16,7 @@ from tilewright.ir.dtypes import INT32, INT64, UINT16, UINT32, DType
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import highest, lowest
 from tilewright.ir.view import View
 
 _WORD_BITS = 32
@@ -89,9 +90,10 @@ def elementwise(op: Op, args: Sequence[Whole], dtype: DType) -> Whole:
 def reduced(op: Op, x: Whole, dtype: DType, count: int, reduce: Callable[[Digit], Node]) -> Whole:
     if op is not Op.SUM:
         return digits.extremum(PRIMITIVES[op.combiner], x, reduce)
-    if count > EXACT // 2 and not (len(x) == 1 and x[0].most * count <= EXACT):
+    most = highest(count)
+    if most > EXACT // 2 and not (len(x) == 1 and x[0].most * most <= EXACT):
         raise not_built(f"an exact sum of over {EXACT // 2:,} integers")
-    return digits.wrapped(digits.total(x, count, reduce), dtype)
+    return digits.wrapped(digits.total(x, lowest(count), most, reduce), dtype)
 
 
 def from_float(x: Node, dtype: DType) -> Whole:

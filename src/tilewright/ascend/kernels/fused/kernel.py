@@ -41,6 +41,8 @@ class Recipe(NamedTuple):
     """Whether the lane axis takes more than one tile."""
     is_cascaded: bool
     """Whether a row has so many chunks that their sum is taken in two levels, to keep its accuracy."""
+    has_rooms: bool
+    """Whether the tile varies over a range of sizes. Buffers then keep the size and place of the largest."""
 
 
 class Built:
@@ -96,8 +98,10 @@ class _Kernel:
             if not (weave := geometry.weaves[operand.slot]).phases[operand.slot]:
                 port = Port(k, geometry, operand, is_read_once=is_read_once, takes_whole_lines=whole_lines)
                 self.ports |= dict.fromkeys(weave.phases, port)
-        largest = self._tile(self.tile_kept, self.tile_swept, self.tile_lines)
-        largest = largest._replace(width=labelled("tile_width", largest.width))
+        lines, lanes, _ = self._tile(self.tile_kept, self.tile_swept, self.tile_lines)
+        if recipe.has_rooms:
+            lines, lanes = k.param("most_lines"), k.param("most_lanes")
+        largest = Tile(lines, lanes, labelled("tile_width", align_up(lanes, self.unit)))
         self.values = Values(k, self.flow, recipe.style, largest, self._load)
         zeroes_padding = recipe.style.is_padded and not self.flow.in_registers
         self.traffic = Traffic(k, self.ports, self.values, zeroes_padding=zeroes_padding)

@@ -16,6 +16,7 @@ from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.dma import data_copy_pad, max_gm_gap_bytes
 from tilewright.ascend.language.isa.scalar import get_value
 from tilewright.ir.dtypes import BOOL, UINT8
+from tilewright.ir.sizes import highest, maximum, minimum, same, typical
 
 _MIN_BYPASSED_LINE_BYTES = 512
 
@@ -34,9 +35,9 @@ def place(geometry: Geometry, slot: int) -> Placement:
     reaches = [
         (axis.extent - 1) * stride for axis, stride in zip(geometry.axes, operand.strides, strict=True)
     ]
-    start_bytes = min(offset_bytes % item_bytes, offset_bytes + sum(reach for reach in reaches if reach < 0))
+    start_bytes = minimum(offset_bytes % item_bytes, offset_bytes + sum(minimum(x, 0) for x in reaches))
     offset = (offset_bytes - start_bytes) // item_bytes
-    last = offset + sum(reach for reach in reaches if reach > 0) // item_bytes
+    last = offset + sum(maximum(x, 0) for x in reaches) // item_bytes
     tiling = {
         f"{operand.name}_elems": last + geometry.weaves[slot].reach(1),
         f"{operand.name}_offset": offset,
@@ -47,13 +48,13 @@ def place(geometry: Geometry, slot: int) -> Placement:
 
 def bypasses_l2(geometry: Geometry, operand: Operand, chip: Chip) -> bool:
     """Whether to leave L2 to the stores, given that the kernel reads each tile of the operand once."""
-    elements = geometry.work.rows * geometry.work.row_elems
+    elements = typical(geometry.work.rows * geometry.work.row_elems)
     long_axes = [position for position, axis in enumerate(geometry.axes) if axis.extent > 1]
     large = [each for each in geometry.operands if all(each.strides[position] for position in long_axes)]
     return (
         operand in large
         and not operand.is_stored
-        and geometry.lanes * operand.dtype.itemsize >= _MIN_BYPASSED_LINE_BYTES
+        and typical(geometry.lanes) * operand.dtype.itemsize >= _MIN_BYPASSED_LINE_BYTES
         and elements * sum(each.dtype.itemsize for each in large) > chip.l2_bytes
     )
 
@@ -81,10 +82,12 @@ class Port:
         self._line_stride = self._strides[geometry.line_position]
         self.weave = weave = geometry.weaves[operand.slot]
         line_elems = operand.strides[geometry.line_position] // operand.dtype.itemsize
-        lines_touch = line_elems == geometry.lanes * weave.period == weave.reach(geometry.lanes)
+        lines_touch = all(
+            same(line_elems, x) for x in (geometry.lanes * weave.period, weave.reach(geometry.lanes))
+        )
         self._is_one_run = geometry.lines == 1 or (takes_whole_lines and lines_touch)
         self._is_one_element = geometry.is_one_element(operand)
-        self._is_far_apart = operand.strides[geometry.line_position] > max_gm_gap_bytes(k.chip)
+        self._is_far_apart = highest(operand.strides[geometry.line_position]) > max_gm_gap_bytes(k.chip)
 
     def read_scalar(self, corner: Mapping[int, Expr]) -> Expr:
         """A float, unless the operand is of integers."""

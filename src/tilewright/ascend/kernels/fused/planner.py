@@ -14,7 +14,7 @@ from tilewright.ascend.kernels.fused.lowering import Lowering, scalar_name
 from tilewright.ascend.kernels.fused.operands import place
 from tilewright.ascend.kernels.fused.registers import MAX_OPERATIONS
 from tilewright.ascend.kernels.fused.shortlist import shortlist
-from tilewright.ascend.kernels.fused.tiling import Search, Tiled
+from tilewright.ascend.kernels.fused.tiling import FIELDS, Search, Tiled
 from tilewright.ascend.kernels.kernel import AscendKernel, Table
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vf.builder import RegisterError
@@ -24,6 +24,7 @@ from tilewright.ir.errors import ArgumentError, UnsupportedError
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce, ancestry, sweeps_before
 from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.sizes import highest, typical
 from tilewright.passes.optimisations import Optimised, Outcome, optimise
 
 TEMPLATES = {
@@ -58,7 +59,9 @@ class _Limits:
     def check_cache(self, work: MapReduce, values: tuple[int, ...]) -> None:
         if self.to_cache:
             raise Ineligible(self.to_cache)
-        size_bytes = 4 * work.row_elems * sum(work.body[value].op is not Op.BROADCAST for value in values)
+        size_bytes = (
+            4 * highest(work.row_elems) * sum(work.body[value].op is not Op.BROADCAST for value in values)
+        )
         if self.is_split and size_bytes > self.chip.ub_bytes // 2:
             raise Ineligible(f"whole rows of the inputs, {size_bytes} B, would take over half of UB")
 
@@ -131,7 +134,9 @@ def _with_and_without_vfs(geometry: Geometry, limits: _Limits, options: Options)
 def _plain_may_win(geometry: Geometry, variant: _Variant) -> bool:
     """A VF gives every line a register, however short the line, and saves nothing with one operation."""
     functions = variant.tiled.built.functions
-    return (geometry.lines > 1 and geometry.lanes < LANES) or sum(map(len, functions)) < 2 * len(functions)
+    return (geometry.lines > 1 and typical(geometry.lanes) < LANES) or sum(map(len, functions)) < 2 * len(
+        functions
+    )
 
 
 def _with_and_without_cache(geometry: Geometry, limits: _Limits, options: Options) -> list[_Variant]:
@@ -181,10 +186,11 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
             in_registers=not limits.to_registers,
             is_split=is_split,
         )
-        tilings = [Search(lowering, template, limits.chip).best()]
+        search = partial(Search, lowering, template, limits.chip, options.forced_counts(*FIELDS, "block_num"))
+        tilings = [search().best()]
         if tilings[0].built.repeats_broadcast:  # keeping its result instead takes UB from the tile
             with contextlib.suppress(Ineligible):
-                tilings.insert(0, Search(lowering, template, limits.chip, broadcasts_once=True).best())
+                tilings.insert(0, search(broadcasts_once=True).best())
         return optimised, lowering, min(tilings, key=lambda tiled: tiled.time_us)
 
     templates = {name: partial(plan, name) for name in TEMPLATES}
@@ -206,8 +212,8 @@ def _kernel(variant: _Variant) -> AscendKernel:
         tiling={
             "lanes": "swept" if geometry.along_rows else "kept",
             **tiled.sizes,
-            "block_num": tiled.launch.blocks,
-            "block_factor": ceil_div(tiled.tiles, tiled.launch.blocks),
+            "block_num": tiled.blocks,
+            "block_factor": ceil_div(tiled.tiles, tiled.blocks),
             "refresh": tiled.built.guards,
             "vector_functions": len(tiled.built.functions),
         },

@@ -13,6 +13,7 @@ from tilewright.ir.axes import Axis
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import MapReduce, sweeps_before
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import representative, typical
 
 # Rough costs in cycles, which only have to tell a good geometry from one that is several times worse.
 _LINE_CYCLES = 20
@@ -37,7 +38,7 @@ def geometries(work: MapReduce) -> Iterator[Geometry]:
             yield Geometry(work.with_axes(work.kept, swept), along_rows=True, within_row=True)
         # Where the innermost kept axis is too short to fill a tile, a longer one can give it its lines.
         for position, axis in enumerate(work.kept):
-            if axis.extent > plain.lines and plain.lines * plain.lanes < _TILE_ELEMS:
+            if typical(axis.extent - plain.lines) > 0 and typical(plain.lines * plain.lanes) < _TILE_ELEMS:
                 kept = (*work.kept[:position], *work.kept[position + 1 :], axis)
                 yield replace(plain, work=work.with_axes(kept, work.swept))
     if plain.needs_whole_rows:
@@ -57,15 +58,16 @@ def _suits_single_lines(plain: Geometry) -> bool:
     A row's own inputs would then be read from GM for every chunk, where `input_cache` reads them once.
     """
     has_row_inputs = any(not operand.is_stored and not operand.is_streamed for operand in plain.operands)
-    is_long = plain.lanes >= _LONG_LINE and _is_swept_from_gm(plain)
+    is_long = typical(plain.lanes) >= _LONG_LINE and _is_swept_from_gm(plain)
     return plain.needs_whole_rows and bool(plain.work.kept) and is_long and not has_row_inputs
 
 
 def _is_swept_from_gm(geometry: Geometry) -> bool:
-    return len(geometry.swept) > 1 + geometry.within_row or geometry.work.row_elems > 2 * _TILE_ELEMS
+    return len(geometry.swept) > 1 + geometry.within_row or typical(geometry.work.row_elems) > 2 * _TILE_ELEMS
 
 
 def rough_cycles(geometry: Geometry, chip: Chip) -> float:
+    geometry = representative(geometry)
     work, lanes, cores = geometry.work, geometry.lanes, chip.vector_cores
     lines = min(geometry.lines, LANES if geometry.within_row else _TILE_LINES)
     if geometry.needs_whole_rows:

@@ -12,6 +12,7 @@ from tilewright.ir.backend import Precision
 from tilewright.ir.dtypes import BFLOAT16, BOOL, BYTE_FLOATS, FLOAT16, FLOAT32, FLOATS
 from tilewright.ir.mapreduce import Body, MapReduce, ancestry
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import highest
 
 ULPS = 2.0**-22
 """Two units in the last place of a float32: the error of a reciprocal and a product."""
@@ -110,7 +111,8 @@ def _bounds(work: MapReduce, value: int, args: list[Bounds]) -> Bounds:
             term = body[x.args[0]]
             holds_one = term.op is Op.EXP and _is_below_its_maximum(body, term.args[0])
             least = 1 if holds_one else least if sign else least * 2.0**-24
-            return Bounds(sign, least / (work.row_elems if x.op is Op.MEAN else 1), a.most * work.row_elems)
+            count = highest(work.row_elems)
+            return Bounds(sign, least / (count if x.op is Op.MEAN else 1), a.most * count)
     return Bounds()
 
 
