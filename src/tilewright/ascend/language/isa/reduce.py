@@ -18,6 +18,8 @@ from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.isa import floats
 from tilewright.ascend.language.isa.vector import MAX_REPEATS, VectorCall, vector_cost
 from tilewright.ascend.language.tracing import emitter
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.ops import Op
 
 LANES = REPEAT_BYTES // 4
 """The float32 elements of a repeat, or of a vector register."""
@@ -40,9 +42,9 @@ class Reducer(NamedTuple):
 
 
 _REDUCERS = {
-    "sum": Reducer(np.add, 0.0, "Add"),
-    "max": Reducer(floats.maximum, -np.inf, "Max"),
-    "min": Reducer(floats.minimum, np.inf, "Min"),
+    "sum": Reducer(np.add, Op.SUM.identity(FLOAT32), "Add"),
+    "max": Reducer(floats.maximum, Op.MAX.identity(FLOAT32), "Max"),
+    "min": Reducer(floats.minimum, Op.MIN.identity(FLOAT32), "Min"),
 }
 
 
