@@ -203,3 +203,26 @@ def test_a_row_costs_a_row():
     assert not any(
         "1048576" in kernel["work"] for kernel in plan.to_dict()["kernels"] if "copy" in kernel["work"]
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_joined"),
+    [
+        ([np.s_[:, 2:], np.s_[:, :2]], True),
+        ([np.s_[:, 1::2], np.s_[:, ::2]], True),
+        ([np.s_[0], np.s_[2:], np.s_[1]], True),
+        ([np.s_[:, :2], np.s_[:, 1:3]], False),  # as many elements as there are, but some twice
+        ([np.s_[:, :2], np.s_[:, :1:-1]], False),
+        ([np.s_[:, :2], np.s_[2:]], False),
+        ([np.s_[:, ::2], np.s_[:, 2:]], False),
+    ],
+)
+def test_an_array_that_is_filled_in_slices_is_not_cleared_first(keys, is_joined):
+    def fill(x):
+        y = np.full_like(x, 9)
+        for number, key in enumerate(keys):
+            y[key] = x[key] * (number + 2)
+        return y
+
+    check(fill, x := np.arange(16.0).reshape(4, 4))
+    assert ("after join_updates: unchanged" not in tw.plan(tw.fuse(fill), x).dump()) == is_joined

@@ -1,10 +1,13 @@
 """The passes over a tensor graph that prepare it for partition."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from tilewright.graph.nodes import Graph, Node, Nodes, spans
 from tilewright.ir.dtypes import FLOATS, working_dtype
 from tilewright.ir.ops import ELEMENTWISE, VIEWS, Op
+from tilewright.ir.sizes import Size, same
+from tilewright.ir.slices import Slice
 
 # Sinking repeats a chain for each piece, so it is for the few pieces of a rotation, not for long lists.
 MAX_SUNK_PIECES = 4
@@ -45,6 +48,48 @@ def _stored(node: Node) -> Node | None:
     while base.op in VIEWS:
         base = base.inputs[0]
     return node if base.op in (Op.INPUT, Op.ARRAY) and node.dtype in FLOATS else None
+
+
+def join_updates(graph: Graph) -> Graph:
+    """A new array that is filled slice by slice along one axis is a concatenation of what was written."""
+    # For an update of a new array whose earlier versions nobody reads: the axis, and how much is written.
+    filled: dict[Node, tuple[int, int]] = {}
+
+    def rule(nodes: Nodes, node: Node, is_private: Sequence[bool]) -> Node:
+        if node.op is not Op.UPDATE or (axis := _only_cut_axis(node)) is None:
+            return node
+        base = node.inputs[0]
+        is_new = base.op is Op.BROADCAST and base.inputs[0].op is Op.CONSTANT
+        if not is_new and not (is_private[0] and base in filled and filled[base][0] == axis):
+            return node
+        count = node.attribute[axis].extent + (0 if is_new else filled[base][1])
+        filled[node] = axis, count
+        return (count == node.shape[axis] and _joined(nodes, node, axis)) or node
+
+    return graph.rewrite(rule)
+
+
+def _only_cut_axis(update: Node) -> int | None:
+    wholes = map(Slice.whole, update.shape)
+    cut = [axis for axis, whole in enumerate(wholes) if not same(update.attribute[axis], whole)]
+    is_fixed = len(cut) == 1 and Size not in map(type, (update.shape[cut[0]], *update.attribute[cut[0]]))
+    return cut[0] if is_fixed else None
+
+
+def _joined(nodes: Nodes, update: Node, axis: int) -> Node | None:
+    """None unless the slices lie end to end, or interleave evenly."""
+    shape, written = update.shape, []
+    while update.op is Op.UPDATE:
+        written.append((update.attribute[axis], update.inputs[1]))
+        update = update.inputs[0]
+    slices, pieces = zip(*sorted(written, key=lambda pair: pair[0].start), strict=True)
+    ends = accumulate(chosen.extent for chosen in slices)
+    if all(x.last + 1 == x.start + x.extent == end for x, end in zip(slices, ends, strict=True)):
+        return nodes.concatenate(pieces, axis)
+    if any(x != Slice(start, shape[axis] // len(slices), len(slices)) for start, x in enumerate(slices)):
+        return None
+    lanes = [nodes.reshape(x, (*x.shape[: axis + 1], 1, *x.shape[axis + 1 :])) for x in pieces]
+    return nodes.reshape(nodes.concatenate(lanes, axis + 1), shape)
 
 
 def sink_concatenates(graph: Graph) -> Graph:
