@@ -41,6 +41,10 @@ FUNCTIONS = {
     "halves": (lambda x: x[:, 0] * x[:, 1, ::-1], lambda m, n: [(m, 2, n)]),
     "rotary": (rotate, lambda m, n: [(m, 2 * n), (m, n)]),
     "mean": (lambda x: x.mean(), lambda m, n: [(m, n)]),
+    "sizes": (
+        lambda x: x / len(x) + ((x > 0) * np.int32(3) + x.shape[1]).astype(x.dtype),
+        lambda m, n: [(m, n)],
+    ),
     "count": (lambda x: ((x > 0) + np.int32(2)).sum(-1, np.int32), lambda m, n: [(m, n)]),
 }
 

@@ -36,6 +36,7 @@ from tilewright.ir.dtypes import (
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.ops import Op
+from tilewright.ir.sizes import Size, highest, lowest
 
 ROW_LENGTH = "row_length"
 INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
@@ -108,6 +109,8 @@ class Lowering:
         reads_rows = is_split and not in_registers and geometry.along_rows and geometry.kept[-1].extent == 1
         self.flow = Flow(geometry, in_registers=in_registers, reads_rows=reads_rows)
         self._work, self._cached_values = work, cached
+        self.sizes: dict[str, int] = {}
+        """By their names in the tiling data."""
         self._floats: dict[int, Node] = {}
         """An integer that is only converted may be here too."""
         self._wholes: dict[int, Whole] = {}
@@ -143,7 +146,10 @@ class Lowering:
         args = [self._floats[position] for position in positions]
         match op:
             case Op.CONSTANT:
-                return flow.node(float(dtype.type(self._work.constants[slot])))
+                number = self._work.constants[slot]
+                return (
+                    self._size(number) if isinstance(number, Size) else flow.node(float(dtype.type(number)))
+                )
             case Op.SCALAR:
                 return self._rounded(flow.make(Prim.PARAMETER, (), Form.SCALAR, scalar_name(slot)), dtype)
             case Op.LOAD:
@@ -187,7 +193,7 @@ class Lowering:
         args = [self._wholes[position] for position in positions if position in self._wholes]
         match op:
             case Op.CONSTANT:
-                return digits.wrapped(digits.constant(int(self._work.constants[slot])), dtype)
+                return digits.wrapped(self._whole_constant(self._work.constants[slot]), dtype)
             case Op.SCALAR:
                 return integers.of_scalar(
                     flow.make(Prim.PARAMETER, (), Form.SCALAR, scalar_name(slot), INT64), dtype
@@ -224,6 +230,18 @@ class Lowering:
                 op, args[0], dtype, count, lambda d: self._reduced(op, flow.node(d.value))
             )
         return integers.elementwise(op, args, dtype)
+
+    def _size(self, size: int, dtype: DType = FLOAT32) -> Node:
+        """A constant that a named dimension decides comes with the tiling data."""
+        self.sizes[name := f"size{len(self.sizes)}"] = size
+        return self.flow.make(Prim.PARAMETER, (), Form.SCALAR, name, dtype)
+
+    def _whole_constant(self, number: float) -> Whole:
+        if not isinstance(number, Size):
+            return digits.constant(int(number))
+        if max(-lowest(number), highest(number)) <= digits.EXACT:
+            return (Digit(self._size(number), lowest(number), highest(number)),)
+        return integers.of_scalar(self._size(number, INT64), INT64)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:
         if dtype not in NARROW_FLOATS:

@@ -12,7 +12,7 @@ from tilewright.ir.backend import Precision
 from tilewright.ir.dtypes import BFLOAT16, BOOL, BYTE_FLOATS, FLOAT16, FLOAT32, FLOATS
 from tilewright.ir.mapreduce import Body, MapReduce, ancestry
 from tilewright.ir.ops import Op
-from tilewright.ir.sizes import highest
+from tilewright.ir.sizes import Size, highest, lowest
 
 ULPS = 2.0**-22
 """Two units in the last place of a float32: the error of a reciprocal and a product."""
@@ -71,7 +71,9 @@ def _bounds(work: MapReduce, value: int, args: list[Bounds]) -> Bounds:
     if x.dtype.kind in "iu":
         return Bounds(least=1, most=2.0 ** (8 * x.dtype.itemsize))
     if x.op is Op.CONSTANT:
-        number = float(work.constants[x.slot])
+        if isinstance(size := work.constants[x.slot], Size):
+            return Bounds(1, lowest(size), highest(size)) if lowest(size) > 0 else Bounds()
+        number = float(size)
         return (
             Bounds(-1 if number < 0 else 1, abs(number), abs(number))
             if 0 < abs(number) < _HUGEST

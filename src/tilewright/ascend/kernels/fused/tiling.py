@@ -216,6 +216,7 @@ class Search:
             "most_lanes": highest(shape.lanes),
             "flush_period": math.isqrt(highest(self._chunks(shape))),
             **{node.detail: 0 for node in self._lowering.flow.nodes if node.op is Prim.PARAMETER},
+            **self._lowering.sizes,
             ROW_LENGTH: geometry.work.row_elems,
         }
         for slot in range(len(geometry.operands)):
