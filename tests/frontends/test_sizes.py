@@ -107,6 +107,15 @@ def test_on_ascend(target):
     assert plan.profile(n=1).time_us > 0
 
 
+def test_positions_along_a_dimension_on_ascend():
+    def function(x):
+        return [x.argmax(-1), x * np.arange(x.shape[-1], dtype=np.float32)]
+
+    plan = tw.plan(tw.fuse(function), tw.spec((3, N), "float32"), target="ascend950")
+    for n in (1, 5, 9):
+        assert_same(plan(x := random_floats((3, n), np.float32)), function(x))
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -16,7 +16,7 @@ from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.frontends.numpy.tracer import Listed, Operand, Tracer, leaves_in, mapped, tracers_in
 from tilewright.graph.nodes import Graph, Node, Nodes
 from tilewright.ir.constants import Constant
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, DType, working_dtype
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType, working_dtype
 from tilewright.ir.errors import TraceError
 from tilewright.ir.layout import Layout, Shape, broadcast_shapes
 from tilewright.ir.ops import Op
@@ -105,7 +105,7 @@ class NeedsValues(BaseException):
 
 class Trace:
     def __init__(self, tape: Tape, inputs: Sequence[Layout] = (), *, is_host: bool = True) -> None:
-        # Other targets have neither 64-bit nor integer arithmetic, so NumPy does all of that which it can.
+        # Other targets have no float64, and integers are dear there, so NumPy does what it can of both.
         self.is_host = is_host
         self.defers_tables = is_host
         self.nodes = Nodes()
@@ -341,7 +341,7 @@ class Trace:
         is_wide = any(x.dtype != BOOL and working_dtype(x.dtype) != FLOAT32 for x in tracers)
         if is_wide and (paths := self.paths_behind(tracers)):
             raise NeedsValues(paths)
-        if is_wide and (dims := dims_of([x.extents for x in tracers])):
+        if any(x.dtype == FLOAT64 for x in tracers) and (dims := dims_of([x.extents for x in tracers])):
             graph = Graph([x.node for x in tracers])
             if all(node.op is not Op.INPUT for node in graph.nodes):
                 raise self.numbers.sizes.needs(dims)
