@@ -1,4 +1,4 @@
-"""What the operating system says about this machine: usable cores and cache sizes."""
+"""What the operating system says about this machine: usable cores, cache sizes and optional instructions."""
 
 import ctypes
 import math
@@ -17,6 +17,9 @@ MAX_THREADS = 256
 
 _OPENMP_BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _PF_FORKNOEXEC = 0x40
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+# By LLVM's name: the entry of the auxiliary vector, which is AT_HWCAP or AT_HWCAP2, and the bit.
+_ARM_DOT_PRODUCTS = {"dotprod": (16, 20), "bf16": (26, 14)}
 
 
 class Caches(NamedTuple):
@@ -36,6 +39,23 @@ def cache_sizes() -> Caches:
             if kind != "Instruction" and int(level) <= 3 and (kilobytes := int(size.removesuffix("K"))):
                 sizes[f"l{level}_bytes"] = kilobytes << 10
     return Caches(**sizes)
+
+
+def allow_matrix_registers() -> bool:
+    """Ask x86 Linux to let every thread of this process, and its forks, use AMX.
+
+    It refuses if a thread's signal stack is too small to save those registers.
+    """
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)
+
+
+def arm_dot_products() -> list[str]:
+    """Those that Linux reports for this Arm processor. LLVM does not ask for them."""
+    if sys.platform != "linux":
+        return []
+    getauxval = ctypes.CDLL(None).getauxval
+    return [name for name, (entry, bit) in _ARM_DOT_PRODUCTS.items() if getauxval(entry) >> bit & 1]
 
 
 def default_thread_count() -> int:

@@ -6,8 +6,11 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from tilewright.cpu import host
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import UnsupportedError
+
+_AMX_FEATURES = ("amx-tile", "amx-bf16", "amx-int8")
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,35 @@ class Isa:
 
     @property
     def converts_bfloat16(self) -> bool:
-        return self.vector_bytes == 64 and "+avx512bf16" in self.features.split(",")
+        return self.vector_bytes == 64 and self._has("avx512bf16")
 
     @property
     def dots_bfloat16(self) -> bool:
         """Whether one instruction adds two products of bfloat16 to each float32 lane."""
-        return self.converts_bfloat16
+        return self.converts_bfloat16 or self._has("bf16")
 
     @property
     def dots_bytes(self) -> bool:
         """Whether one instruction adds four products of bytes to each int32 lane."""
-        return ("+avx512vnni" if self.vector_bytes == 64 else "+avxvnni") in self.features.split(",")
+        return self._has("avx512vnni" if self.vector_bytes == 64 else "avxvnni") or self._has("dotprod")
+
+    @property
+    def dots_unlike_bytes(self) -> bool:
+        """Whether such a product is of a signed byte and an unsigned one. Otherwise the two are alike."""
+        return self.is_x86
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether one instruction gives each int16 lane two such products."""
+        return self.is_x86 and self.vector_bytes >= 32
+
+    @property
+    def multiplies_matrices(self) -> bool:
+        """Whether it has a unit that multiplies small matrices of bfloat16 or of bytes."""
+        return self.converts_bfloat16 and all(map(self._has, _AMX_FEATURES))
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -85,6 +106,10 @@ def runnable_isas() -> tuple[Isa, ...]:
     )
     if widest.is_x86 and others:
         widest = replace(widest, cpu=llvm.get_host_cpu_name(), features=features.flatten())
+        if widest.multiplies_matrices and not host.allow_matrix_registers():
+            widest = replace(widest, features=widest.features.replace("+amx-", "-amx-"))
+    elif not widest.is_x86 and "neon" in present:
+        widest = replace(widest, features=",+".join([widest.features, *host.arm_dot_products()]))
     return widest, *others
 
 

@@ -5,13 +5,14 @@ word for each column, and a word holds that column's next few terms, the first i
 what the dot-product instructions take, and any other processor needs only shifts. Padding is zero.
 
 Quantised terms are signed codes. They come in *groups* of whole lines, each after 64 bfloat16 scales.
+Those of int4 have five significant bits, so that bfloat16 holds a code times its scale exactly.
 """
 
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilewright.ir.dtypes import BFLOAT16, FLOATS, DType, unsigned
+from tilewright.ir.dtypes import BFLOAT16, FLOATS, DType, unsigned, working_dtype
 from tilewright.ir.integers import ceil_div
 
 _Array: TypeAlias = np.ndarray[Any, Any]
@@ -20,6 +21,7 @@ WORD: DType = np.dtype("<u4")
 PANEL_COLUMNS = 64
 LINE_BYTES = PANEL_COLUMNS * WORD.itemsize
 SCALE_DTYPE = BFLOAT16
+SCALE_PRECISIONS = {8: 8, 4: 5}  # significant bits, by the bits of a code
 SCALES_BYTES = PANEL_COLUMNS * SCALE_DTYPE.itemsize
 STRIP_COLUMNS = 16
 GROUP_UNIT, MAX_GROUP = 16, 512
@@ -57,6 +59,14 @@ class Packing(NamedTuple):
     @property
     def step_bytes(self) -> int:
         return self.step_terms // self.word_terms * LINE_BYTES + SCALES_BYTES * bool(self.group)
+
+    def scales_sums(self, other: DType) -> bool:
+        """Whether a product with a factor of `other` may multiply the codes, and then scale a group's sums.
+
+        That omits an element's rounding, well within the tolerance beside a factor of the same 16 bits.
+        """
+        is_exact = self.dtype == working_dtype(self.dtype) or (self.bits == 4 and self.dtype == BFLOAT16)
+        return bool(self.group) and not self.across and (is_exact or self.dtype == other)
 
     def shape(self, k: int, n: int) -> tuple[int, int]:
         """The panels, and the words of each."""

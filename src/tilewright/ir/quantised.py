@@ -11,7 +11,7 @@ from tilewright.ir.dtypes import FLOAT32, UINT16, UINT32, DType
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.layout import Layout
-from tilewright.ir.packing import GROUP_UNIT, PANEL_COLUMNS, STRIP_COLUMNS, WORD, Packing
+from tilewright.ir.packing import GROUP_UNIT, PANEL_COLUMNS, SCALE_PRECISIONS, STRIP_COLUMNS, WORD, Packing
 
 _Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -76,10 +76,13 @@ def _scales(grouped: _Array, bits: int, dtype: DType) -> _Array:
     high, low, half = grouped.max(-1), grouped.min(-1), 1 << bits - 1
     if not (np.isfinite(high).all() and np.isfinite(low).all()):
         raise ArgumentError("an array with NaN or infinity, or beyond float32's range, cannot be quantised")
-    sizes = np.maximum(np.maximum(high, -low) / half, np.minimum(high, -low) / (half - 0.5)).astype(FLOAT32)
+    sizes = np.maximum(np.maximum(high, -low) / (half + 0.5), np.minimum(high, -low) / (half - 0.5)).astype(
+        FLOAT32
+    )
     limits = (float(ml_dtypes.finfo(x).max) for x in (dtype, FLOAT32))  # type: ignore[no-untyped-call]
     largest = FLOAT32.type(min(limits) / half)
-    rounded = np.minimum(sizes.view(UINT32) + 0xFFFF, largest.view(UINT32)) & 0xFFFF_0000
+    dropped = UINT32.type((1 << 24 - SCALE_PRECISIONS[bits]) - 1)
+    rounded = np.minimum(sizes.view(UINT32) + dropped, largest.view(UINT32)) & ~dropped
     return np.asarray(np.where(high > -low, -rounded.view(FLOAT32), rounded.view(FLOAT32)))
 
 

@@ -93,7 +93,7 @@ def test_no_element_moves_by_more_than_half_a_step(dtype, group, levels):
     w[3], w[4, :64] = 0, 1e-30
     quantised = tw.quantize(w, dtype, group=group)
     groups = w.reshape(70, -1, group or 512)
-    step = np.abs(groups).max(-1, keepdims=True) / (levels - 0.5) * 1.01
+    step = np.abs(groups).max(-1, keepdims=True) / (levels - 0.5) * (1 + 1 / 16 if dtype == "int4" else 1.01)
     assert (np.abs(np.asarray(quantised).reshape(groups.shape) - groups) <= step / 2).all()
     assert (quantised.shape, quantised.dtype) == (w.shape, w.dtype)
 

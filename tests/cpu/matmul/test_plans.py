@@ -37,7 +37,7 @@ def test_each_template_is_chosen_where_it_belongs(template, isa, plan_for):
     plan_for(isa)
     plan = tw.plan(tw.matmul, *TYPICAL[template])
     assert plan.template == template
-    assert set(plan.kernels[0].declined) == set(TYPICAL) - {template}
+    assert set(plan.kernels[0].declined) == {*TYPICAL, "rows"} - {template}
     assert tw.plan(tw.matmul, *TYPICAL[template], template=template).tiling == plan.tiling
     assert json.loads(json.dumps(plan.tiling)) == plan.tiling
 

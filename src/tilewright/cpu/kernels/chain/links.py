@@ -91,8 +91,8 @@ class _Item:
     def _add_values(self, slot: int, key: Value, keys: BlockKeys) -> None:
         d = self._frame.param("d")
         values = self._fetch(slot, keys.count, d, self._at(row=key), row=key)
-        if self._form.in_pairs:  # as a factor a, it has a stride for each term and not for each word
-            values = values._replace(row_stride=values.row_stride >> 1)
+        # As a factor a, it has a stride for each term, though it may be staged with a row for each word.
+        values = values._replace(row_stride=values.row_stride // self._frame.param("keys_in_values_row"))
         self._multiply("second", self.rows.sums, keys.scores, values, d, keys.count, adds=True)
 
     def _at(self, *, row: Int = 0, column: Int = 0) -> Origin:

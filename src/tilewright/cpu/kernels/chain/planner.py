@@ -73,6 +73,7 @@ def plan_chain(work: Chain, machine: Machine, options: Options) -> CpuKernel:
         "sums_strides": (0, *sums[:2]),
         "block_rows": template.block_rows,
         "block_keys": block_keys,
+        "keys_in_values_row": 1 if template.terms[1].in_matrices else template.terms[1].per_word,
         "slab_keys": slab_keys,
         "slabs": slabs,
         "slab_bytes": kept_bytes * (wanted > 1),
@@ -93,9 +94,7 @@ def plan_chain(work: Chain, machine: Machine, options: Options) -> CpuKernel:
     stages = [stage(slabs, block_cost, merges=False)]
     if wanted > 1:
         stages.append(stage(1, wanted * typical(kept_bytes) / 16, merges=True))
-    notes += [
-        f"one instruction adds two products of {x.a} to each sum" for x in {*template.terms} if x.per_word > 1
-    ]
+    notes += [x.note for x in dict.fromkeys(template.terms) if x.note]
     tiling = {
         "batch": list(work.batch),
         **{name: getattr(work, name) for name in ("m", "n", "k", "d")},

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tilewright.cpu.kernels.kernel import Helper
 from tilewright.cpu.kernels.matmul import costs
+from tilewright.cpu.kernels.matmul.amx import MAX_ROW_BYTES, MatrixTiles
 from tilewright.cpu.kernels.matmul.dots import DOT_COLUMNS, Dots
 from tilewright.cpu.kernels.matmul.recipes import PREFETCH_BYTES, MicroKernel, tiles_for
 from tilewright.cpu.kernels.matmul.staging import Block, needs_staging, packer
@@ -15,7 +16,7 @@ from tilewright.cpu.machine import Machine
 from tilewright.ir.chain import Chain
 from tilewright.ir.dtypes import DType
 from tilewright.ir.integers import ceil_div, round_up
-from tilewright.ir.sizes import divides, same, typical
+from tilewright.ir.sizes import at_most, divides, same, typical
 
 _FEW_ROWS = 8
 _VALUE_ROWS_AHEAD = 8
@@ -43,10 +44,13 @@ def across_queries(work: Chain, block_keys: int, machine: Machine, is_exact: boo
     lanes, panel = isa.lanes(sums), panel_columns(isa, sums)
 
     def terms_of(a: DType, b: DType) -> Terms:
-        return Terms.narrow(sums, a, b, isa, is_exact=is_exact) or Terms.plain(sums)
+        choices = Terms.plain(sums), *Terms.narrow(sums, a, b, isa, is_exact=is_exact)
+        return [x for x in choices if not x.in_matrices or at_most(work.k * a.itemsize, MAX_ROW_BYTES)][-1]
 
     def kernel(terms: Terms, *, is_large: bool) -> MicroKernel:
         params = {"b_ahead_bytes": 0, "is_large": int(is_large)}
+        if terms.in_matrices:
+            return MicroKernel(Helper(MatrixTiles(terms, sums), params | {"b_is_far": 0}))
         return tiles_for(
             Tiles(terms, terms.word, sums, 1, lanes, False), params, round_up(work.m, lanes), isa
         )
@@ -63,7 +67,12 @@ def across_queries(work: Chain, block_keys: int, machine: Machine, is_exact: boo
         staged[keys] = pack.helper, Block.by_rows(block_keys, work.k, first.a.itemsize).turned
     # A tile takes a few elements from each row of the values, so rows far apart would crowd the cache.
     is_dense = same(work.values.strides[-2:], (work.d * sums.itemsize, sums.itemsize))
-    if needs_staging(work, values, sums) or not is_dense:
+    if second.in_matrices:
+        pack = packer(
+            work, values, second.a, machine, per_word=second.per_word, words_in_rows=True, transposes=True
+        )
+        staged[values] = pack.helper, Block.by_rows(work.d, block_keys, second.a.itemsize).turned
+    elif needs_staging(work, values, sums) or not is_dense:
         pack = packer(work, values, second.a, machine, per_word=second.per_word)
         staged[values] = pack.helper, Block.by_rows(block_keys // second.per_word, work.d, sums.itemsize)
 

@@ -14,10 +14,9 @@ from tilewright.ir.matmul import Matmul
 from tilewright.ir.packing import PANEL_COLUMNS
 from tilewright.ir.sizes import at_most, minimum, same, typical
 
-_ROW_UNIT = 24  # every tile height divides it
 _COLUMN_UNIT = 16  # so that two threads seldom write one cache line
-_SHORT_BLOCK_ROWS = 4 * _ROW_UNIT
-_TALL_BLOCK_ROWS = 16 * _ROW_UNIT  # enough to pay for packing b anew in every block
+_SHORT_BLOCK_ROWS = 96  # every unit of rows divides these
+_TALL_BLOCK_ROWS = 384  # enough to pay for packing b anew in every block
 _MIN_BLOCK_COLUMNS = 128  # with fewer, fetching a's rows again for each block begins to show
 _ITEMS_PER_THREAD = 8
 
@@ -58,7 +57,8 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
         most_rows, most_columns = _share_among_threads(
             recipe, slabs, most_rows, most_columns, machine.threads
         )
-    rows, columns = _even(work.m, most_rows, _ROW_UNIT), _even(work.n, most_columns, _column_unit(recipe))
+    rows = _even(work.m, most_rows, recipe.kernel.row_unit)
+    columns = _even(work.n, most_columns, _column_unit(recipe))
 
     held = set()
     factors = (("a", work.a, rows, work.n - columns), ("b", work.b, columns, work.m - rows))
@@ -98,7 +98,7 @@ def _fit_caches(recipe: Recipe, slab_depth: int, depth: int, machine: Machine) -
     Every tile's height of rows passes over the block of b, so that takes half of L2, for the whole of k
     if it can. The rows of a are used up one tile at a time and need no room.
     """
-    work, staging, unit = recipe.work, recipe.staging, _column_unit(recipe)
+    work, staging, unit, row_unit = recipe.work, recipe.staging, _column_unit(recipe), recipe.kernel.row_unit
     m, n, k = map(typical, (work.m, work.n, work.k))
     l1_elems, l2_elems = (size // work.sums_dtype.itemsize for size in machine.caches[:2])
     l2_terms = l2_elems * recipe.terms.per_word
@@ -108,10 +108,10 @@ def _fit_caches(recipe: Recipe, slab_depth: int, depth: int, machine: Machine) -
     rows = _TALL_BLOCK_ROWS if is_in_panels and not holds_b else _SHORT_BLOCK_ROWS
     # Short rows are cheap, and it takes more of them to make an item worth its overhead.
     short_rows = min(int(costs.GRAIN * m / recipe.matrix_cost), l1_elems // (k + n))
-    rows = max(rows, round_down(short_rows, _ROW_UNIT))
+    rows = max(rows, round_down(short_rows, row_unit))
     if depth < slab_depth or "out" in staging or "bias" in staging:
         # A block of the result is in scratch memory too. A stream passes over it every few terms.
-        columns = min(columns, l2_elems // (8 if recipe.streams else 2) // _even(m, rows, _ROW_UNIT))
+        columns = min(columns, l2_elems // (8 if recipe.streams else 2) // _even(m, rows, row_unit))
     return rows, max(unit, round_down(columns, unit))
 
 
@@ -136,21 +136,21 @@ def _share_among_threads(
     recipe: Recipe, slabs: Slabs, most_rows: int, most_columns: int, threads: int
 ) -> tuple[int, int]:
     """Lower limits, if there are too few blocks to keep the threads evenly busy."""
-    work, unit = recipe.work, _column_unit(recipe)
+    work, unit, row_unit = recipe.work, _column_unit(recipe), recipe.kernel.row_unit
     m, n, matrices = map(typical, (work.m, work.n, work.batch_count * slabs.count))
     wanted = min(recipe.cost / costs.GRAIN, _ITEMS_PER_THREAD * threads)
     if threads == 1 or wanted < 2:
         return most_rows, most_columns
-    rows, columns = _even(m, most_rows, _ROW_UNIT), _even(n, most_columns, unit)
-    while not recipe.streams and (columns > unit or rows > _ROW_UNIT):
+    rows, columns = _even(m, most_rows, row_unit), _even(n, most_columns, unit)
+    while not recipe.streams and (columns > unit or rows > row_unit):
         column_blocks = matrices * ceil_div(n, columns)
         if column_blocks * ceil_div(m, rows) >= wanted:
             break
         # Threads that share a block of b each load or pack it, so first give each its own.
-        if columns > unit and (column_blocks < threads or rows <= _ROW_UNIT):
+        if columns > unit and (column_blocks < threads or rows <= row_unit):
             columns = _even(n, most_columns := round_up(columns // 2, unit), unit)
         else:
-            rows = _even(m, most_rows := round_up(rows // 2, _ROW_UNIT), _ROW_UNIT)
+            rows = _even(m, most_rows := round_up(rows // 2, row_unit), row_unit)
     row_blocks = matrices * ceil_div(m, rows)
     items = row_blocks * ceil_div(n, columns)
     if 2 * items < _ITEMS_PER_THREAD * threads and items % threads:  # so few that one left over would show
@@ -161,11 +161,14 @@ def _share_among_threads(
 def _depth_unit(recipe: Recipe, machine: Machine) -> int:
     packing = recipe.work.packing
     unit = machine.isa.lanes(recipe.terms.sums) * recipe.terms.per_word
+    if packing and recipe.terms.in_matrices and not recipe.terms.scaled:
+        return max(unit, packing.step_terms)
     return unit if packing is None else math.lcm(WORD_TERMS, packing.step_terms)
 
 
 def _column_unit(recipe: Recipe) -> int:
-    return PANEL_COLUMNS if recipe.work.packing else max(recipe.kernel.panel, _COLUMN_UNIT)
+    has_panels = recipe.work.packing or recipe.terms.in_matrices
+    return PANEL_COLUMNS if has_panels else max(recipe.kernel.panel, _COLUMN_UNIT)
 
 
 def _even(extent: int, most: int, unit: int) -> int:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.cpu.builder import Pointer, Value, Var, convert
+from tilewright.cpu.builder import Int, Pointer, Value, Var, convert
 from tilewright.cpu.kernels.frame import Frame
+from tilewright.cpu.kernels.kernel import Param
 from tilewright.cpu.kernels.matmul.moves import as_words, place_in_panels
 from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.views import Matrices, Region
-from tilewright.ir.dtypes import FLOAT32, UINT32, DType, unsigned
+from tilewright.cpu.machine import CACHE_LINE_BYTES, PAGE_BYTES
+from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT32, DType, unsigned
 from tilewright.ir.packing import (
     LINE_BYTES,
     PANEL_COLUMNS,
@@ -23,72 +26,115 @@ from tilewright.ir.packing import (
 )
 
 _FRACTION_BITS = 23
-_PREFETCH_BYTES = 4096
+_SPAN_LINES = 32  # where there are no groups
+_TURN_BYTES = 256
+MEAN_LEAD_BYTES = 5 * PAGE_BYTES // 2  # of a `Lookahead`
 
 
 @dataclass(frozen=True)
 class Format:
-    """A packing but for the size of its groups, which is the parameter `group`."""
+    """A packing but for the size of its groups. If it `scales_sums`, codes are multiplied, not elements."""
 
     dtype: DType
     bits: int
     has_scales: bool
     across: bool
+    scales_sums: bool
 
     @classmethod
-    def of(cls, packing: Packing) -> "Format":
-        return cls(packing.dtype, packing.bits, bool(packing.group), packing.across)
+    def of(cls, packing: Packing, *, scales_sums: bool) -> "Format":
+        return cls(packing.dtype, packing.bits, bool(packing.group), packing.across, scales_sums)
 
     @property
     def word_terms(self) -> int:
         return 32 // self.bits
 
 
-class Panel:
-    """A walk down some neighbouring vectors of one panel. `matrix` starts at a panel and at a group."""
+def span_params(packing: Packing) -> dict[str, Param]:
+    return {"span_terms": packing.group or _SPAN_LINES * packing.word_terms}
 
-    def __init__(self, frame: Frame, form: Format, matrix: Matrices, column: Value, lanes: int) -> None:
-        self._frame, self._form, self._lanes = frame, form, lanes
-        self._column = column & PANEL_COLUMNS - 1
-        self._next = Var(matrix.at(column=column - self._column).base)
-        self._scales = self._next.value
+
+class Span(NamedTuple):
+    """Some lines of a panel, which hold `depth` terms from `first` on. If there are groups, it is one."""
+
+    form: Format
+    start: Pointer
+    first: Value
+    depth: Value
+
+    @property
+    def first_line(self) -> Pointer:
+        return self.start + SCALES_BYTES * self.form.has_scales
 
     @contextmanager
-    def groups(self, depth: Value) -> Iterator[tuple[Value, Value]]:
-        """Yields the first term of each group and its number of terms. Without scales, all are one group."""
-        b = depth.builder
-        if not self._form.has_scales:
-            yield b.const(0), depth
-            return
-        with b.loop(0, depth, group := self._frame.param("group")) as first:
-            self._scales = self._next.value
-            self._next.value += SCALES_BYTES
-            yield first, b.minimum(group, depth - first)
+    def lines(self, column: Int, step: int = 1) -> Iterator[tuple[Value, Pointer]]:
+        """Loop over them, `step` at a time. Yields a line's first term in the span, and the column's word."""
+        place = Var(self.first_line + column * WORD.itemsize)
+        with self.depth.builder.loop(0, self.depth, step * self.form.word_terms) as term:
+            yield term, place.value
+            place.value += step * LINE_BYTES
 
-    def next_line(self) -> Pointer:
-        line = self._next.value
-        self._next.value += LINE_BYTES
-        return line + self._column * WORD.itemsize
-
-    def fields(self, words: Value) -> list[Value]:
-        """The terms in a vector of words: elements, or codes as float32."""
-        form, words = self._form, words.bitcast(UINT32)
+    def factors(self, words: Value, column: Int, term: Value) -> list[Value]:
+        """What is multiplied for each term of a vector of words: an element, or a code as float32."""
+        form, words = self.form, words.bitcast(UINT32)
         starts = range(0, 32, form.bits)
+        if form.dtype == BFLOAT16 and not form.has_scales:
+            return [x.bitcast(FLOAT32) for x in (words << 16, words & 0xFFFF_0000)]
         if not form.has_scales:
             return [convert(words >> at, unsigned(form.bits // 8)).bitcast(form.dtype) for at in starts]
-        return [_code(words >> at // 16 * 16, at % 16, form.bits) for at in starts]
+        codes = [_code(words >> at // 16 * 16, at % 16, form.bits) for at in starts]
+        if form.scales_sums:
+            return codes
+        scaled = (x * self.scales(column, words.lanes, term + i) for i, x in enumerate(codes))
+        is_exact = form.bits == 4 and form.dtype == BFLOAT16
+        return [x if is_exact else convert(x, form.dtype) for x in scaled]
 
-    def scales(self, vector: int, term: Value | None = None) -> Value:
-        """`term` counts from the start of the group, and matters only if the scales run across."""
-        column = self._column + vector * self._lanes
-        if term is None or not self._form.across:
-            return convert(
-                (self._scales + column * SCALE_DTYPE.itemsize).load(SCALE_DTYPE, self._lanes), FLOAT32
-            )
+    def scales(self, column: Int, lanes: int, term: Value | None = None) -> Value:
+        """`term` counts from the start of the span, and matters only if the scales run across."""
+        if term is None or not self.form.across:
+            return convert((self.start + column * SCALE_DTYPE.itemsize).load(SCALE_DTYPE, lanes), FLOAT32)
         position = term * (PANEL_COLUMNS // STRIP_COLUMNS) + column // STRIP_COLUMNS
         # A load can broadcast a word, and not half of one.
-        with_next = (self._scales + position * SCALE_DTYPE.itemsize).load(UINT32)
-        return (with_next.splat(self._lanes) << 16).bitcast(FLOAT32)
+        with_next = (self.start + position * SCALE_DTYPE.itemsize).load(UINT32)
+        return (with_next.splat(lanes) << 16).bitcast(FLOAT32)
+
+
+@contextmanager
+def each_span(form: Format, panel: Pointer, depth: Value, span_terms: Value) -> Iterator[Span]:
+    b, start = depth.builder, Var(panel)
+    span_bytes = span_terms * (LINE_BYTES // form.word_terms) + SCALES_BYTES * form.has_scales
+    with b.loop(0, depth, span_terms) as first:
+        yield Span(form, start.value, first, b.minimum(span_terms, depth - first))
+        start.value += span_bytes
+
+
+class Lookahead:
+    """Prefetches as fast as a stream is read, though its reader may take that in several passes.
+
+    The hardware keeps only so many lines of one page in flight. So this takes 256 bytes from each of the next
+    four pages in turn: the first quarter of the fourth, the second of the third, and so on. On Sapphire
+    Rapids that reads a third faster than prefetching at any one distance.
+    """
+
+    def __init__(self, start: Pointer) -> None:
+        self._cursor = Var(start.address & -_TURN_BYTES)
+
+    @classmethod
+    def of(cls, span: Span) -> "Lookahead":
+        lookahead = cls(span.start)
+        lookahead.advance(_TURN_BYTES * span.form.has_scales)
+        return lookahead
+
+    def advance(self, size_bytes: int) -> None:
+        """By a power of two."""
+        for offset in range(0, size_bytes, _TURN_BYTES):
+            cursor = self._cursor.value + offset
+            lap, turn, within = cursor >> 10 & 3, cursor >> 8 & 3, cursor & _TURN_BYTES - 1
+            ahead_bytes = (1 + turn) * PAGE_BYTES + (3 - turn) * (PAGE_BYTES // 4) + lap * _TURN_BYTES
+            place = cursor.builder.pointer_at((cursor & -PAGE_BYTES) + ahead_bytes + within)
+            for line in range(0, min(size_bytes, _TURN_BYTES), CACHE_LINE_BYTES):
+                (place + line).prefetch(level=2)
+        self._cursor.value += size_bytes
 
 
 def _code(words: Value, start: int, bits: int) -> Value:
@@ -103,26 +149,42 @@ def _code(words: Value, start: int, bits: int) -> Value:
 
 @dataclass(frozen=True)
 class Decode:
-    """Takes a `Region` of a packed b to scratch memory, as `Pack` would have taken its elements."""
+    """Takes a `Region` of a packed b to scratch memory, as `Pack` would have taken its elements.
+
+    If the terms are scaled, the region is no deeper than a group.
+    """
 
     terms: Terms
     form: Format
 
     def emit(self, frame: Frame) -> None:
-        b, region, form, terms = frame.builder, Region.received(frame), self.form, self.terms
+        b, region, span_terms = frame.builder, Region.received(frame), frame.param("span_terms")
+        with b.loop(0, region.matrices) as matrix, b.loop(0, region.columns, PANEL_COLUMNS) as first_column:
+            dst, src = (x.at(matrix=matrix, column=first_column) for x in (region.dst, region.src))
+            with each_span(self.form, src.base, region.rows, span_terms) as span:
+                columns = b.minimum(region.columns - first_column, PANEL_COLUMNS)
+                self._decode(dst.at(row=span.first // self.terms.per_word), span, columns)
+
+    def _decode(self, dst: Matrices, span: Span, columns: Value) -> None:
+        b, terms, lookahead = columns.builder, self.terms, Lookahead.of(span)
         lanes = b.isa.lanes(terms.sums)
-        with b.loop(0, region.matrices) as matrix, b.loop(0, region.columns, lanes) as column:
-            dst = region.dst.at(matrix=matrix)
-            panel = Panel(frame, form, region.src.at(matrix=matrix), column, lanes)
+        with b.loop(0, columns, lanes) as column:
             place = Var(place_in_panels(dst, column, terms.word))
-            with panel.groups(region.rows) as (_, count), b.loop(0, count, form.word_terms) as term:
-                (line := panel.next_line() + _PREFETCH_BYTES).prefetch(level=2)
-                fields = panel.fields((line - _PREFETCH_BYTES).load(UINT32, lanes))
-                if form.has_scales:
-                    fields = [
-                        convert(x * panel.scales(0, term + i), form.dtype) for i, x in enumerate(fields)
-                    ]
-                fields = [convert(field, terms.b) for field in fields]
-                for first in range(0, len(fields), terms.per_word):
-                    place.value.store(as_words(fields[first : first + terms.per_word]))
-                    place.value += dst.row_stride
+
+            def put(words: Value) -> None:
+                place.value.store(words)
+                place.value += dst.row_stride
+
+            if terms.scaled:
+                put(span.scales(column, lanes))
+            with span.lines(column) as (term, line):
+                lookahead.advance(lanes * WORD.itemsize)
+                factors = span.factors(line.load(UINT32, lanes), column, term)
+                for first in range(0, len(factors), terms.per_word):
+                    put(self._words(factors[first : first + terms.per_word]))
+
+    def _words(self, factors: list[Value]) -> Value:
+        if self.terms.b == BFLOAT16 != factors[0].dtype:  # it holds them, so nothing is rounded
+            low, high = (convert(x, FLOAT32).bitcast(UINT32) for x in factors)
+            return (low >> 16 | high & 0xFFFF_0000).bitcast(INT32)
+        return as_words([convert(x, self.terms.b) for x in factors])

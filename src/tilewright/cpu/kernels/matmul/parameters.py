@@ -79,7 +79,7 @@ def blocks_stage(
 def _packed_block(name: str, recipe: Recipe, blocking: Blocking, machine: Machine) -> Block:
     work, terms = blocking.work, recipe.terms
     if name == "a":
-        return Block.by_rows(blocking.rows, blocking.depth, terms.a.itemsize)
+        return Block.for_a(blocking.rows, blocking.depth, terms)
     if name == "bias":
         if work.bias and work.bias.row_stride:
             return Block.by_rows(blocking.rows, blocking.columns, terms.sums.itemsize)

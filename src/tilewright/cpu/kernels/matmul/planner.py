@@ -1,7 +1,6 @@
 """Choosing a template and a tiling for a `Matmul`."""
 
 from functools import partial
-from itertools import product
 from typing import NamedTuple
 
 from tilewright.cpu.kernels.kernel import CpuKernel
@@ -11,12 +10,12 @@ from tilewright.cpu.kernels.matmul.formulas import cost_of
 from tilewright.cpu.kernels.matmul.parameters import blocks_stage
 from tilewright.cpu.kernels.matmul.recipes import TEMPLATES, Recipe, Template
 from tilewright.cpu.kernels.matmul.slabs import cut_into_slabs, needs_slabs
-from tilewright.cpu.kernels.matmul.terms import Terms
+from tilewright.cpu.kernels.matmul.terms import terms_for
 from tilewright.cpu.machine import Machine
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.errors import UnsupportedError
-from tilewright.ir.matmul import A, B, Matmul
+from tilewright.ir.matmul import Matmul
 from tilewright.ir.products import OUT, Products
 from tilewright.ir.sizes import at_most, typical
 
@@ -96,8 +95,8 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
         notes.append(f"{folded} products that share an operand are folded into one")
     if swapped:
         notes.append("computed as b.T @ a.T, which moves or pads less")
-    if (terms := recipe.terms).per_word > 1:
-        notes.append(f"one instruction adds {terms.per_word} products of {terms.a} to each sum")
+    if note := recipe.terms.note:
+        notes.append(note)
     return CpuKernel(
         machine,
         [stage] if slabs.finish is None else [stage, slabs.finish],
@@ -122,17 +121,16 @@ def _cost(candidate: _Candidate) -> float:
 
 
 def _best_way(template: Template, ways: list[Matmul], machine: Machine, options: Options) -> _Candidate:
-    """A template's cheapest recipe: for the product or its transpose, with narrow terms or without."""
+    """A template's cheapest recipe: for the product or its transpose, with any terms that it takes."""
     candidates, refusals = [], []
-    for (swapped, work), is_narrow in product(enumerate(ways), (False, True)[: 1 + template.takes_words]):
-        terms: Terms | None = Terms.plain(work.sums_dtype)
-        if is_narrow:
-            dtypes = work.sums_dtype, work.inner_dtype(A), work.inner_dtype(B)
-            terms = Terms.narrow(*dtypes, machine.isa, is_exact=options.precision == "exact")
-        try:
-            candidates += [_Candidate(template.make(work, terms, machine), bool(swapped))] if terms else []
-        except Ineligible as reason:
-            refusals.append(reason)
+    for swapped, work in enumerate(ways):
+        for terms in filter(
+            template.takes, terms_for(work, machine.isa, is_exact=options.precision == "exact")
+        ):
+            try:
+                candidates.append(_Candidate(template.make(work, terms, machine), bool(swapped)))
+            except Ineligible as reason:
+                refusals.append(reason)
     if not candidates:
         raise refusals[0]
     return min(candidates, key=_cost)

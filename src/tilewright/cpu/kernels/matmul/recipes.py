@@ -4,6 +4,7 @@ A recipe decides the order in which sums are added up, so nothing here may depen
 are those of typical sizes, and what must be right asks only what holds for a whole range of them.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,9 +12,12 @@ from typing import NamedTuple
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.kernel import Helper, Param
 from tilewright.cpu.kernels.matmul import costs
+from tilewright.cpu.kernels.matmul.amx import BEST_ROW_BYTES, TILE_SIDE, MatrixTiles
 from tilewright.cpu.kernels.matmul.axes import last_batch, rows_as_batch
+from tilewright.cpu.kernels.matmul.digits import Digits
 from tilewright.cpu.kernels.matmul.dots import DOT_COLUMNS, Dots, dot_rows
-from tilewright.cpu.kernels.matmul.panels import Format
+from tilewright.cpu.kernels.matmul.panels import Format, span_params
+from tilewright.cpu.kernels.matmul.rows import MAX_ROWS, PanelRows
 from tilewright.cpu.kernels.matmul.staging import Staging, stage_operands
 from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.tiles import Tiles, lanes_for, tile_rows
@@ -23,11 +27,12 @@ from tilewright.cpu.kernels.matmul.views import (
     count_row_tiles,
     panel_columns,
 )
-from tilewright.cpu.machine import Machine
+from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
 from tilewright.ir.choice import Ineligible
-from tilewright.ir.dtypes import FLOAT64, FLOATS, DType, working_dtype
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, FLOATS, DType
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.matmul import A, B, Matmul
+from tilewright.ir.packing import GROUP_UNIT, PANEL_COLUMNS, WORD
 from tilewright.ir.products import OUT
 from tilewright.ir.sizes import Size, at_most, dims_of, divides, same, typical
 
@@ -52,6 +57,7 @@ class MicroKernel(NamedTuple):
     panel: int = 1
     lanes: int = 1
     edges: Mapping[int, Helper] = {}
+    row_unit: int = 24  # every tile height divides it
 
     def params(self, name: str) -> dict[str, Param]:
         edges = {f"{name}_edge{index}": self.edges.get(index + 1, 0) for index in range(MAX_PANEL_VECTORS)}
@@ -87,11 +93,16 @@ class Recipe:
     staging: Staging = field(default_factory=Staging)
     max_depth: int = _MAX_CHAIN
     streams: bool = False  # blocks should be as wide as they can
+    reads_in_order: bool = False
     step_matrices: int | None = None  # if the kernel takes only whole matrices, how many it does at once
 
     @property
     def matrix_cost(self) -> float:
-        return self.kernel_cost + self.staging.cost + costs.ITEM / typical(last_batch(self.work))
+        busy, waiting = self.kernel_cost + self.staging.cost, 0.0
+        if self.work.packing:  # such weights come from memory, which overlaps in part with the arithmetic
+            lines = typical(math.prod(self.work.b.shape[-2:])) * WORD.itemsize / CACHE_LINE_BYTES
+            waiting = lines * (costs.ORDERED_LINE if self.reads_in_order else costs.UNORDERED_LINE)
+        return max(busy, waiting) + min(busy, waiting) / 2 + costs.ITEM / typical(last_batch(self.work))
 
     @property
     def cost(self) -> float:
@@ -148,6 +159,30 @@ def _stream(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
     return replace(_tiles(work, terms, machine, depth * work.b.row_stride, max_depth=depth), streams=True)
 
 
+def _rows(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
+    packing, (m, n, k) = work.packing, map(typical, (work.m, work.n, work.k))
+    if packing is None or terms.sums != FLOAT32:
+        raise Ineligible("it takes only floats that are packed in panels")
+    if m > MAX_ROWS:
+        raise Ineligible(f"more than {MAX_ROWS} rows use each element of b")
+    form = Format.of(packing, scales_sums=packing.scales_sums(work.inner_dtype(A)))
+    digits = Digits(terms.digits, packing.bits) if terms.digits else None
+    kernel = MicroKernel(Helper(PanelRows(form, _result_dtype(work), digits), span_params(packing)))
+    cost = 1 + _decoding_cost(form) + (m - 1) / m / 2  # for a vector of terms, which each row loads anew
+    if digits:
+        cost = (digits.count * (1 if machine.isa.dots_bytes else 2.25) + 2.5) / 4
+    cost *= m * k * round_up(n, PANEL_COLUMNS) / machine.isa.lanes(terms.sums)
+    staging = stage_operands(work, terms, machine, a=False, b=False)
+    return Recipe(work, terms, kernel, cost, staging, _MAX_CHAIN * GROUP_UNIT, reads_in_order=True)
+
+
+def _decoding_cost(form: Format) -> float:
+    """For a vector of terms."""
+    if not form.has_scales:
+        return costs.WIDEN * (form.word_terms > 1)
+    return costs.DECODE * (2 if form.scales_sums else 3 if form.dtype == FLOAT32 else 5)
+
+
 def _direct(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
     if packing := work.packing:
         # Only elements that need no decoding are words for a dot product as they lie.
@@ -171,15 +206,16 @@ def _packed(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
 
 class Template(NamedTuple):
     make: Callable[[Matmul, Terms, Machine], Recipe]
-    takes_words: bool = False
+    takes: Callable[[Terms], bool] = lambda terms: terms == Terms.plain(terms.sums)
 
 
 TEMPLATES = {
     "tiny": Template(_tiny),
     "stream": Template(_stream),
-    "direct": Template(_direct, takes_words=True),
-    "packed": Template(_packed, takes_words=True),
+    "direct": Template(_direct, lambda terms: not terms.digits),
+    "packed": Template(_packed, lambda terms: not terms.digits),
     "dot": Template(_dot),
+    "rows": Template(_rows, lambda terms: terms.per_word == 1),
 }
 
 
@@ -193,6 +229,8 @@ def _tiles(
     max_depth: int = _MAX_CHAIN,
     load_cost: float = 0,
 ) -> Recipe:
+    if terms.in_matrices:
+        return _matrix_tiles(work, terms, machine, packs_b=packs_b)
     isa, sums, (m, n, k) = machine.isa, terms.sums, map(typical, (work.m, work.n, work.k))
     lanes, panel = isa.lanes(sums), panel_columns(isa, sums)
     # Along a long row with gaps, a tile would use a small part of each cache line that it loads.
@@ -200,21 +238,13 @@ def _tiles(
     is_sparse = a_stride != terms.a.itemsize and abs(a_stride) * k > machine.caches.l1_bytes
     staging = stage_operands(work, terms, machine, a=is_sparse and n > panel, b=packs_b)
     a_cost = costs.FAR_LINE if is_sparse and "a" not in staging else 0
-    touched_bytes = typical(work.batch_count) * m * (k + n) * sums.itemsize
-    params = {"b_ahead_bytes": b_ahead_bytes, "is_large": int(touched_bytes > 2 * machine.caches.l2_bytes)}
+    params: dict[str, Param] = {"b_ahead_bytes": b_ahead_bytes, "is_large": int(_is_large(work, machine))}
 
     like = Tiles(terms, terms.word if packs_b else work.b.dtype, _result_dtype(work), 1, lanes, False)
     if (packing := work.packing) and not packs_b:
-        # Beside factors of its own 16 bits, a weight's last rounding is well within the tolerance.
-        rounds = bool(packing.group) and packing.dtype not in (
-            working_dtype(packing.dtype),
-            work.inner_dtype(A),
-        )
-        like = replace(like, b=Format.of(packing), rounds=rounds)
-        params["group"] = packing.group
-        load_cost += (
-            costs.DECODE * (bool(packing.group) + packing.across + 2 * rounds) + costs.WIDEN * like.decodes
-        )
+        form = Format.of(packing, scales_sums=packing.scales_sums(work.inner_dtype(A)))
+        like, params = replace(like, b=form), params | span_params(packing)
+        load_cost += _decoding_cost(form) * like.decodes
     elif like.b != terms.word:
         load_cost += costs.WIDEN
 
@@ -234,6 +264,25 @@ def _tiles(
     return Recipe(
         work, terms, tiles_for(like, params, work.n, isa), cost, staging, max_depth * terms.per_word
     )
+
+
+def _matrix_tiles(work: Matmul, terms: Terms, machine: Machine, *, packs_b: bool) -> Recipe:
+    (m, n, k), max_depth = map(typical, (work.m, work.n, work.k)), BEST_ROW_BYTES // terms.a.itemsize
+    if terms.scaled and work.packing:
+        max_depth = work.packing.group
+    routine = MatrixTiles(terms, _result_dtype(work))
+    params = {"is_large": int(_is_large(work, machine)), "b_is_far": int(not packs_b)}
+    blocks = max(1, ceil_div(k, max_depth))
+    cost = blocks * routine.cost(m, n, ceil_div(k, blocks))
+    staging = stage_operands(work, terms, machine, a=False, b=packs_b)
+    kernel = MicroKernel(Helper(routine, params), row_unit=TILE_SIDE)
+    return Recipe(work, terms, kernel, cost, staging, max_depth)
+
+
+def _is_large(work: Matmul, machine: Machine) -> bool:
+    """Whether a and the result are unlikely to be in L2."""
+    touched_elems = typical(work.batch_count * work.m) * typical(work.k + work.n)
+    return touched_elems * work.sums_dtype.itemsize > 2 * machine.caches.l2_bytes
 
 
 def _result_dtype(work: Matmul) -> DType:

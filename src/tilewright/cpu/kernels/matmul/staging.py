@@ -8,9 +8,10 @@ from typing import NamedTuple
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.kernel import Helper
 from tilewright.cpu.kernels.matmul import costs
+from tilewright.cpu.kernels.matmul.digits import RECORD_TERMS, STAGED_TERM_BYTES, Digitise, Digits
 from tilewright.cpu.kernels.matmul.formulas import Formula, cost_of
 from tilewright.cpu.kernels.matmul.moves import Order, Pack, Unpack
-from tilewright.cpu.kernels.matmul.panels import Decode, Format
+from tilewright.cpu.kernels.matmul.panels import Decode, Format, span_params
 from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.tiles import lanes_for
 from tilewright.cpu.kernels.matmul.views import panel_columns
@@ -44,10 +45,17 @@ class Block(NamedTuple):
         return cls(stride, itemsize, rows * stride)
 
     @classmethod
+    def for_a(cls, rows: int, depth: int, terms: Terms) -> "Block":
+        if not terms.digits:
+            return cls.by_rows(rows, depth, terms.a.itemsize)
+        block = cls.by_rows(rows, round_up(depth, RECORD_TERMS), STAGED_TERM_BYTES)
+        return block._replace(column_stride=terms.a.itemsize)
+
+    @classmethod
     def in_panels(cls, depth: int, columns: int, terms: Terms, isa: Isa) -> "Block":
         """As `Tiles` takes b."""
         panel, size = panel_columns(isa, terms.sums), terms.sums.itemsize
-        lines = round_up(depth, WORD_TERMS) // terms.per_word
+        lines = round_up(depth, WORD_TERMS) // terms.per_word + terms.scaled
         stride = round_up(minimum(columns, panel) * size, isa.vector_bytes)
         return cls(
             stride, lines * size, round_up(ceil_div(columns, panel) * lines * stride, CACHE_LINE_BYTES)
@@ -140,25 +148,41 @@ def needs_staging(work: Products, operand: int, dtype: DType) -> bool:
     return work.views[operand].dtype != dtype or work.map_on(operand) is not None
 
 
+def _a_mover(work: Matmul, terms: Terms, machine: Machine, *, is_asked: bool, stages_b: bool) -> Mover | None:
+    packing, per_word = work.packing, terms.per_word // terms.pieces
+    if terms.digits and packing:
+        floats = packer(work, A, terms.a, machine, lanes=RECORD_TERMS)
+        helper = Helper(
+            Digitise(Digits(terms.digits, packing.bits)), {"pack": floats.helper, **span_params(packing)}
+        )
+        return Mover(helper, floats.cost + typical(work.m * work.k) * costs.DIGITISE)
+    word_terms = packing.word_terms if packing and not stages_b else per_word
+    has_no_gaps = same(work.a.column_stride, terms.a.itemsize)
+    has_words = divides(word_terms, work.k) and (per_word == 1 or has_no_gaps)
+    # The matrix unit's kernel pads the rows itself.
+    if (
+        not is_asked
+        and not needs_staging(work, A, terms.a)
+        and (has_no_gaps if terms.in_matrices else has_words)
+    ):
+        return None
+    lanes = max(WORD_TERMS, machine.isa.lanes(terms.sums)) if word_terms > per_word else None
+    return packer(work, A, terms.a, machine, per_word=per_word, words_in_rows=True, lanes=lanes)
+
+
 def stage_operands(
     work: Matmul, terms: Terms, machine: Machine, *, a: bool, b: bool, b_by_columns: bool = False
 ) -> Staging:
     """Stage the factors that are asked for, and whatever else a micro-kernel cannot use as it lies."""
     sums, bias, per_word = terms.sums, work.bias, terms.per_word
-    word_terms = work.packing.word_terms if work.packing and not b else per_word
-    has_words = divides(word_terms, work.k) and (
-        per_word == 1 or same(work.a.column_stride, terms.a.itemsize)
-    )
     movers = {}
-    if work.k and (a or needs_staging(work, A, terms.a) or not has_words):
-        lanes = max(WORD_TERMS, machine.isa.lanes(sums)) if word_terms > per_word else None
-        movers[A] = packer(work, A, terms.a, machine, per_word=per_word, words_in_rows=True, lanes=lanes)
+    if work.k and (mover := _a_mover(work, terms, machine, is_asked=a, stages_b=b)):
+        movers[A] = mover
     if b and work.packing:
         vectors = typical(work.k * work.n) / machine.isa.lanes(sums)
-        routine = Decode(terms, Format.of(work.packing))
-        movers[B] = Mover(
-            Helper(routine, {"group": work.packing.group}), vectors * (costs.STORE + costs.DECODE)
-        )
+        routine = Decode(terms, Format.of(work.packing, scales_sums=terms.scaled))
+        cost = vectors * (costs.STORE / per_word + 2 * costs.DECODE)
+        movers[B] = Mover(Helper(routine, span_params(work.packing)), cost)
     elif b:
         movers[B] = packer(work, B, terms.b, machine, per_word=per_word, transposes=b_by_columns)
     if bias is not None and (bias.dtype != sums or not same(bias.column_stride, sums.itemsize)):

@@ -9,12 +9,12 @@ from typing import TypeAlias
 from tilewright.cpu.builder import Pointer, Value, Var, convert, reduce_lanes
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.matmul.panels import Format, Panel
+from tilewright.cpu.kernels.matmul.panels import Format, each_span
 from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.views import Matrices, Product, row_tiles
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import DType
-from tilewright.ir.packing import WORD
+from tilewright.ir.packing import PANEL_COLUMNS, WORD
 
 # Each row of a tile takes a general register for its address in a, and x86 has few.
 _MAX_TILE_ROWS = 8
@@ -39,9 +39,8 @@ def tile_rows(isa: Isa, vectors: int, *, decodes: bool = False) -> int:
 class Tiles:
     """Does a `Product` in panels of `vectors` x `lanes` columns. b's rows have no gaps within a panel.
 
-    `b` is the dtype of b's elements or words, or else the format in which it is packed. Its scales multiply
-    the sums of each group, unless they run across or `rounds` asks for the very elements that it stands for.
-    Where b comes in words, a is padded with zeros to match.
+    `b` is the dtype of b's elements or words, or else the format in which it is packed. Where b comes in
+    words, a is padded with zeros to match.
 
     If `ragged`, there is one panel and its last vector is partly used. Where the instruction set has no
     masks for b's dtype, that vector is loaded whole, so b must then be packed.
@@ -56,7 +55,6 @@ class Tiles:
     vectors: int
     lanes: int
     ragged: bool
-    rounds: bool = False
 
     @property
     def sums(self) -> DType:
@@ -102,7 +100,7 @@ class Tiles:
         """What a row's sums start from: 0, less what `Terms.b_word` will add to them."""
         b, terms = depth.builder, self.terms
         zeros = b.const(0, self.sums, self.lanes)
-        if not terms.shifts_b:
+        if not terms.shifts_b(b.isa):
             return zeros
         excess, words = Var(zeros), (depth + (terms.per_word - 1)) // terms.per_word
         with b.loop(0, words, self.lanes) as word:
@@ -134,15 +132,8 @@ class Tiles:
             ]
 
         if isinstance(self.b, Format):
-            panel = Panel(frame, self.b, tile.b, column, self.lanes)
-            self._add_panel(
-                panel,
-                self.b,
-                tile.depth,
-                sums,
-                add_term,
-                lambda x: load(x, terms.word if not self.decodes else WORD, False),
-            )
+            dtype = WORD if self.decodes else terms.word
+            self._add_panel(frame, self.b, tile, column, sums, add_term, lambda x: load(x, dtype, False))
             return sums
         b_row = Var(tile.b.at(column=column).base)
         with b.loop(0, tile.depth, terms.per_word):
@@ -153,32 +144,29 @@ class Tiles:
 
     def _add_panel(
         self,
-        panel: Panel,
+        frame: Frame,
         form: Format,
-        depth: Value,
+        tile: Product,
+        column: Value,
         sums: _Sums,
         add_term: Callable[[_Sums, Sequence[Value]], None],
         load: Callable[[Pointer], list[Value]],
     ) -> None:
-        b, scales_terms = depth.builder, form.has_scales and (form.across or self.rounds)
-        scales_sums = form.has_scales and not scales_terms
-        with panel.groups(depth) as (_, count):
-            totals = (
-                {place: Var(b.const(0, self.sums, self.lanes)) for place in sums} if scales_sums else sums
-            )
-            with b.loop(0, count, form.word_terms) as term:
-                words = load(panel.next_line())
-                if not self.decodes:
-                    add_term(totals, [self.terms.b_word(word) for word in words])
-                for index, fields in enumerate(
-                    zip(*map(panel.fields, words), strict=True) if self.decodes else ()
-                ):
-                    if scales_terms:
-                        scaled = (field * panel.scales(i, term + index) for i, field in enumerate(fields))
-                        fields = tuple(convert(x, form.dtype) if self.rounds else x for x in scaled)
-                    add_term(totals, [convert(field, self.sums) for field in fields])
-            for (row, vector), total in totals.items() if scales_sums else ():
-                sums[row, vector].value = b.fma(total.value, panel.scales(vector), sums[row, vector].value)
+        b, first = frame.builder, column & PANEL_COLUMNS - 1
+        columns = [first + vector * self.lanes for vector in range(self.vectors)]
+        span_terms = frame.param("span_terms") if form.has_scales else tile.depth
+        with each_span(form, tile.b.at(column=column - first).base, tile.depth, span_terms) as span:
+            totals = {x: Var(b.const(0, self.sums, self.lanes)) for x in sums} if form.scales_sums else sums
+            with span.lines(first) as (term, line):
+                if self.decodes:
+                    factors = [span.factors(x, at, term) for x, at in zip(load(line), columns, strict=True)]
+                    for b_vectors in zip(*factors, strict=True):
+                        add_term(totals, [convert(x, self.sums) for x in b_vectors])
+                else:
+                    add_term(totals, [self.terms.b_word(word) for word in load(line)])
+            for (row, vector), total in totals.items() if form.scales_sums else ():
+                scales = span.scales(columns[vector], self.lanes)
+                sums[row, vector].value = b.fma(total.value, scales, sums[row, vector].value)
 
     def _add(self, tile: Product, sums: _Sums) -> None:
         for (row, vector), total in sums.items():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.cpu.builder import Int, Pointer, Value
+from tilewright.cpu.builder import Int, Pointer, Value, convert
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
@@ -139,6 +139,35 @@ class Product(NamedTuple):
     @property
     def has_addend(self) -> Value:
         return self.addend.base.address.ne(0)
+
+    def at(self, *, matrix: Int, row: Int, column: Int) -> "Product":
+        """With the result and the addend from there on. The factors stay."""
+        c, addend = (x.at(matrix=matrix, row=row, column=column) for x in (self.c, self.addend))
+        return self._replace(
+            c=c, addend=addend.where(self.has_addend, self.addend), columns=self.columns - column
+        )
+
+    def finish(
+        self,
+        totals: Pointer,
+        pitch_bytes: int,
+        sums: DType,
+        result: DType,
+        lanes: int,
+        scales: Value | None = None,
+    ) -> None:
+        """For one matrix: c = totals * scales + addend, where the rows of `totals` are whole vectors."""
+        b = totals.builder
+        for dtype in self.c_dtypes(sums, result):
+            for has_addend in b.either(self.has_addend):
+                with b.loop(0, self.columns, lanes) as column, b.loop(0, self.rows) as row:
+                    offset_bytes, count = column * sums.itemsize, self.columns - column
+                    total = (totals + row * pitch_bytes + offset_bytes).load(sums, lanes)
+                    if scales is not None:
+                        total *= scales
+                    if has_addend:
+                        total += (self.addend.at(row=row).base + offset_bytes).load(sums, lanes, count)
+                    (self.c.at(row=row).base + column * dtype.itemsize).store(convert(total, dtype), count)
 
     def c_dtypes(self, sums: DType, result: DType) -> Iterator[DType]:
         """Build a loop's body once for each dtype that `c` may have."""
