@@ -342,14 +342,13 @@ def test_only_the_gradients_of_long_attention_go_to_pytorch(compiled, monkeypatc
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_large_bfloat16_products_go_to_a_processor_that_has_them(compiled, monkeypatch, dynamic):
-    monkeypatch.setattr(eligibility, "_has_bfloat16", lambda: True)
+def test_large_bfloat16_products_are_not_left_to_pytorch(compiled, dynamic):
     layers = torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8)
     model, x = torch.nn.Sequential(*layers).bfloat16(), torch.randn(2, 20, 256).bfloat16()
     with torch.no_grad():
         result, report = reported(compiled(model, dynamic=dynamic), x)
         assert_close(result, model(x), rtol=0.02, atol=0.01)
-    assert report.in_pytorch.total() == report.in_tilewright["aten.addmm.default"] == 1
+    assert not report.in_pytorch
 
 
 def test_a_gradient_with_no_memory_behind_it(compiled):

@@ -4,13 +4,11 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
 
-from tilewright.ir.dtypes import BFLOAT16, as_dtype
 from tilewright.torch_backend.rules import RULES, SIZE_RULES
 
 aten = torch.ops.aten
@@ -24,10 +22,6 @@ WRITE = aten.copy_.default  # how a graph updates one of its inputs
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 # For attention's gradients we keep all the scores in memory, and PyTorch only a block of them.
 MAX_SCORES = 2 << 20
-# Under this many rows, a product waits for its weights to arrive from memory, and not for arithmetic.
-_MIN_NATIVE_BFLOAT16_ROWS = 24
-# Under this many multiply-adds, starting PyTorch's product costs more than its speed saves.
-_MIN_NATIVE_BFLOAT16_TERMS = 1 << 22
 
 
 def is_view(node: fx.Node) -> bool:
@@ -109,15 +103,6 @@ def advantage_of_pytorch(target: Any, arguments: Sequence[Any]) -> str | None:
         query, key = arguments[1:3]
         if math.prod(query.shape[:-1]) * key.shape[-2] > MAX_SCORES:
             return "the gradients of long attention are faster in blocks"
-    is_product = target in (aten.mm.default, aten.addmm.default)
-    if is_product and as_dtype(arguments[-1].dtype) == BFLOAT16 and _has_bfloat16():
-        a, b = arguments[-2:]
-        sizes = (*a.shape, b.shape[1])
-        if (
-            all(n >= _MIN_NATIVE_BFLOAT16_ROWS for n in sizes)
-            and math.prod(sizes) >= _MIN_NATIVE_BFLOAT16_TERMS
-        ):
-            return "it has the processor's bfloat16 products"
     return None
 
 
@@ -128,11 +113,6 @@ def foreseen_advantage(node: fx.Node) -> str | None:
     ):
         return None
     return advantage_of_pytorch(node.target, fx.map_arg(node.args, lambda source: source.meta["val"]))
-
-
-@cache
-def _has_bfloat16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
 
 
 def tensors_of(node: fx.Node) -> list[Any]:
