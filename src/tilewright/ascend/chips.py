@@ -139,6 +139,8 @@ class Timing:
     """Operands a multiple of this apart share UB banks and are read in turn; 0 if banks have two ports."""
     scalar_cycles: float = 1  # GUESS
     """One scalar operation, or the issue of one instruction."""
+    cross_core_cycles: float = 300  # GUESS: about a round trip to L2
+    """From the set of a cross-core flag until a core of the same block sees it."""
     scalar_ub_cycles: float
     scalar_gm_cycles: float = 30  # GUESS
     """A scalar access to UB, and one to GM averaged over cache hits and misses."""

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ascend.chips import Core
 from tilewright.ascend.export import project
 from tilewright.ascend.export.job import job_of_launch
 from tilewright.ascend.ir.binding import Binding, bind
@@ -171,8 +170,6 @@ class Launch:
         return np.asarray(array).reshape(-1)
 
     def _refuse_if_too_long(self, inputs: Mapping[Storage, NDArray[Any]], budget: Budget) -> None:
-        if self.program.core is Core.MIXED:
-            return
         try:
             recording = record(self.binding, inputs, Budget(_ESTIMATE_STEPS), exact=False)
         except (KernelError, BudgetError):

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
 
 import tilewright as tw
+from tilewright.ascend.chips import Core
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.cli import units
@@ -25,6 +26,7 @@ UNITS = {
     "MTE3": "stores to GM",
     "FIX": "stores from L0C",
 }
+UNITS |= {f"{kind}.{pipe.name}": UNITS[pipe.name] for kind in (Core.CUBE, Core.VECTOR) for pipe in kind.pipes}
 
 _ADVICE = {
     "HBM": "Only moving fewer bytes would help much.",
@@ -93,7 +95,7 @@ class Part(NamedTuple):
         is_saturated = busy_us[unit] >= _SATURATED * running_us
         time_us = max(busy_us[unit], running_us - busy_us[unit])
         # A transfer is in flight while it waits, so what it may be waiting for is named if that is close.
-        cause = _largest({name: busy_us[name] for name in _ADVICE if name in busy_us})
+        cause = _largest({name: us for name, us in busy_us.items() if _plain(name) in _ADVICE})
         cause_us = busy_us[cause]
         if _fetching_us(profile) > cause_us:
             cause, cause_us = _largest(profile.bandwidths), _fetching_us(profile)
@@ -109,7 +111,7 @@ class Part(NamedTuple):
 
     def _advice(self, unit: str) -> str:
         profile = self.profile
-        if profile.l2.is_too_small and unit in (*profile.bandwidths, "MTE2"):
+        if profile.l2.is_too_small and _plain(unit) in (*profile.bandwidths, "MTE2"):
             return (
                 f"L2 loses {units.size(profile.l2.refetched_bytes)} before it is used again, which comes "
                 "from HBM once more. An order blocked for L2 would help."
@@ -122,7 +124,7 @@ class Part(NamedTuple):
         elif 2 * self.cores <= self.chip_cores:
             return f"The kernel uses only {self.cores} of {self.chip_cores} cores."
         transfers = profile.pipe_instructions.get(unit, 0)
-        return _ADVICE.get(unit) or (
+        return _ADVICE.get(_plain(unit)) or (
             f"The shared bandwidth has room, so its {units.count(transfers, 'transfer')} are limited by "
             "their latency and each core's port. Longer rows and larger tiles would help."
         )
@@ -247,6 +249,11 @@ def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, object]:
         "is_exact": profile.is_exact,
         "caveats": _caveats(profile),
     }
+
+
+def _plain(unit: str) -> str:
+    """Without the kind of core, which the pipes of a mixed launch have."""
+    return unit.rpartition(".")[2]
 
 
 def _largest(values: Mapping[Key, float]) -> Key:

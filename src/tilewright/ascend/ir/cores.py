@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from tilewright.ascend.chips import SUB_BLOCKS, Core
 
+MAX_COUNT = 15
+"""What a flag counts to."""
 SECOND_SUB_BLOCK_IDS = 16
 """What a cube core adds to the id of a flag in mode 4 to mean the second vector core."""
 

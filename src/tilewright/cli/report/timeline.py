@@ -44,15 +44,15 @@ class _Timeline:
 
     def add(self, part: Part, listing: Listing) -> None:
         """The next kernel. Its blocks are dealt to the cores in turn."""
-        names = [f"{part.kernel.launch.program.core} {core}" for core in range(part.cores)]
+        names = [f"{kind} {core}" for kind in part.kernel.launch.program.parts for core in range(part.cores)]
         running_ns = self.end_ns + 1e3 * part.profile.launch_us
         free_ns = dict.fromkeys(names, running_ns)
         tracks = list(enumerate(part.profile.tracks, len(self.tracks)))
-        blocks = sorted((block, n, _length_ns(track)) for n, track in tracks for block in track.blocks)
-        for block, number, length_ns in blocks:
-            core = names[block % len(names)]
+        blocks = sorted((block, n, track) for n, track in tracks for block in track.blocks)
+        for block, number, track in blocks:
+            core = f"{track.core} {block % part.cores}"
             self.blocks_by_core[core].append((round(free_ns[core], 1), number, block))
-            free_ns[core] += length_ns
+            free_ns[core] += _length_ns(track)
         for _, track in tracks:
             pipes = self._flat_bars(track, listing)
             self.tracks.append({"kernel": part.number, "ns": _length_ns(track), "pipes": pipes})

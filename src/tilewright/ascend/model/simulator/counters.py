@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from tilewright.ascend.chips import Core
-from tilewright.ascend.ir.cores import SECOND_SUB_BLOCK_IDS, CoreId, Mode, senders
+from tilewright.ascend.ir.cores import MAX_COUNT, SECOND_SUB_BLOCK_IDS, CoreId, Mode, senders
 from tilewright.ascend.ir.errors import SyncError
 from tilewright.ascend.model.sequencer import describe
 from tilewright.ascend.model.simulator.order import Event, leak
 
-MAX_COUNT = 15
 _Key: TypeAlias = tuple[int, ...]
 _SHARE_COUNTERS = (Mode.KIND, Mode.VECTORS, Mode.BLOCK)
 

@@ -5,26 +5,30 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tilewright.ascend.chips import SUB_BLOCKS, Core, Pipe
 from tilewright.ascend.ir.binding import Binding
+from tilewright.ascend.ir.cores import CoreId
 from tilewright.ascend.ir.tensors import Global
 from tilewright.ascend.model.timing.caveats import caveats
 from tilewright.ascend.model.timing.l2 import L2Traffic, Outcome
+from tilewright.ascend.model.timing.layout import LaunchLayout
 from tilewright.ascend.model.timing.memory import MemorySystem
-from tilewright.ascend.model.timing.recorder import Recording, Repeat, Step, Steps
+from tilewright.ascend.model.timing.recorder import Recording
 from tilewright.ascend.model.timing.survey import Use
-from tilewright.ascend.model.timing.timeline import Bus, Span, Timeline
+from tilewright.ascend.model.timing.timeline import Span
 
 
 class Track(NamedTuple):
-    """The timeline of a set of like blocks. Its spans are laid out only if a trace is asked for."""
+    """The timeline of one kind of core in a set of like blocks. Its spans are laid out only for a trace."""
 
     label: str
+    core: Core
     blocks: tuple[int, ...]
     start_us: float
     cycle_us: float
@@ -44,7 +48,10 @@ class Profile:
     bandwidths: Mapping[str, float]
     """Microseconds for which the traffic would fill each bandwidth that the cores share: "HBM" and "L2"."""
     pipes: Mapping[str, float]
-    """Microseconds for which each pipe has work in flight, on the core where that is longest."""
+    """Microseconds for which each pipe has work in flight, on the core where that is longest.
+
+    Those of a mixed launch are named as in "cube.MTE2" and "vector.MTE2".
+    """
     instructions: Mapping[str, int]
     """Executions over all blocks, by Ascend C name."""
     pipe_instructions: Mapping[str, int]
@@ -125,58 +132,19 @@ def _events(process: int, track: Track) -> Iterator[dict[str, Any]]:
 
 def model(binding: Binding, recording: Recording, uses: Mapping[Global, Use], outcome: Outcome) -> Profile:
     program = binding.program
-    chip, timing = program.chip, program.chip.timing
-    cores = min(binding.blocks, chip.cores(program.core))
-    cycle_us = 1e-3 / chip.clock_ghz
-    like_blocks: dict[Steps, list[int]] = defaultdict(list)
-    for block, steps in enumerate(recording.blocks):
-        like_blocks[steps].append(block)
-
-    def by_core(values: Mapping[Steps, float]) -> list[float]:
-        """Blocks are dealt to the cores in turn."""
-        sums = [0.0] * cores
-        for steps, blocks in like_blocks.items():
-            value = values[steps]
-            for block in blocks:
-                sums[block % cores] += value
-        return sums
-
-    def core_cycles(chip_cycles: Callable[[Step], float]) -> list[float]:
-        """Each item's time on a core's share of a bandwidth, from its time on the whole.
-
-        The share is that at which the most demanding core finishes just as all the traffic has passed.
-        """
-        cycles: list[float] = []
-        for item in recording.items:
-            if isinstance(item, Repeat):
-                cycles.append(item.times * sum(cycles[index] for index in item.body))
-            else:
-                cycles.append(chip_cycles(item))
-        demands = by_core({steps: sum(cycles[index] for index in steps) for steps in like_blocks})
-        competitors = sum(demands) / max(demands) if any(demands) else 1
-        return [each * competitors for each in cycles]
-
+    chip, timing, is_mixed = program.chip, program.chip.timing, program.core is Core.MIXED
     memory = MemorySystem(binding, recording, uses, outcome)
+    layout = LaunchLayout(binding, recording, memory)
+    cores, cycle_us = layout.cores, 1e-3 / chip.clock_ghz
     bandwidths = {"HBM": memory.hbm_cycles, "L2": memory.l2_cycles}
-    shares = [core_cycles(chip_cycles) for chip_cycles in (memory.fetch_cycles, memory.l2_cycles)]
-    items = [
-        item if isinstance(item, Repeat) else item._replace(cost=memory.cost(item))
-        for item in recording.items
-    ]
 
-    def lay_out(steps: Steps, *, traced: bool = False) -> Timeline:
-        buses = [Bus(cycles, timing.idle_credit) for cycles in shares]
-        timeline = Timeline(items, buses, timing.scalar_cycles, traced=traced)
-        timeline.run(steps)
-        return timeline
+    def name(kind: Core, pipe: Pipe) -> str:
+        return f"{kind}.{pipe.name}" if is_mixed else pipe.name
 
-    def spans(steps: Steps) -> list[Span]:
-        return lay_out(steps, traced=True).spans or []
-
-    timelines = {steps: lay_out(steps) for steps in like_blocks}
-    start_us = timing.launch_us + timing.core_launch_us * cores + timing.block_launch_us * binding.blocks
+    started = cores * SUB_BLOCKS if is_mixed else cores  # the cube cores start beside the vector cores
+    start_us = timing.launch_us + timing.core_launch_us * started + timing.block_launch_us * binding.blocks
     calls = [(step, step.site, count) for step, count in recording.totals if step.site is not None]
-    time_us = start_us + cycle_us * max(by_core({steps: line.end for steps, line in timelines.items()}))
+    time_us = start_us + cycle_us * max(layout.by_core(layout.cycles))
     unmeasured_us = _add(
         {
             step.cost.unmeasured: cycle_us
@@ -193,29 +161,35 @@ def model(binding: Binding, recording: Recording, uses: Mapping[Global, Use], ou
         time_us=time_us,
         launch_us=start_us,
         bandwidths={
-            name: cycle_us * sum(count * chip_cycles(step) for step, count in recording.totals)
-            for name, chip_cycles in bandwidths.items()
+            unit: cycle_us * sum(count * chip_cycles(step) for step, count in recording.totals)
+            for unit, chip_cycles in bandwidths.items()
         },
         pipes={
-            pipe.name: cycle_us * max(by_core({steps: line.busy[pipe] for steps, line in timelines.items()}))
-            for pipe in program.core.pipes
+            name(kind, pipe): cycle_us
+            * max(layout.by_core(functools.partial(layout.busy_cycles, kind, pipe)))
+            for kind in program.parts
+            for pipe in kind.pipes
         },
         instructions=_add({site.instruction.name: count} for _, site, count in calls),
-        pipe_instructions=_add({step.pipe.name: count} for step, _, count in calls if step.signal is None),
+        pipe_instructions=_add(
+            {name(step.core, step.pipe): count} for step, _, count in calls if step.signal is None
+        ),
         traffic=traffic,
         l2=outcome.traffic,
         caveats=tuple(caveats(chip, time_us, unmeasured_us, traffic)),
         is_exact=recording.is_exact,
         tracks=tuple(
             Track(
-                _label(program.name, blocks),
+                _label(f"{program.name}, {kind}" if is_mixed else program.name, blocks),
+                kind,
                 tuple(blocks),
                 start_us,
                 cycle_us,
-                timelines[steps].end,
-                functools.partial(spans, steps),
+                layout.cycles(first),
+                functools.partial(layout.spans, CoreId(first, kind)),
             )
-            for steps, blocks in like_blocks.items()
+            for first, blocks in layout.like_blocks.items()
+            for kind in program.parts
         ),
     )
 

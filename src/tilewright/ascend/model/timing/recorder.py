@@ -2,6 +2,9 @@
 
 A small launch is recorded in full. In a large one, a loop that has settled into a pattern is cut short and
 the pattern stands for the iterations skipped, as a sample of the blocks stands for those between them.
+
+Each core is recorded alone. If the cuts leave the cross-core flags of a block unmatched, it is recorded again
+with fewer of them.
 """
 
 from __future__ import annotations
@@ -11,22 +14,23 @@ import functools
 import math
 import operator
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ascend.chips import Pipe
+from tilewright.ascend.chips import Core, Pipe
 from tilewright.ascend.ir.binding import Binding
+from tilewright.ascend.ir.cores import MAX_COUNT, Mode, cores_of, senders
 from tilewright.ascend.ir.errors import KernelError
-from tilewright.ascend.ir.instruction import COSTED_ADDRESS_BITS, Cost, Operands, Signal
+from tilewright.ascend.ir.instruction import COSTED_ADDRESS_BITS, Cost, Operands, Signal, SignalKind
 from tilewright.ascend.ir.tensors import Global, Storage
 from tilewright.ascend.language.isa.scalar import as_scalar
 from tilewright.ascend.model.budget import Budget
 from tilewright.ascend.model.interpreter import Site, run_block
-from tilewright.ascend.model.sequencer import Sequencer
+from tilewright.ascend.model.sequencer import Sequencer, deadlock
 
 EXACT_STEPS = 128_000
 EXACT_STEPS_PER_BLOCK = 16_000
@@ -39,6 +43,11 @@ _IRREGULAR_STEPS = 12_000
 _LONG_STEPS = 150
 """An iteration of so many steps forgets how the pipes stood at its start. Shorter ones must settle."""
 _SETTLING_ITERATIONS = 8
+_DRAINING_ITERATIONS = 4
+"""The last ones of a loop with cross-core flags, in which a pipeline over the cores may run empty."""
+_SAMPLED_BLOCKS_STEPS = 400_000
+"""Once so many steps are recorded, the blocks seen so far stand for the rest."""
+_CROSS_CORE = (SignalKind.CROSS_SET, SignalKind.CROSS_WAIT, SignalKind.SYNC_ALL)
 
 Value: TypeAlias = int | float | np.float32
 Data: TypeAlias = Mapping[Storage, NDArray[np.generic]]
@@ -49,6 +58,7 @@ class Step(NamedTuple):
     """An instruction with its cost or, without a site, some scalar work."""
 
     site: Site | None
+    core: Core
     pipe: Pipe
     cost: Cost
     signal: Signal | None = None
@@ -66,12 +76,14 @@ class Repeat(NamedTuple):
 
 Steps: TypeAlias = tuple[int, ...]
 """Indices into `Recording.items`. Equal items have one index, so like sequences compare equal cheaply."""
+Block: TypeAlias = tuple[Steps, ...]
+"""Those of each of its cores, in the order of `cores_of`."""
 
 
 @dataclass(frozen=True)
 class Recording:
     items: list[Step | Repeat]
-    blocks: list[Steps]
+    blocks: list[Block]
     operands: Mapping[int, Operands]
     """Of one execution of each instruction among the items, so that it can be costed for another chip."""
     is_exact: bool
@@ -83,17 +95,32 @@ class Recording:
     def totals(self) -> list[tuple[Step, int]]:
         """How often each step runs, over all blocks."""
         counts: Counter[int] = Counter()
-        for sequence, blocks in Counter(self.blocks).items():
+        for sequence, cores in Counter(steps for block in self.blocks for steps in block).items():
             for index, count in Counter(sequence).items():
-                counts[index] += count * blocks
-        # A repeat is numbered after everything in it, so one pass downwards unfolds them all.
-        for index in reversed(range(len(self.items))):
-            if isinstance(repeat := self.items[index], Repeat) and counts[index]:
-                for inner, count in Counter(repeat.body).items():
-                    counts[inner] += count * repeat.times * counts[index]
-        return [
-            (step, counts[n]) for n, step in enumerate(self.items) if isinstance(step, Step) and counts[n]
-        ]
+                counts[index] += count * cores
+        return _unfolded(self.items, counts)
+
+
+def _unfolded(items: Sequence[Step | Repeat], counts: Counter[int]) -> list[tuple[Step, int]]:
+    # A repeat is numbered after everything in it, so one pass downwards unfolds them all.
+    for index in reversed(range(len(items))):
+        if isinstance(repeat := items[index], Repeat) and counts[index]:
+            for inner, count in Counter(repeat.body).items():
+                counts[inner] += count * repeat.times * counts[index]
+    return [(step, counts[n]) for n, step in enumerate(items) if isinstance(step, Step) and counts[n]]
+
+
+def crossing_items(items: Sequence[Step | Repeat]) -> set[int]:
+    """The indices of the cross-core signals, and of the repeats that have one."""
+    found: set[int] = set()
+    for index, item in enumerate(items):
+        if not found.isdisjoint(item.body) if isinstance(item, Repeat) else _crosses(item.signal):
+            found.add(index)
+    return found
+
+
+def _crosses(signal: Signal | None) -> bool:
+    return signal is not None and signal.kind in _CROSS_CORE
 
 
 def record(binding: Binding, data: Data, budget: Budget, *, exact: bool) -> Recording:
@@ -103,7 +130,7 @@ def record(binding: Binding, data: Data, budget: Budget, *, exact: bool) -> Reco
         return recorder.recording(
             [recorder.record_block(block, allowance) for block in range(binding.blocks)]
         )
-    blocks: dict[int, Steps] = {}
+    blocks: dict[int, Block] = {}
     # Enough to find, by bisection, both where the shares of the work change and where the tail begins.
     enough = 2 * binding.blocks.bit_length() + 2
     recorded = 0
@@ -116,7 +143,7 @@ def record(binding: Binding, data: Data, budget: Budget, *, exact: bool) -> Reco
                 recorded += 1
         if last - first < 2:
             continue
-        if blocks[first] == blocks[last] or recorded >= enough:
+        if blocks[first] == blocks[last] or recorded >= enough or recorder.has_long_blocks:
             blocks.update(dict.fromkeys(range(first + 1, last), blocks[first]))
             recorder.is_exact = False
         else:
@@ -144,6 +171,10 @@ class _TooLong(Exception):
     """A block has more steps than are recorded in full."""
 
 
+class _Misjudged(Exception):
+    """The iterations that were skipped in a loop with cross-core flags are unlike those that were seen."""
+
+
 class _Recorder:
     def __init__(self, binding: Binding, data: Data, budget: Budget) -> None:
         self.is_exact = True
@@ -154,18 +185,40 @@ class _Recorder:
         self._indices: dict[Step | Repeat, int] = {}
         self._operands: dict[int, Operands] = {}
         self._costed: dict[tuple[object, ...], tuple[int, Signal | None]] = {}
-        self._scalar_work: dict[int, int] = {}
+        self._scalar_work: dict[tuple[Core, int], int] = {}
+        self._parts = {kind: binding.part(kind) for kind in binding.program.parts}
+        self._crossings = self._sampled_steps = 0
+        self._least_cut_depth = 0
+        """A loop is run in full unless so many lie around it."""
 
-    def recording(self, blocks: list[Steps]) -> Recording:
+    @property
+    def has_long_blocks(self) -> bool:
+        """Loops with cross-core flags and no pattern cannot be cut, so each block may take long to record."""
+        return bool(self._crossings) and self._sampled_steps > _SAMPLED_BLOCKS_STEPS
+
+    def recording(self, blocks: list[Block]) -> Recording:
         return Recording(list(self._indices), blocks, self._operands, self.is_exact, self._guessed)
 
-    def record_block(self, block: int, allowance: float | None = None) -> Steps:
+    def record_block(self, block: int, allowance: float | None = None) -> Block:
         """In full, within an `allowance` of steps. Without one, long loops are sampled."""
-        self._allowance, self._depth = allowance, 0
+        self._allowance, self._steps, self._has_cuts = allowance, 0, False
+        cores = cores_of(self._binding.program.core, block)
+        try:
+            steps = tuple(self._record_core(*core) for core in cores)
+            if len(cores) > 1:
+                self._match_flags(steps)
+        except _Misjudged:
+            self._least_cut_depth += 1
+            return self.record_block(block)
+        self._sampled_steps += self._steps * (allowance is None)
+        return steps
+
+    def _record_core(self, block: int, kind: Core, sub_block: int) -> Steps:
+        self._kind, self._depth = kind, 0
         self._sequence: list[int] = []
+        self._trips: list[int] = []  # of each loop with cross-core flags so far
         self._sequencer = Sequencer(self._sequence.append)
-        self._steps = 0
-        run_block(self._binding, block, self)
+        run_block(self._parts[kind], block, self, sub_block)
         try:
             self._sequencer.finish()
         except KernelError as error:
@@ -173,15 +226,36 @@ class _Recorder:
             raise
         return tuple(self._sequence)
 
+    def _match_flags(self, block: Block) -> None:
+        """Every wait within a mixed block needs its set."""
+        items, cores = list(self._indices), cores_of(Core.MIXED, 0)
+        counts = {core: Counter[Signal]() for core in cores}
+        sites: dict[Signal, Site] = {}
+        for core, steps in zip(cores, block, strict=True):
+            for step, count in _unfolded(items, Counter(steps)):
+                if step.site is not None and step.signal is not None:
+                    counts[core][step.signal] += count
+                    sites[step.signal] = step.site
+        for core in cores:
+            for signal, waits in counts[core].items():
+                if signal.kind is not SignalKind.CROSS_WAIT or signal.key[0] == Mode.KIND:
+                    continue
+                for sender, key in senders(core, signal.key, cores):
+                    spare = counts[sender][Signal(SignalKind.CROSS_SET, key)] - waits
+                    if self._has_cuts and not 0 <= spare <= MAX_COUNT:
+                        raise _Misjudged
+                    if spare < 0:
+                        raise deadlock([(str(core), [(sites[signal], signal)])])
+
     def compute(self, operations: int) -> None:
         self._budget.spend()
         self._steps += 1
         if self._allowance is not None and self._steps > self._allowance:
             raise _TooLong
-        if operations not in self._scalar_work:
+        if (work := (self._kind, operations)) not in self._scalar_work:
             cycles = operations * self._binding.program.chip.timing.scalar_cycles
-            self._scalar_work[operations] = self._index(Step(None, Pipe.S, Cost(cycles)))
-        self._sequence.append(self._scalar_work[operations])
+            self._scalar_work[work] = self._index(Step(None, self._kind, Pipe.S, Cost(cycles)))
+        self._sequence.append(self._scalar_work[work])
 
     def issue(self, site: Site, scalars: tuple[Value, ...], addresses: tuple[int, ...]) -> Value | None:
         self._steps += 1
@@ -190,6 +264,8 @@ class _Recorder:
         if costed is None:
             costed = self._costed[key] = self._cost(site, scalars, addresses)
         index, signal = costed
+        if signal is not None:
+            self._crossings += _crosses(signal)
         self._sequencer.issue(site, signal, index)
         if site.result is None:
             return None
@@ -209,7 +285,9 @@ class _Recorder:
         instruction, chip = site.instruction, self._binding.program.chip
         operands = site.operands(self._binding, scalars, addresses)
         instruction.check(operands, chip)
-        step = Step(site, site.pipe, instruction.cost(operands, chip), instruction.signal(operands))
+        step = Step(
+            site, self._kind, site.pipe, instruction.cost(operands, chip), instruction.signal(operands)
+        )
         for tensor in site.tensors:
             if step.cost.bus_bytes and isinstance(tensor.storage, Global):
                 writes = tensor in instruction.tensors(instruction.writes)
@@ -223,13 +301,23 @@ class _Recorder:
         is_inner, sequence, first_step = self._depth > 0, self._sequence, self._steps
         least_iterations, least_steps = _INNER_SAMPLE if is_inner else _OUTER_SAMPLE
         marks, seen, is_long = [len(sequence)], list[Steps](), False
+        crossings, first_trip, period = self._crossings, len(self._trips), None
         self._depth += 1
         for index in indices:
             yield index
             seen.append(tuple(sequence[marks[-1] :]))
             marks.append(len(sequence))
+            if self._depth <= self._least_cut_depth:
+                continue
             steps = self._steps - first_step
             is_long = steps >= _LONG_STEPS * len(seen)
+            if self._crossings > crossings:
+                # The other cores cut their loops elsewhere, so only a true period keeps the flags matched.
+                if len(seen) >= least_iterations:
+                    if period := _period(seen[len(seen) // 3 :]):
+                        break
+                    least_iterations += least_iterations // 4
+                continue
             is_plain = is_inner and is_long and len(seen) > 2 and seen[-1] == seen[-2]
             if is_plain or (len(seen) >= least_iterations and steps >= least_steps):
                 if is_inner or least_steps == _IRREGULAR_STEPS or _period(seen):
@@ -237,18 +325,25 @@ class _Recorder:
                 least_steps = _IRREGULAR_STEPS
         done = len(seen)
         # The last iterations are run, since tails and the draining of a pipeline show there.
-        if (left := len(indices) - done - (1 if is_long else 2)) > 0:
+        last = _DRAINING_ITERATIONS if period else 1 if is_long else 2
+        if (left := len(indices) - done - last) > 0:
             # Without a period, all but the warm-up serves as one. It is even, so that two slots keep their
             # turns, which may go at two paces even if their steps are alike.
-            period = math.lcm(_period(seen[2:]) or (done - 2) // 2 * 2, 1 if is_long else 2)
+            settled = done if period else 2 if is_long else _SETTLING_ITERATIONS
+            period = math.lcm(period or _period(seen[2:]) or (done - 2) // 2 * 2, 1 if is_long else 2)
             if skipped := left // period:
-                folded = max(0, done - (2 if is_long else _SETTLING_ITERATIONS)) // period
+                folded = max(0, done - settled) // period
                 repeat = Repeat(tuple(sequence[marks[done - period] :]), folded + skipped, is_long)
                 sequence[marks[done - folded * period] :] = [self._index(repeat)]
                 done += skipped * period
-                self.is_exact = False
+                self.is_exact, self._has_cuts = False, True
+        cut = len(self._trips)
         yield from indices[done:]
         self._depth -= 1
+        # Under a causal mask, say, a loop inside grows in steps that may be longer than the sample.
+        if done > len(seen) and not set(self._trips[first_trip:cut]).issuperset(self._trips[cut:]):
+            raise _Misjudged
+        self._trips += [len(indices)] * (self._crossings > crossings)
 
 
 @functools.lru_cache(maxsize=4096)

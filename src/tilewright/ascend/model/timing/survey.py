@@ -17,8 +17,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ascend.chips import KIB, Pipe
+from tilewright.ascend.chips import KIB, SUB_BLOCKS, Core, Pipe
 from tilewright.ascend.ir.binding import Binding
+from tilewright.ascend.ir.cores import cores_of
 from tilewright.ascend.ir.program import Body, Call, Program, Statement, walk
 from tilewright.ascend.ir.tensors import Global, Storage
 from tilewright.ascend.model.interpreter import Site, run_block
@@ -60,8 +61,10 @@ def survey(
     """The use of each tensor that DMA touches. With `first_only`, the first block stands for all."""
     chip, tensors = binding.program.chip, binding.program.tensors
     moved = np.zeros((len(tensors), 2))
+    by_kind = dict.fromkeys(binding.program.parts, 0)
     for step, count in recording.totals:
         if step.gm is not None:
+            by_kind[step.core] += count * step.cost.sector_bytes
             moved[tensors.index(step.gm), int(step.writes_gm)] += count * step.cost.sector_bytes
     sizes = np.array([binding.places[tensor].size_bytes for tensor in tensors], float)
     overflows = np.minimum(sizes, moved.sum(axis=1)).sum() > SURELY_KEPT * chip.l2_bytes
@@ -69,9 +72,12 @@ def survey(
     limit = np.inf if exact else _FAR_TRANSFERS if overflows and is_reread.any() else _NEAR_TRANSFERS
 
     cores = min(binding.blocks, chip.cores(binding.program.core))
-    walker = _Walker(binding, data, limit / cores, exact)
+    is_mixed = binding.program.core is Core.MIXED
+    # The cores of a mixed block keep in step, however much each moves.
+    vector_pace = SUB_BLOCKS * max(1, by_kind[Core.CUBE]) / max(1, by_kind[Core.VECTOR]) if is_mixed else 1
+    walker = _Walker(binding, data, limit / cores, exact, vector_pace)
     for block in range(1 if first_only else binding.blocks):
-        if block % cores or walker.count < limit:
+        if block % cores or walker.count < limit * len(by_kind):
             walker.walk(block, block % cores)
         else:
             break
@@ -85,6 +91,8 @@ def survey(
         if tensor.bypass_l2:
             in_unison = len(starts) > len(set(starts)) == 1
             uses[tensor] = Use(read_bytes, read_bytes, 0, 1, written_bytes, in_unison)
+        elif is_mixed and read_bytes and written_bytes:  # handed from core to core, and read at once
+            uses[tensor] = Use(read_bytes, written_bytes=min(written_bytes, size_bytes))
         elif read_bytes or written_bytes:
             use = _reads(trace, number, read_bytes, size_bytes, may_lose=overflows and not first_only)
             uses[tensor] = use._replace(written_bytes=min(written_bytes, size_bytes))
@@ -131,14 +139,20 @@ class _Enough(Exception):
 class _Walker:
     """The consumer that notes each transfer's tile and size."""
 
-    def __init__(self, binding: Binding, data: Data, block_limit: float, exact: bool) -> None:
-        self._binding = dataclasses.replace(binding, program=_outline(binding.program))
+    def __init__(
+        self, binding: Binding, data: Data, block_limit: float, exact: bool, vector_pace: float
+    ) -> None:
+        self._binding, self._vector_pace = binding, vector_pace
+        self._outlines = {
+            kind: dataclasses.replace(binding, program=_outline(part))
+            for kind, part in binding.program.parts.items()
+        }
         self._data, self._block_limit, self._exact = data, block_limit, exact
         self._numbers: Mapping[Storage, int] = {t: n for n, t in enumerate(binding.program.tensors)}
         self._sector_bytes = binding.program.chip.timing.sector_bytes
         self._shapes: dict[tuple[Site, tuple[Value, ...]], tuple[int, int, bool, float]] = {}
         self._transfers: list[tuple[int, int, bool, float]] = []  # tensor, sector, is_write, bytes
-        self._cores: list[tuple[int, int]] = []  # each block's core, and where its transfers end
+        self._cores: list[tuple[int, float, int]] = []  # a core, its time for a byte, where its transfers end
         self._loops = self._depth = 0
         self.starts: list[list[int]] = [[] for _ in self._numbers]
         """For each tensor, where each block first touches it."""
@@ -148,11 +162,12 @@ class _Walker:
         return len(self._transfers)
 
     def walk(self, block: int, core: int) -> None:
-        first, self._depth = self.count, 0
-        self._stop = first + self._block_limit
-        with contextlib.suppress(_Enough):
-            run_block(self._binding, block, self)
-        self._cores.append((core, self.count))
+        first, members = self.count, cores_of(self._binding.program.core, block)
+        for number, (_, kind, sub_block) in enumerate(members, core * len(members)):
+            self._stop, self._depth = self.count + self._block_limit, 0
+            with contextlib.suppress(_Enough):
+                run_block(self._outlines[kind], block, self, sub_block)
+            self._cores.append((number, self._vector_pace if kind is Core.VECTOR else 1, self.count))
         for tensor, sector in {each[0]: each[1] for each in reversed(self._transfers[first:])}.items():
             self.starts[tensor].append(sector)
 
@@ -208,9 +223,10 @@ class _Walker:
         core, time = np.zeros(len(table), np.int64), np.zeros(len(table))
         clocks: dict[int, float] = {}
         start = 0
-        for number, stop in self._cores:
-            ends = clocks.get(number, 0) + np.cumsum(table[start:stop, 3], dtype=float)
-            core[start:stop], time[start:stop] = number, ends - table[start:stop, 3]
+        for number, pace, stop in self._cores:
+            lengths = pace * table[start:stop, 3]
+            ends = clocks.get(number, 0) + np.cumsum(lengths, dtype=float)
+            core[start:stop], time[start:stop] = number, ends - lengths
             clocks[number], start = ends[-1] if len(ends) else clocks.get(number, 0), stop
         is_cached = np.array([not tensor.bypass_l2 for tensor in self._binding.program.tensors], bool)
         order = np.argsort(time, kind="stable")

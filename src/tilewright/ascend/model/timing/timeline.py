@@ -1,4 +1,4 @@
-"""Lays one block's steps out in time, on parallel pipes that meet at flags, mutexes and the way to GM."""
+"""Lays one core's steps out in time, on parallel pipes that meet at flags, mutexes and the way to GM."""
 
 from __future__ import annotations
 
@@ -28,6 +28,14 @@ class Span(NamedTuple):
     """When its result can be used."""
     busy: float
     """What it adds to the time for which its pipe has work in flight."""
+
+
+class Mark(NamedTuple):
+    """How a timeline once stood."""
+
+    tables: list[list[float]]
+    released: dict[Hashable, float]
+    buses_free: list[float]
 
 
 class Bus:
@@ -131,22 +139,38 @@ class Timeline:
             return max(now, self._finished[pipe] if kind is SignalKind.BARRIER else self.end)
         return now
 
+    def hold(self, pipe: Pipe, until: float) -> None:
+        """Issue a wait that ends at this time."""
+        self._free[Pipe.S] += self._issue_cycles
+        self.busy[Pipe.S] += self._issue_cycles
+        self._free[pipe] = max(self._free[pipe], self._free[Pipe.S], until)
+
+    def drained(self, pipe: Pipe) -> float:
+        """Issue a signal, and say when the pipe has finished all before it."""
+        self.hold(pipe, 0)
+        return max(self._free[pipe], self._finished[pipe])
+
     def _repeat(self, repeat: Repeat) -> None:
-        tables = (self.busy, self._free, self._finished)
         rounds = 1 if repeat.is_long else _SETTLING_ROUNDS
         for _ in range(min(repeat.times, rounds)):
-            before, released = [list(table) for table in tables], dict(self._released)
-            buses_free = [bus.free for bus in self._buses]
+            mark = self.mark()
             self.run(repeat.body)
-        if (left := repeat.times - rounds) <= 0:
-            return
+        if repeat.times > rounds:
+            self.extrapolate(mark, repeat.times - rounds)
+
+    def mark(self) -> Mark:
+        tables = [list(table) for table in (self.busy, self._free, self._finished)]
+        return Mark(tables, dict(self._released), [bus.free for bus in self._buses])
+
+    def extrapolate(self, mark: Mark, times: int) -> None:
+        """Skip so many more stretches like the one since the mark."""
         starts, busy = list(self._free), list(self.busy)
-        for table, old in zip(tables, before, strict=True):
-            table[:] = [now + left * (now - then) for now, then in zip(table, old, strict=True)]
-        for bus, then in zip(self._buses, buses_free, strict=True):
-            bus.skip(left * (bus.free - then))
+        for table, old in zip((self.busy, self._free, self._finished), mark.tables, strict=True):
+            table[:] = [now + times * (now - then) for now, then in zip(table, old, strict=True)]
+        for bus, then in zip(self._buses, mark.buses_free, strict=True):
+            bus.skip(times * (bus.free - then))
         for key, now in self._released.items():
-            self._released[key] = now + left * (now - released.get(key, now))
+            self._released[key] = now + times * (now - mark.released.get(key, now))
         if self.spans is not None:
             self.spans += [
                 Span(pipe, starts[pipe], end, None, end, self.busy[pipe] - busy[pipe])
