@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.cpu.kernels.matmul import costs
 from tilewright.cpu.kernels.matmul.axes import last_batch
-from tilewright.cpu.kernels.matmul.recipes import Recipe
+from tilewright.cpu.kernels.matmul.recipes import HIDING_ROWS, Recipe, rows_in_l2
 from tilewright.cpu.kernels.matmul.slabs import Slabs
 from tilewright.cpu.kernels.matmul.staging import WORD_TERMS
 from tilewright.cpu.machine import Machine
@@ -50,13 +50,17 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
     work, kept = _order_batches(recipe, machine)
     depth = _even(slabs.depth, recipe.max_depth, _depth_unit(recipe, machine))
     is_one_block = at_most(slabs.depth, recipe.max_depth) or same(depth, slabs.depth)
-    most_rows, most_columns = _fit_caches(recipe, typical(slabs.depth), typical(depth), machine)
-    is_whole = at_most(work.m, most_rows) and at_most(work.n, most_columns)
-    group = _group_size(recipe, work, machine) if is_whole and is_one_block and slabs.finish is None else 1
-    if same(group, 1):
-        most_rows, most_columns = _share_among_threads(
-            recipe, slabs, most_rows, most_columns, machine.threads
-        )
+    if recipe.by_panels:
+        kept, group, most_rows, most_columns = "a", 1, _rows_for_each_panel(recipe, machine), PANEL_COLUMNS
+    else:
+        most_rows, most_columns = _fit_caches(recipe, typical(slabs.depth), typical(depth), machine)
+        is_whole = at_most(work.m, most_rows) and at_most(work.n, most_columns)
+        is_grouped = is_whole and is_one_block and slabs.finish is None
+        group = _group_size(recipe, work, machine) if is_grouped else 1
+        if same(group, 1):
+            most_rows, most_columns = _share_among_threads(
+                recipe, slabs, most_rows, most_columns, machine.threads
+            )
     rows = _even(work.m, most_rows, recipe.kernel.row_unit)
     columns = _even(work.n, most_columns, _column_unit(recipe))
 
@@ -113,6 +117,20 @@ def _fit_caches(recipe: Recipe, slab_depth: int, depth: int, machine: Machine) -
         # A block of the result is in scratch memory too. A stream passes over it every few terms.
         columns = min(columns, l2_elems // (8 if recipe.streams else 2) // _even(m, rows, row_unit))
     return rows, max(unit, round_down(columns, unit))
+
+
+def _rows_for_each_panel(recipe: Recipe, machine: Machine) -> int:
+    """The most rows of a block that is one panel wide. Each further block of rows reads all of b again."""
+    work, unit, threads = recipe.work, recipe.kernel.row_unit, machine.threads
+    m, panels = typical(work.m), typical(work.batch_count * ceil_div(work.n, PANEL_COLUMNS))
+    most = max(unit, round_down(min(rows_in_l2(work, machine), _TALL_BLOCK_ROWS), unit))
+    while most > unit:
+        items, rows = panels * ceil_div(m, most), _even(m, most, unit)
+        is_even = _ITEMS_PER_THREAD * (-items % threads) <= items
+        if items >= threads and (is_even or rows < 2 * HIDING_ROWS):
+            break
+        most = round_up(rows // 2, unit)
+    return most
 
 
 def _group_size(recipe: Recipe, work: Matmul, machine: Machine) -> int:

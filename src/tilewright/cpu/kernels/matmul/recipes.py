@@ -48,6 +48,8 @@ _MAX_STREAM_ROWS = 64
 PREFETCH_BYTES = 1024
 _PACKED_PREFETCH_BYTES = 4096  # what has been packed beforehand comes from memory, not from L2
 _LONG_COLUMN_BYTES = 512
+_MIN_LOOKAHEAD_ROWS = 18
+HIDING_ROWS = 48  # the arithmetic of so many takes longer than a panel needs to come from memory
 
 
 class MicroKernel(NamedTuple):
@@ -95,6 +97,7 @@ class Recipe:
     streams: bool = False  # blocks should be as wide as they can
     reads_in_order: bool = False
     step_matrices: int | None = None  # if the kernel takes only whole matrices, how many it does at once
+    by_panels: bool = False  # blocks should be one panel wide, and follow one another along the columns
 
     @property
     def matrix_cost(self) -> float:
@@ -245,6 +248,9 @@ def _tiles(
         form = Format.of(packing, scales_sums=packing.scales_sums(work.inner_dtype(A)))
         like, params = replace(like, b=form), params | span_params(packing)
         load_cost += _decoding_cost(form) * like.decodes
+        if _can_look_ahead(work, machine):
+            like = replace(like, looks_ahead=True)
+            params["b_ahead_bytes"] = ceil_div(packing.step_bytes * packing.word_terms, packing.step_terms)
     elif like.b != terms.word:
         load_cost += costs.WIDEN
 
@@ -261,9 +267,20 @@ def _tiles(
         return k / terms.per_word * word_cost + max(1, k / max_depth) * block_cost
 
     cost = n // panel * panel_cost(panel) + panel_cost(n % panel)
-    return Recipe(
-        work, terms, tiles_for(like, params, work.n, isa), cost, staging, max_depth * terms.per_word
-    )
+    kernel = tiles_for(like, params, work.n, isa)
+    return Recipe(work, terms, kernel, cost, staging, max_depth * terms.per_word, by_panels=like.looks_ahead)
+
+
+def _can_look_ahead(work: Matmul, machine: Machine) -> bool:
+    """Whether each packed panel can come from memory while that before it is used, with a in L2."""
+    m, n, k = map(typical, (work.m, work.n, work.k))
+    is_large = m >= _MIN_LOOKAHEAD_ROWS and min(n, k) >= 2 * PANEL_COLUMNS
+    return is_large and rows_in_l2(work, machine) >= min(m, HIDING_ROWS)
+
+
+def rows_in_l2(work: Matmul, machine: Machine) -> int:
+    """How many of a's take half of it."""
+    return machine.caches.l2_bytes // 2 // (typical(work.k) * work.sums_dtype.itemsize)
 
 
 def _matrix_tiles(work: Matmul, terms: Terms, machine: Machine, *, packs_b: bool) -> Recipe:

@@ -22,6 +22,7 @@ _MAX_TILE_ROWS = 8
 _ROW_HEAD_BYTES = 256
 
 _Sums: TypeAlias = dict[tuple[int, int], Var[Value]]  # by row and vector
+_Prefetcher: TypeAlias = Callable[[Pointer, DType], None]  # is shown each line of b that a tile loads
 
 
 def lanes_for(isa: Isa, dtype: DType, elements: int) -> int:
@@ -45,8 +46,10 @@ class Tiles:
     If `ragged`, there is one panel and its last vector is partly used. Where the instruction set has no
     masks for b's dtype, that vector is loaded whole, so b must then be packed.
 
-    Each load of b prefetches what lies `b_ahead_bytes` past it. Unless the parameter `is_large` is 0, the
-    next rows of a and the tile's place in the result are prefetched too.
+    Each load of b prefetches what lies `b_ahead_bytes` past it. So the first tiles wait for memory, and the
+    others leave it idle. If it `looks_ahead`, b is one packed panel with `b_ahead_bytes` to a line, and the
+    tiles instead take turns to prefetch as much again of what follows it. Unless the parameter `is_large` is
+    0, the next rows of a and the tile's place in the result are prefetched too.
     """
 
     terms: Terms
@@ -55,6 +58,7 @@ class Tiles:
     vectors: int
     lanes: int
     ragged: bool
+    looks_ahead: bool = False
 
     @property
     def sums(self) -> DType:
@@ -67,8 +71,10 @@ class Tiles:
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
         is_large = frame.param("is_large").ne(0)
+        tallest = tile_rows(b.isa, self.vectors, decodes=self.decodes)
+        prefetch = self._prefetcher(frame, whole, tallest)
         with b.loop(0, whole.matrices) as matrix:
-            for row, height in row_tiles(whole.rows, tile_rows(b.isa, self.vectors, decodes=self.decodes)):
+            for row, height in row_tiles(whole.rows, tallest):
                 a = whole.a.at(matrix=matrix, row=row)
                 with b.when(is_large):
                     self._prefetch_rows(a.at(row=height), height, whole.depth)
@@ -84,11 +90,32 @@ class Tiles:
                         for index in range(height):
                             for line in self._lines(tile.c.at(row=index).base, self.result):
                                 line.prefetch(for_write=True)
-                    sums = self._multiply(frame, tile, column, starts)
+                    sums = self._multiply(frame, tile, column, starts, prefetch)
                     with b.when(whole.has_addend):
                         addend = whole.addend.at(matrix=matrix, row=row, column=column)
                         self._add(tile._replace(addend=addend), sums)
                     self._store(tile, sums)
+
+    def _prefetcher(self, frame: Frame, whole: Product, tallest: int) -> _Prefetcher:
+        b, ahead_bytes = frame.builder, frame.param("b_ahead_bytes")
+
+        def near(line: Pointer, dtype: DType) -> None:
+            if self.vectors > 1 or self.decodes:  # narrower tiles have no loads to spare
+                for place in self._lines(line + ahead_bytes, dtype):
+                    place.prefetch(level=2)
+
+        if not self.looks_ahead:
+            return near
+        lines = whole.depth // (self.b.word_terms if isinstance(self.b, Format) else self.terms.per_word)
+        cursor = Var(whole.b.base + lines * ahead_bytes)
+        tiles = b.maximum(whole.rows // tallest, 1) * (PANEL_COLUMNS // (self.vectors * self.lanes))
+        pace_bytes = b.minimum((ahead_bytes + tiles - 1) // tiles, CACHE_LINE_BYTES)
+
+        def far(line: Pointer, dtype: DType) -> None:
+            cursor.value.prefetch(level=2)
+            cursor.value += pace_bytes
+
+        return far
 
     def _prefetch_rows(self, a: Matrices, height: int, depth: Value) -> None:
         b = depth.builder
@@ -108,11 +135,13 @@ class Tiles:
             excess.value = terms.add(excess.value, vector, terms.b_word(zeros))
         return (-reduce_lanes(excess.value, operator.add)).splat(self.lanes)
 
-    def _multiply(self, frame: Frame, tile: Product, column: Value, starts: Sequence[Value]) -> _Sums:
+    def _multiply(
+        self, frame: Frame, tile: Product, column: Value, starts: Sequence[Value], prefetch: _Prefetcher
+    ) -> _Sums:
         b, terms, vectors = frame.builder, self.terms, range(self.vectors)
         sums = {(row, vector): Var(starts[row]) for row, vector in grid(range(len(starts)), vectors)}
         a_rows = [tile.a.at(row=row).base.opaque() for row in range(len(starts))]
-        a_offset, ahead_bytes = b.var(0), frame.param("b_ahead_bytes")
+        a_offset = b.var(0)
 
         def add_term(totals: _Sums, b_vectors: Sequence[Value]) -> None:
             for row, a_row in enumerate(a_rows):
@@ -122,9 +151,7 @@ class Tiles:
             a_offset.value += tile.a.column_stride * terms.per_word
 
         def load(line: Pointer, dtype: DType, is_masked: bool) -> list[Value]:
-            if self.vectors > 1 or self.decodes:  # narrower tiles have no loads to spare
-                for place in self._lines(line + ahead_bytes, dtype):
-                    place.prefetch(level=2)
+            prefetch(line, dtype)
             places = (line + vector * self.lanes * dtype.itemsize for vector in vectors)
             return [
                 x.load(dtype, self.lanes, self._count(tile, i) if is_masked else None)
