@@ -9,6 +9,7 @@ from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, random_floats, s
 
 import tilewright as tw
 from tilewright.compiler.family import Family
+from tilewright.cpu.host import Caches
 from tilewright.cpu.isa import runnable_isas
 from tilewright.ir.chain import Mask
 
@@ -319,3 +320,15 @@ def test_bad_arguments_are_refused(shapes, options, error, message):
     with pytest.raises(error, match=message) as raised:
         tw.attention(*floats(*shapes), **options)
     assert isinstance(raised.value, tw.Error)
+
+
+@pytest.mark.parametrize(("l2_bytes", "held"), [(32 << 10, 1), (1 << 20, 3)])
+def test_staged_keys_and_values_serve_later_rows(l2_bytes, held, plan_for):
+    """Each head has scales of its own, and later rows use more of a block than earlier ones."""
+
+    def attend(q, k, v, scales):
+        return softmax(np.where(causal_mask(300, 300), q @ (k * scales).mT, -np.inf)) @ (v * scales)
+
+    plan_for(caches=Caches(2 << 10, l2_bytes, 1 << 20), threads=1)
+    plan = check(attend, *floats((3, 300, 16), (3, 300, 16), (3, 300, 16), (3, 1, 16)))
+    assert plan.tiling["held_blocks"] == held

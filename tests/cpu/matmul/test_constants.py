@@ -178,3 +178,12 @@ def test_what_cannot_be_quantised(arguments, error, message):
     with pytest.raises(error, match=message) as raised:
         tw.quantize(*arguments)
     assert isinstance(raised.value, tw.Error)
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("isa", runnable_isas(), ids=lambda isa: isa.name)
+def test_many_rows_meet_a_constant_panel_by_panel(isa, threads, plan_for):
+    plan_for(isa, threads=threads)
+    x, w, bias = floats((2, 131, 600), (200, 600), 200)
+    plan = check(lambda x, w, bias: np.maximum(x @ w.T + bias, 0), x, tw.constant(w), bias)
+    assert plan.tiling["block_n"] == 64

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from tilewright.cpu.builder import Int, Value
+from tilewright.cpu.builder import Int, Pointer, Value
 from tilewright.cpu.kernels.chain.middle import ROW_ARRAY_BYTES, BlockKeys, BlockRows, Form, Middle
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.views import Matrices, Origin, Product, Region
+from tilewright.cpu.machine import CACHE_LINE_BYTES
 
 # What the nest of work items yields before the offset of each view. `kept` leads to an item's place in shared
 # memory, where it leaves its sums if there are several slabs.
 NEST_COLUMNS = ("number", "row", "key", "kept")
+TAG_BYTES = CACHE_LINE_BYTES
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Links:
     def emit(self, frame: Frame) -> None:
         b, middle = frame.builder, Middle(frame, self.form)
         merges, slab_bytes = frame.param("merges").ne(0), frame.param("slab_bytes")
+        with b.when(~frame.resumes):
+            for slot in self.form.factors[1:]:
+                with b.loop(0, frame.param(f"pack{slot}_count")) as index:
+                    _held_block(frame, slot, index)[0].store(b.const(-1))
         with frame.nest("items", len(NEST_COLUMNS) + self.view_count).walk(frame.begin, frame.end) as fields:
             item = _Item(frame, middle, fields)
             for is_merging in b.either(merges):
@@ -32,6 +38,13 @@ class Links:
                     middle.merge(item.rows, distance_bytes)
             with b.when(merges | slab_bytes.eq(0)):
                 item.finish()
+
+
+def _held_block(frame: Frame, slot: int, index: Int) -> tuple[Pointer, Matrices]:
+    """One of a view's blocks in scratch memory, and the word before it that says what it holds."""
+    name = f"pack{slot}"
+    start = frame.scratch + frame.param(f"{name}_offset") + frame.param(f"{name}_pitch") * index
+    return start, Matrices.with_strides(start + TAG_BYTES, frame.table(f"{name}_strides"))
 
 
 class _Item:
@@ -54,26 +67,25 @@ class _Item:
         frame, b, form, middle, rows = self._frame, self._frame.builder, self._form, self._middle, self.rows
         block_keys = frame.param("block_keys")
         stop = b.minimum(self._first_key + frame.param("slab_keys"), frame.param("n"))
-        factors = range(len(form.results), len(form.results) + 3)
-        queries = self._fetch(factors[0], rows.count, frame.param("k"), self._origin)
+        queries = self._fetch(form.factors[0], rows.count, frame.param("k"), self._origin)
         middle.begin(rows)
         for sweep in range(form.sweeps):
             with b.loop(self._first_key, stop, block_keys) as key:
-                keys = self._keys(key, b.minimum(block_keys, stop - key))
+                keys = self._keys(key, count := b.minimum(block_keys, stop - key))
                 keys = replace(keys, count=middle.live_keys(rows, keys)) if form.skips else keys
                 with b.when(keys.count > 0):
                     # A single block of scores is still there from the sweep before.
                     with b.when(stop > (block_keys if sweep else 0)):
-                        block = self._fetch(
-                            factors[1], frame.param("k"), keys.count, self._at(column=key), column=key
-                        )
+                        block = self._fetch_held(form.factors[1], frame.param("k"), count, column=key)
                         self._multiply("first", keys.scores, queries, block, keys.count, frame.param("k"))
                     if form.softmax:
                         middle.weigh(rows, keys)
                     else:
                         middle.sweep(sweep, rows, keys)
                     if sweep == form.sweeps - 1:
-                        self._add_values(factors[2], key, keys)
+                        self._add_values(
+                            self._fetch_held(form.factors[2], count, frame.param("d"), row=key), keys
+                        )
 
     def finish(self) -> None:
         self._middle.finish(self.rows)
@@ -86,31 +98,40 @@ class _Item:
         views = {slot: view.at(column=key) for slot, view in enumerate(self._views)}
         for slot in self._form.staged:
             views[slot] = self._fetch(slot, self.rows.count, count, self._origin, column=key)
-        return BlockKeys(count, self._in_scratch("scores"), views)
+        frame = self._frame
+        scores = Matrices.with_strides(
+            frame.scratch + frame.param("scores_offset"), frame.table("scores_strides")
+        )
+        return BlockKeys(count, scores, views)
 
-    def _add_values(self, slot: int, key: Value, keys: BlockKeys) -> None:
-        d = self._frame.param("d")
-        values = self._fetch(slot, keys.count, d, self._at(row=key), row=key)
+    def _add_values(self, values: Matrices, keys: BlockKeys) -> None:
         # As a factor a, it has a stride for each term, though it may be staged with a row for each word.
         values = values._replace(row_stride=values.row_stride // self._frame.param("keys_in_values_row"))
-        self._multiply("second", self.rows.sums, keys.scores, values, d, keys.count, adds=True)
-
-    def _at(self, *, row: Int = 0, column: Int = 0) -> Origin:
-        b = self._frame.builder
-        return self._origin._replace(row=b.as_value(row), column=b.as_value(column))
-
-    def _in_scratch(self, name: str) -> Matrices:
-        frame = self._frame
-        return Matrices.with_strides(
-            frame.scratch + frame.param(f"{name}_offset"), frame.table(f"{name}_strides")
+        self._multiply(
+            "second", self.rows.sums, keys.scores, values, self._frame.param("d"), keys.count, adds=True
         )
 
     def _fetch(self, slot: int, rows: Value, columns: Value, origin: Origin, **start: Value) -> Matrices:
         """A block of a view where it lies or, if it has a helper, in scratch memory."""
         frame, name, src = self._frame, f"pack{slot}", self._views[slot].at(**start)
-        is_packed, packed = frame.param(name).ne(0), self._in_scratch(name)
+        is_packed, (_, packed) = frame.param(name).ne(0), _held_block(frame, slot, 0)
         with frame.builder.when(is_packed):
             Region(packed, src, frame.builder.const(1), rows, columns, origin).pass_to(frame, name)
+        return packed.where(is_packed, src)
+
+    def _fetch_held(self, slot: int, rows: Value, columns: Value, **start: Value) -> Matrices:
+        """The same for keys or values, which the thread may have staged for an earlier block of rows."""
+        frame, name, src = self._frame, f"pack{slot}", self._views[slot].at(**start)
+        b, (key,) = frame.builder, start.values()
+        tag, packed = _held_block(
+            frame, slot, key // frame.param("block_keys") % frame.param(f"{name}_count")
+        )
+        is_packed, wanted = frame.param(name).ne(0), self._origin.number * frame.param("n") + key
+        with b.when(is_packed & tag.load().ne(wanted)):
+            row, column = (b.as_value(start.get(axis, 0)) for axis in ("row", "column"))
+            origin = self._origin._replace(row=row, column=column)
+            Region(packed, src, b.const(1), rows, columns, origin).pass_to(frame, name)
+            tag.store(wanted)
         return packed.where(is_packed, src)
 
     def _multiply(

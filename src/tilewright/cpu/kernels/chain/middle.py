@@ -53,6 +53,11 @@ class Form:
         return [value for value, x in enumerate(self.body) if x.op in REDUCTIONS]
 
     @property
+    def factors(self) -> range:
+        """The slots of the queries, the keys and the values."""
+        return range(len(self.results), len(self.results) + 3)
+
+    @property
     def sweeps(self) -> int:
         return 1 if self.softmax else max(self.depths) + 1
 

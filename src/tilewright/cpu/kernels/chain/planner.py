@@ -1,9 +1,9 @@
-"""Choosing a template and a tiling for a `Chain`. Nothing here depends on the number of threads."""
+"""Choosing a template and a tiling for a `Chain`. The order of its sums never depends on the thread count."""
 
 import math
 from functools import partial
 
-from tilewright.cpu.kernels.chain.links import NEST_COLUMNS, Links
+from tilewright.cpu.kernels.chain.links import NEST_COLUMNS, TAG_BYTES, Links
 from tilewright.cpu.kernels.chain.middle import ROW_ARRAY_BYTES, Form
 from tilewright.cpu.kernels.chain.templates import TEMPLATES, Template
 from tilewright.cpu.kernels.frame import nest_table
@@ -22,7 +22,7 @@ from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.mapreduce import Level
 from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
-from tilewright.ir.sizes import at_most, typical
+from tilewright.ir.sizes import at_most, minimum, typical
 from tilewright.passes.optimisations import Outcome
 
 _MAX_DEPTH = 1024  # a block of queries, and one of sums, must stay in L2
@@ -31,6 +31,7 @@ _ONLINE_BLOCK_KEYS = 128
 _SWEPT_BLOCK_KEYS = 1024  # up to this many keys, each sweep finds the scores of the one before
 _ENOUGH_ITEMS = 64
 _MIN_SLAB_KEYS = 512
+_MAX_HELD_BYTES = 8 << 20  # by all threads together
 
 
 def check_chain(work: Chain) -> None:
@@ -62,7 +63,8 @@ def plan_chain(work: Chain, machine: Machine, options: Options) -> CpuKernel:
     slabs = ceil_div(work.n, slab_keys) if wanted > 1 else 1
     sums = template.block(work.d, form.sums.itemsize)
     kept_bytes = form.row_arrays * ROW_ARRAY_BYTES + sums.size_bytes
-    params, scratch_bytes = _scratch(work, template, form, block_keys, kept_bytes, machine)
+    held_blocks = _held_blocks(work, template, block_keys, machine)
+    params, scratch_bytes = _scratch(work, template, form, block_keys, held_blocks, kept_bytes, machine)
     params |= {
         **uniform_params(work, work.middle),
         **{f"strides{slot}": (0, *view.strides[-2:]) for slot, view in enumerate(work.views)},
@@ -102,6 +104,7 @@ def plan_chain(work: Chain, machine: Machine, options: Options) -> CpuKernel:
         "block_n": block_keys,
         "sweeps": form.sweeps,
         "slabs": slabs,
+        "held_blocks": held_blocks,
         "items": stages[0].items,
     }
     offsets = [view.offset_bytes for view in work.views]
@@ -155,7 +158,13 @@ def _form(work: Chain, template: Template, softmax: Softmax | None, skips: Mask 
 
 
 def _scratch(
-    work: Chain, template: Template, form: Form, block_keys: int, end_bytes: int, machine: Machine
+    work: Chain,
+    template: Template,
+    form: Form,
+    block_keys: int,
+    held_blocks: int,
+    end_bytes: int,
+    machine: Machine,
 ) -> tuple[dict[str, Param], int]:
     """The parameters of all that lies in scratch memory after `end_bytes`, and where it ends."""
     staged = dict(template.staged)
@@ -163,14 +172,34 @@ def _scratch(
         dtype, lanes = work.views[slot].dtype, machine.isa.lanes(form.sums)
         pack = packer(work, slot, dtype, machine, transposes=template.across, lanes=lanes)
         staged[slot] = pack.helper, template.block(block_keys, dtype.itemsize)
-    blocks = {"scores": template.block(block_keys, form.sums.itemsize)}
-    params: dict[str, Param] = {}
+    scores = template.block(block_keys, form.sums.itemsize)
+    params: dict[str, Param] = {"scores_offset": end_bytes, "scores_strides": (0, *scores[:2])}
+    end_bytes += scores.size_bytes
     for slot in (*work.factors, *form.staged):
-        params[f"pack{slot}"], blocks[f"pack{slot}"] = staged.get(slot, (0, Block()))
-    for name, block in blocks.items():
-        params |= {f"{name}_offset": end_bytes, f"{name}_strides": (0, *block[:2])}
-        end_bytes += block.size_bytes
+        name, (helper, block) = f"pack{slot}", staged.get(slot, (0, Block()))
+        count, pitch_bytes = (
+            held_blocks if slot in work.factors[1:] and helper else 1,
+            TAG_BYTES + block.size_bytes,
+        )
+        params |= {
+            name: helper,
+            f"{name}_offset": end_bytes,
+            f"{name}_strides": (0, *block[:2]),
+            f"{name}_count": count,
+            f"{name}_pitch": pitch_bytes,
+        }
+        end_bytes += count * pitch_bytes
     return params, end_bytes
+
+
+def _held_blocks(work: Chain, template: Template, block_keys: int, machine: Machine) -> int:
+    """How many staged blocks of keys a thread keeps for later rows: all, if they fit, and otherwise one."""
+    size_bytes = sum(template.staged[x][1].size_bytes for x in work.factors[1:] if x in template.staged)
+    if not typical(size_bytes) or typical(work.m) <= template.block_rows:
+        return 1
+    most = min(machine.caches.l2_bytes // 2, _MAX_HELD_BYTES // machine.threads) // typical(size_bytes)
+    blocks = ceil_div(work.n, block_keys)
+    return minimum(blocks, most) if typical(blocks) <= most else 1
 
 
 def _block_axes(work: Chain, block_rows: int, kept_bytes: int) -> list[Axis]:

@@ -17,6 +17,7 @@ from tilewright.ir.sizes import at_most, minimum, same, typical
 _COLUMN_UNIT = 16  # so that two threads seldom write one cache line
 _SHORT_BLOCK_ROWS = 96  # every unit of rows divides these
 _TALL_BLOCK_ROWS = 384  # enough to pay for packing b anew in every block
+_PANEL_BLOCK_ROWS = 240
 _MIN_BLOCK_COLUMNS = 128  # with fewer, fetching a's rows again for each block begins to show
 _ITEMS_PER_THREAD = 8
 
@@ -123,7 +124,7 @@ def _rows_for_each_panel(recipe: Recipe, machine: Machine) -> int:
     """The most rows of a block that is one panel wide. Each further block of rows reads all of b again."""
     work, unit, threads = recipe.work, recipe.kernel.row_unit, machine.threads
     m, panels = typical(work.m), typical(work.batch_count * ceil_div(work.n, PANEL_COLUMNS))
-    most = max(unit, round_down(min(rows_in_l2(work, machine), _TALL_BLOCK_ROWS), unit))
+    most = max(unit, round_down(min(rows_in_l2(work, machine), _PANEL_BLOCK_ROWS), unit))
     while most > unit:
         items, rows = panels * ceil_div(m, most), _even(m, most, unit)
         is_even = _ITEMS_PER_THREAD * (-items % threads) <= items
