@@ -190,8 +190,6 @@ class Chip:
     """0 on a chip without mutexes."""
     has_vector_registers: bool
     """Whether it runs VFs. Its plain vector calls are then built from them, and refuse a count of 0."""
-    has_float8: bool
-    """Whether it converts and multiplies the 8-bit floats, E4M3 and E5M2."""
     has_flexible_dma: bool
     """Whether DataCopyPad has signed 64-bit strides and the compact mode."""
     vector_move_bytes: tuple[int, ...]
@@ -221,6 +219,11 @@ class Chip:
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def has_float8(self) -> bool:
+        """Whether it converts and multiplies the 8-bit floats, E4M3 and E5M2."""
+        return self.architecture == 3510
 
     def cores(self, core: Core) -> int:
         """How many blocks of that kind run at once."""
@@ -258,7 +261,6 @@ ASCEND950 = Chip(
     flag_ids=6,  # API
     mutex_ids=28,  # API
     has_vector_registers=True,
-    has_float8=True,
     has_flexible_dma=True,
     vector_move_bytes=(1, 2, 4, 8),
     l0a_layout="NZ",
@@ -317,7 +319,6 @@ ASCEND910B = Chip(
     flag_ids=6,  # API
     mutex_ids=0,
     has_vector_registers=False,
-    has_float8=False,
     has_flexible_dma=False,
     vector_move_bytes=(2, 4),
     l0a_layout="ZZ",
