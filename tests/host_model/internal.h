@@ -80,6 +80,7 @@ inline void Move(const Place& dst, int64_t dst_index, const Place& src, int64_t 
 
 double Round(double value, AscendC::RoundMode mode);
 double Saturated(double value, Type integer);
+bool Holds(double a, AscendC::CMPMODE mode, double b);
 float Identity(AscendC::ReduceType type);
 float ReduceTree(std::vector<float> lanes, AscendC::ReduceType type);  // adjacent pairs first
 

@@ -172,9 +172,7 @@ void Compare(MaskReg& dst, const Floats& a, const Floats& b, const MaskReg& mask
 {
     MaskReg result;
     for (int i = 0; i < LANES; ++i) {
-        const double x = Lane(a, i), y = Lane(b, i);
-        const bool holds[] = {x < y, x > y, x == y, x <= y, x >= y, x != y};
-        result.bits[4 * i] = mask.bits[4 * i] && holds[int(mode)];
+        result.bits[4 * i] = Holds(Lane(a, i), mode, Lane(b, i)) && mask.bits[4 * i];
     }
     dst = result;
     dst.origin = order.Write();

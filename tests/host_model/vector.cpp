@@ -70,6 +70,20 @@ void Apply(double (*meaning)(double, double, Flush), const Operand& dst, const O
     Map(dst.tensor, repeats.value_or(1) * lanes, compute, a.tensor, b.tensor);
 }
 
+// Only whole repeats are compared.
+void CompareWith(const Local& dst, const Local& a, const Operand& b, AscendC::CMPMODE mode, int64_t count)
+{
+    REQUIRE(Is950() || a.type.fraction_bits || (a.type.bytes == 4 && mode == AscendC::CMPMODE::EQ));
+    const auto compare = [=](int64_t byte) {
+        int bits = 0;
+        for (int bit = 0; bit < 8; ++bit) {
+            bits |= Holds(a.Get(8 * byte + bit), mode, b.Get(0, 8 * byte + bit)) << bit;
+        }
+        dst.Set(byte, bits);
+    };
+    Map(dst, count * a.type.bytes / 256 * 32 / a.type.bytes, compare, a, b.tensor);
+}
+
 bool CanMove(const Place& place) { return Is950() || place.type.bytes == 2 || place.type.bytes == 4; }
 
 }  // namespace
@@ -135,6 +149,12 @@ double Saturated(double value, Type integer)
 {
     const double span = std::ldexp(1, 8 * integer.bytes), least = integer.is_signed ? -span / 2 : 0;
     return std::isnan(value) ? 0 : std::clamp(value, least, least + span - 1);
+}
+
+bool Holds(double a, AscendC::CMPMODE mode, double b)
+{
+    const bool holds[] = {a < b, a > b, a == b, a <= b, a >= b, a != b};
+    return holds[int(mode)];
 }
 
 float Identity(ReduceType type)
@@ -219,6 +239,37 @@ void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& off
         Move(dst, i, src, (base + offset) / e);
     };
     Map(dst, count, pick, src, offsets);
+}
+
+void Transpose(const Local& dst, const Local& src)
+{
+    REQUIRE(dst.type.bytes == 2);
+    const auto transpose = [=](int64_t) {
+        uint16_t tile[16][16];
+        std::memcpy(tile, src.Bytes(0, sizeof tile), sizeof tile);
+        for (int i = 0; i < 256; ++i) {
+            std::memcpy(dst.Element(i), &tile[i % 16][i / 16], 2);
+        }
+    };
+    Map(dst, 1, transpose, src);
+}
+
+void Compare(const LocalTensor<uint8_t>& dst, const Local& a, const Local& b, CMPMODE mode, uint32_t count)
+{
+    CompareWith(dst, a, {b}, mode, count);
+}
+
+void CompareScalar(const LocalTensor<uint8_t>& dst, const Local& a, double b, CMPMODE mode, uint32_t count)
+{
+    CompareWith(dst, a, {a, 1, 8, b}, mode, count);
+}
+
+void Select(const Local& dst, const LocalTensor<uint8_t>& mask, const Local& if_set, const Local& if_clear,
+            SELMODE, uint32_t count)
+{
+    REQUIRE(Is950());
+    const auto pick = [=](int64_t i) { Move(dst, i, int(mask.Get(i / 8)) >> i % 8 & 1 ? if_set : if_clear, i); };
+    Map(dst, count, pick, mask, if_set, if_clear);
 }
 
 // Between floats, the mode rounds to the destination's precision; within one float type, to whole numbers.

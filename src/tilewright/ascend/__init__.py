@@ -20,6 +20,7 @@ from tilewright.ascend.ir.expr import Expr, align_up, ceil_div, maximum, minimum
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.language.builder import Builder
+from tilewright.ascend.language.isa.compare import compare, where
 from tilewright.ascend.language.isa.convert import cast, floor, rint
 from tilewright.ascend.language.isa.cross_core import cross_core_set_flag, cross_core_wait_flag, sync_all
 from tilewright.ascend.language.isa.cube_dma import copy_to_l1, nd2nz
@@ -34,7 +35,7 @@ from tilewright.ascend.language.isa.dma import data_copy, data_copy_pad
 from tilewright.ascend.language.isa.fixpipe import fixpipe
 from tilewright.ascend.language.isa.mmad import mmad
 from tilewright.ascend.language.isa.probes import dump, print_
-from tilewright.ascend.language.isa.rearrange import brcb, duplicate, gather
+from tilewright.ascend.language.isa.rearrange import brcb, duplicate, gather, transpose
 from tilewright.ascend.language.isa.reduce import reduce_repeat
 from tilewright.ascend.language.isa.scalar import flush_scalar_cache, get_value, line_offset, set_value
 from tilewright.ascend.language.isa.sync import lock, pipe_barrier, set_flag, unlock, wait_flag
@@ -101,6 +102,7 @@ __all__ = [
     "cast",
     "ceil_div",
     "chip",
+    "compare",
     "copy_to_l1",
     "cross_core_set_flag",
     "cross_core_wait_flag",
@@ -146,9 +148,11 @@ __all__ = [
     "sub",
     "sync_all",
     "to_float",
+    "transpose",
     "unlock",
     "vector_function",
     "wait_flag",
+    "where",
 ]
 
 _hide_from_dynamo([Launch])

@@ -15,8 +15,6 @@ void Fence();
 
 namespace AscendC {
 
-enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
-
 template <auto function, typename... Arguments>
 void asc_vf_call(Arguments... arguments)
 {

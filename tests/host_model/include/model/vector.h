@@ -9,6 +9,8 @@ using model::Local;
 
 enum class PaddingMode { Normal, Compact };
 enum class RoundMode { CAST_NONE, CAST_RINT, CAST_FLOOR, UNKNOWN };
+enum class CMPMODE { LT, GT, EQ, LE, GE, NE };
+enum class SELMODE { VSEL_TENSOR_TENSOR_MODE };
 enum class ReduceType { SUM, MAX, MIN };
 enum class ReduceOrder { ORDER_ONLY_VALUE };
 enum class DivAlgo { PRECISION_0ULP_FTZ_TRUE };
@@ -93,6 +95,11 @@ void Duplicate(const Local& dst, const Local& src, int32_t count);
 void Brcb(const Local& dst, const Local& src, uint8_t repeats, const BrcbRepeatParams& strides);
 void Gather(const Local& dst, const Local& src, const LocalTensor<uint32_t>& offsets, uint32_t base,
             uint32_t count);
+void Transpose(const Local& dst, const Local& src);
+void Compare(const LocalTensor<uint8_t>& dst, const Local& a, const Local& b, CMPMODE mode, uint32_t count);
+void CompareScalar(const LocalTensor<uint8_t>& dst, const Local& a, double b, CMPMODE mode, uint32_t count);
+void Select(const Local& dst, const LocalTensor<uint8_t>& mask, const Local& if_set, const Local& if_clear,
+            SELMODE mode, uint32_t count);
 void Cast(const Local& dst, const Local& src, RoundMode mode, uint32_t count);
 
 // Each operation, as its name and its meaning for doubles a and b. `f` flushes subnormals, if the chip does.

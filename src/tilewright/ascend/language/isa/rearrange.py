@@ -198,6 +198,40 @@ class Gather(Move):
         return f"Gather({c(self.dst)}, {c(self.src)}, {c(self.offsets)}, {scalars})"
 
 
+@dataclass(frozen=True, eq=False)
+class Transpose(VectorCall):
+    """Transpose a dense tile of 16 x 16 elements of two bytes, in place or not."""
+
+    src: Tensor
+
+    reads = ("src",)
+
+    def validate(self, chip: Chip) -> None:
+        super().validate(chip)
+        self.require_same_dtype("dst", "src")
+        is_known = self.dst.dtype.name in ("int16", "uint16", "float16")
+        self.require_support(is_known, chip, f"on {self.dst.dtype}: it takes int16, uint16 and float16")
+
+    def check(self, a: Operands, chip: Chip) -> None:
+        self.check_operands(self.accesses(a), in_place=True)
+
+    def accesses(self, a: Operands) -> Sequence[Access]:
+        rows = 16, BLOCK_BYTES
+        return reading(a.src, 16, rows, needs=None), writing(a.dst, 16, rows, leaves=None)
+
+    def execute(self, a: Operands, accesses: Sequence[Access], machine: Machine) -> None:
+        source, destination = accesses
+        for plane in (machine.values, machine.states):
+            plane(destination)[...] = plane(source).swapaxes(0, 1).copy()
+
+    def cost(self, a: Operands, chip: Chip) -> Cost:
+        return vector_cost(chip, repeats(16 * BLOCK_BYTES))._replace(unmeasured="Transpose")
+
+    def spell(self, c: Speller) -> str:
+        return f"Transpose({c(self.dst)}, {c(self.src)})"
+
+
 duplicate = emitter(Duplicate)
+transpose = emitter(Transpose)
 brcb = emitter(Brcb)
 gather = emitter(Gather)

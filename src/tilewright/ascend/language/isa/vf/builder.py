@@ -15,6 +15,7 @@ from tilewright.ascend.ir.errors import KernelError, ParameterError, Unsupported
 from tilewright.ascend.ir.expr import Const, Expr, Op, Scalar, Var, apply, as_int, to_float
 from tilewright.ascend.ir.tensors import C_TYPES, DType, Tensor, as_dtype
 from tilewright.ascend.language.isa import floats
+from tilewright.ascend.language.isa.compare import COMPARISONS
 from tilewright.ascend.language.isa.reduce import Kind, reducer
 from tilewright.ascend.language.isa.vector import PRECISE_DIV_INSTRUCTIONS, PRECISE_DIV_LATENCY_CYCLES
 from tilewright.ascend.language.isa.vf import statements as vf
@@ -46,12 +47,6 @@ _PRECISE_DIV = Demand(Unit.ARITHMETIC, PRECISE_DIV_LATENCY_CYCLES, PRECISE_DIV_I
 _BITS = "reinterpret_cast<Reg::RegTensor<uint32_t>&>"
 _INTEGERS = "reinterpret_cast<Reg::RegTensor<int32_t>&>"
 _INT_CAST = Demand(Unit.ARITHMETIC, 7, 2)  # API: 32 elements a cycle, half the rate of the other casts
-_COMPARISONS = {
-    "<": ("LT", np.less),
-    "<=": ("LE", np.less_equal),
-    "==": ("EQ", np.equal),
-    "!=": ("NE", np.not_equal),
-}
 
 
 class RegisterError(ParameterError):
@@ -280,12 +275,10 @@ class VectorFunction:
         return self._on_registers(_bitwise("Or", np.bitwise_or), a, b)
 
     def compare(self, a: Register, symbol: str, b: Register) -> Register:
-        """The mask of the lanes in which `<`, `<=`, `==` or `!=` holds."""
-        if symbol not in _COMPARISONS:
-            raise _located(
-                ParameterError(f"a comparison is one of {', '.join(_COMPARISONS)}; not {symbol!r}")
-            )
-        mode, function = _COMPARISONS[symbol]
+        """The mask of the lanes in which `<`, `<=`, `>`, `>=`, `==` or `!=` holds."""
+        if symbol not in COMPARISONS:
+            raise _located(ParameterError(f"a comparison is one of {', '.join(COMPARISONS)}; not {symbol!r}"))
+        mode, function = COMPARISONS[symbol]
         self._require_values(a, b)
         return self._compute(_plain(f"Compare<float, CMPMODE::{mode}>", function), a, b, dtype=None)
 
