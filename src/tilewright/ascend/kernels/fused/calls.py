@@ -48,6 +48,7 @@ _ON_TENSORS: dict[Prim, _Call] = {
     Prim.LN: vector.ln,
     Prim.AND: vector.and_,
     Prim.OR: vector.or_,
+    Prim.INT_SUB: lambda dst, a, b, n: vector.sub(dst.view(np.int32), a.view(np.int32), b.view(np.int32), n),
 }
 _WITH_FLOAT: dict[Prim, _Call] = {
     Prim.ADD: vector.adds,

@@ -315,19 +315,20 @@ def total(x: Whole, fewest: int, count: int, add_up: Reduce) -> Whole:
     return result
 
 
-def extremum(op: Prim, x: Whole, find: Reduce) -> Whole:
-    """The greatest or the least of a row: a sweep for each digit, among those that lead so far."""
-    found: list[Digit] = []
-    digits, behind = x if len(x) == 1 else carried(x), _ZERO
-    for digit in reversed(digits):
-        penalty = behind * (-2 * BASE if op is Prim.MAX else 2 * BASE)
-        best = (
-            digit if digit.low == digit.high else Digit(find(rival := digit + penalty), digit.low, digit.high)
-        )
-        found.append(best)
-        if digit.low != digit.high and len(found) < len(digits):
-            behind = (best - rival if op is Prim.MAX else rival - best).clip(0, 1)
-    return tuple(reversed(found))
+def extremum(op: Prim, x: Whole, find: Callable[[Node], Node]) -> tuple[Whole, Node | None]:
+    """The greatest or the least of a row, and what is 0 for the elements that equal it and else 1 or more.
+
+    It takes a sweep for each digit, in which those that lag so far are put beyond the digit's range.
+    """
+    found, lag = list[Digit](), None
+    for digit in reversed(x if len(x) == 1 else carried(x)):
+        if (rival := digit.node) is not None and digit.low != digit.high:
+            if lag is not None:
+                rival = lag.multiply_add(-2 * BASE if op is Prim.MAX else 2 * BASE, rival)
+            digit = Digit(best := find(rival), digit.low, digit.high)
+            lag = best - rival if op is Prim.MAX else rival - best
+        found.append(digit)
+    return tuple(reversed(found)), lag
 
 
 def from_word(bits: Node) -> Whole:

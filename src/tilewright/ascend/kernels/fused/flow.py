@@ -57,6 +57,7 @@ class Prim(enum.StrEnum):
     INT_MUL = enum.auto()
     INT_MIN = enum.auto()
     INT_MAX = enum.auto()
+    INT_SUB = enum.auto()  # of two values
 
 
 PRIMITIVES = {
@@ -126,6 +127,11 @@ class Node:
 
     def __and__(self, bits: int) -> Node:
         return self(Prim.AND, self.flow.bits(bits))
+
+    def multiply_add(self, factor: Value, term: Value) -> Node:
+        """With one rounding or two."""
+        is_fused = self.flow.in_registers and self.form
+        return self(Prim.MUL_ADD, factor, term) if is_fused else self * factor + term
 
     def clip(self, low: float, high: float) -> Node:
         """NaN stays NaN."""

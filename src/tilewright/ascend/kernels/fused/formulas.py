@@ -82,11 +82,7 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     *lower, last = coefficients
     total = x.flow.node(last)
     for coefficient in reversed(lower):
-        total = (
-            total(Prim.MUL_ADD, x, coefficient)
-            if x.flow.in_registers and total.form
-            else total * x + coefficient
-        )
+        total = total.multiply_add(x, coefficient)
     return total
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.ascend.kernels.fused import digits, formulas
 from tilewright.ascend.kernels.fused.digits import EXACT, MOST_DIVISOR, Digit, Whole
-from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Flow, Node, Prim
+from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ir.dtypes import INT32, INT64, UINT16, UINT32, DType
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.mapreduce import Instruction, Level, MapReduce
@@ -87,9 +87,7 @@ def elementwise(op: Op, args: Sequence[Whole], dtype: DType) -> Whole:
     return digits.wrapped(result, dtype)
 
 
-def reduced(op: Op, x: Whole, dtype: DType, count: int, reduce: Callable[[Digit], Node]) -> Whole:
-    if op is not Op.SUM:
-        return digits.extremum(PRIMITIVES[op.combiner], x, reduce)
+def summed(x: Whole, dtype: DType, count: int, reduce: Callable[[Digit], Node]) -> Whole:
     most = highest(count)
     if most > EXACT // 2 and not (len(x) == 1 and x[0].most * most <= EXACT):
         raise not_built(f"an exact sum of over {EXACT // 2:,} integers")

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from tilewright.ascend.chips import Chip
-from tilewright.ascend.kernels.fused import digits, formulas, integers
+from tilewright.ascend.kernels.fused import digits, extremes, formulas, integers
 from tilewright.ascend.kernels.fused.digits import Digit, Whole
 from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Flow, Node, Prim, Value
 from tilewright.ascend.kernels.fused.geometry import Form, Geometry, Operand
@@ -114,6 +114,7 @@ class Lowering:
         self._floats: dict[int, Node] = {}
         """An integer that is only converted may be here too."""
         self._wholes: dict[int, Whole] = {}
+        self._reducers = {op: functools.cache(partial(self._reduced, op)) for op in (Op.MAX, Op.MIN)}
         uses = Counter([*work.stores, *cached, *(arg for x in work.body for arg in x.args)])
         self.shortcuts = Shortcuts(self.flow, self._floats, uses, chip, precision)
         for value, instruction in enumerate(work.body):
@@ -224,11 +225,13 @@ class Lowering:
                 )
             case Op.WHERE:
                 return digits.select(Digit(self._floats[positions[0]], 0, 1), *args)
-        if op in _REDUCTIONS:
-            count = self._work.row_elems
-            return integers.reduced(
-                op, args[0], dtype, count, lambda d: self._reduced(op, flow.node(d.value))
-            )
+            case Op.SUM:
+                count = self._work.row_elems
+                return integers.summed(args[0], dtype, count, lambda d: self._reduced(op, flow.node(d.value)))
+            case Op.MIN if first := self._first_extreme(positions[0]):
+                return first
+            case Op.MAX | Op.MIN:
+                return self._extremum(op, args[0])[0]
         return integers.elementwise(op, args, dtype)
 
     def _size(self, size: int, dtype: DType = FLOAT32) -> Node:
@@ -242,6 +245,25 @@ class Lowering:
         if max(-lowest(number), highest(number)) <= digits.EXACT:
             return (Digit(self._size(number), lowest(number), highest(number)),)
         return integers.of_scalar(self._size(number, INT64), INT64)
+
+    def _extremum(self, op: Op, x: Whole) -> tuple[Whole, Node | None]:
+        return digits.extremum(PRIMITIVES[op.combiner], x, self._reducers[op])
+
+    def _first_extreme(self, candidates: int) -> Whole | None:
+        if (hit := extremes.find_hit(self._work.body, candidates)) is None:
+            return None
+        (position, *more), otherwise = self._wholes[hit.position], self._wholes[hit.otherwise]
+        if more or position.node is None or position.low < 0:
+            return None
+        if hit.x in self._floats:
+            ranks = extremes.where_equal(position.node, self._floats[hit.x], self._floats[hit.extreme])
+        elif lag := self._extremum(self._work.body[hit.extreme].op, self._wholes[hit.x])[1]:
+            ranks = extremes.unless_behind(position.node, lag)
+        else:
+            return None
+        first = replace(position, node=self._reduced(Op.MIN, ranks))
+        is_less = position.high <= digits.bounds(otherwise)[0]
+        return (first,) if is_less else digits.extreme(Prim.MIN, (first,), otherwise)
 
     def _rounded(self, node: Node, dtype: DType) -> Node:
         if dtype not in NARROW_FLOATS:
