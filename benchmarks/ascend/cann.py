@@ -1,4 +1,4 @@
-"""Modelled times of vector kernels, against the measured times of CANN's own operators.
+"""Modelled times, against the measured times of CANN's own operators.
 
 python -m benchmarks.ascend.cann [--only REGEX] [--cases] [--precision exact|fast]
 
@@ -22,7 +22,6 @@ from typing import NamedTuple
 import tilewright as tw
 from benchmarks.ascend.fusion import TARGETS, meets_target
 
-NOT_VECTOR_WORK = ("mha", "gqa", "quant_matmul", "weight_quant_batch_matmul")
 PARTS = {"ascend950": "ascend950", "ascend910b": "Ascend910B2"}
 """What CANN's times were measured on."""
 MOST_RATIO = 1.3
@@ -56,7 +55,7 @@ def operator_table(folder: Path, only: str, *, lists_cases: bool, **options: str
     results: defaultdict[str, list[Result]] = defaultdict(list)
     refused: defaultdict[str, int] = defaultdict(int)
     for case in cases:
-        if case["op"] in NOT_VECTOR_WORK or not re.search(only, case["id"]):
+        if not re.search(only, case["id"]):
             continue
         for target in filter(case["cann_us"].__contains__, TARGETS):
             try:
