@@ -13,10 +13,15 @@ from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES
 from tilewright.ascend.kernels.copy.overlap import split_overlapping
 from tilewright.ascend.kernels.copy.planner import plan_copy
 from tilewright.ascend.kernels.forcing import comparison
+from tilewright.ascend.kernels.fused.integers import not_built
 from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
 from tilewright.ascend.kernels.fused.staging import stage_operands
 from tilewright.ascend.kernels.fused.tiling import FIELDS as FUSED_FIELDS
+from tilewright.ascend.kernels.indexed.picks import Picks
+from tilewright.ascend.kernels.indexed.planner import TEMPLATES as INDEXED_TEMPLATES
+from tilewright.ascend.kernels.indexed.planner import plan_indexed
+from tilewright.ascend.kernels.indexed.staging import stage_gathers, stage_scatter
 from tilewright.ascend.kernels.iota import tabulate_iotas
 from tilewright.ascend.kernels.job import job_of_schedule
 from tilewright.ascend.kernels.kernel import AscendKernel
@@ -43,6 +48,7 @@ from tilewright.runtime.tensors import Device
 _OWN_NAMES: dict[type, Collection[str]] = {
     Matmul: (*MATMUL_TEMPLATES, *MATMUL_FIELDS),
     MapReduce: (*FUSED_TEMPLATES, *FUSED_FIELDS),
+    Picks: INDEXED_TEMPLATES,
 }
 """The templates, and the fields of a tiling, that only one kind of step has."""
 
@@ -66,11 +72,8 @@ class AscendBackend:
     def stage(self, program: Program) -> Program:
         draft = Draft.without_steps(program)
         for step in program.steps:
-            if isinstance(step, Scatter | Scan) or step.may_fail_half_done:
-                what = "indexing by an array" if step.may_fail_half_done else step
-                raise UnsupportedError(
-                    f'Tilewright has no kernel for {what} on {self.chip}: use target="cpu"'
-                )
+            if isinstance(step, Scan):
+                raise not_built(f"a {step}")
             if isinstance(step, Matmul | Chain) and not _is_plain_product(step):
                 raise UnsupportedError(
                     f"Tilewright has no product that is fused, packed or of integers on {self.chip}: "
@@ -79,20 +82,25 @@ class AscendBackend:
             if isinstance(step, Matmul):
                 stage_product(step, draft, self.chip)
             elif isinstance(step, MapReduce):
-                draft.steps.append(tabulate_iotas(step, draft, self.chip))
+                stage_gathers(step, draft, self.chip)
+            elif isinstance(step, Scatter):
+                stage_scatter(step, draft, self.chip)
             else:
                 draft.steps += split_overlapping(step) if isinstance(step, Copy) else [step]
-        # What a product's staging adds may need staging itself.
+        # What that staging adds may need staging itself.
         draft = Draft.without_steps(program := draft.finish())
         for step in program.steps:
-            draft.steps += stage_operands(step, draft, self.chip) if isinstance(step, MapReduce) else [step]
+            if isinstance(step, MapReduce) and _kind(step) is MapReduce:
+                draft.steps += stage_operands(tabulate_iotas(step, draft, self.chip), draft, self.chip)
+            else:
+                draft.steps.append(step)
         return draft.finish()
 
     def plan(self, program: Program, options: Options) -> Schedule:
         """Staging may add steps at the end, so what is forced goes to the last step of its kind."""
         forced = {options.template, *dict(options.tiling)}
         steps = enumerate(program.steps)
-        own = [number for number, step in steps if not forced.isdisjoint(_OWN_NAMES.get(type(step), ()))]
+        own = [number for number, step in steps if not forced.isdisjoint(_OWN_NAMES.get(_kind(step), ()))]
         return plan_steps(program, options, self._plan_step, own[-1] if own else None)
 
     def _plan_step(self, step: Step, options: Options) -> AscendKernel:
@@ -101,9 +109,11 @@ class AscendBackend:
                 kernel = plan_copy(step, self.chip, options)
             case Matmul():
                 kernel = plan_matmul(step, self.chip, options)
-            case MapReduce():
+            case MapReduce() if _kind(step) is MapReduce:
                 kernel = plan_map_reduce(step, self.chip, options)
-            case Scatter() | Scan() | Chain():
+            case MapReduce() | Scatter():
+                kernel = plan_indexed(Picks.of(step), self.chip, options)
+            case Scan() | Chain():
                 raise InternalError(f"staging has let {step} through")
             case _:
                 assert_never(step)
@@ -153,6 +163,11 @@ class AscendBackend:
     def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
         job = job_of_schedule(schedule, self.chip, *map(options.pop, ("name", "scalars", "labels")))
         return project.export(job, folder, **options)
+
+
+def _kind(step: Step) -> type:
+    """Once staged, a map-reduce with a gather does nothing else."""
+    return Picks if any(view.indirect for view in step.views) else type(step)
 
 
 def _at(schedule: Schedule, sizes: Mapping[Dim, int]) -> Schedule:

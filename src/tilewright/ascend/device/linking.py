@@ -8,8 +8,8 @@ from typing import Any
 
 from tilewright.ascend.device import bisheng
 from tilewright.ascend.device.npu import Npu
-from tilewright.ascend.export.job import Call, Job, Region
-from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ascend.export.job import Call, Job, Region, refusal
+from tilewright.ir.errors import ArgumentTypeError
 from tilewright.ir.program import Scalar
 from tilewright.ir.sizes import Dim, compiled
 from tilewright.runtime.arrays import Handle, NDArray, bytes_at, layout_of
@@ -55,7 +55,7 @@ class LinkedJob:
                 kernel.launch(stream, arrays, workspace, scalars, sizes)
             for status, faults in statuses:
                 if code := int.from_bytes(status.cpu().numpy(), "little"):
-                    raise ArgumentError(faults[code])
+                    raise refusal(faults, code)
 
 
 def _require_sendable(array: NDArray, is_written: bool, npu: Npu) -> None:

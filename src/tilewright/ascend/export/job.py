@@ -12,13 +12,19 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.export.names import Namespace, project_name
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ir import sizes
-from tilewright.ir.errors import ArgumentTypeError
+from tilewright.ir.errors import ArgumentError, ArgumentTypeError, BadIndexError
 from tilewright.ir.integers import round_up
 from tilewright.ir.layout import Layout
 from tilewright.ir.sizes import dims_of
 
 GM_ALIGNMENT_BYTES = 512
 """That of a device allocation, which the planners and the timing model assume of GM tensors."""
+BAD_INDEX = 64
+"""The status of a kernel that has met an index out of bounds."""
+
+
+def refusal(faults: Mapping[int, str], status: int) -> ArgumentError:
+    return (BadIndexError if status == BAD_INDEX else ArgumentError)(faults[status])
 
 
 class Array(NamedTuple):

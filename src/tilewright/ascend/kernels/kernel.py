@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tilewright.ascend.export.job import refusal
 from tilewright.ascend.ir.tensors import Global
 from tilewright.ascend.launch import Launch
 from tilewright.ascend.model.simulator.local import POISON
 from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
-from tilewright.ir.errors import ArgumentError
 from tilewright.ir.sizes import Dim, substituted
 from tilewright.runtime.arrays import bytes_at
 
@@ -58,7 +58,7 @@ class AscendKernel:
     notes: Sequence[str] = ()
     declined: Mapping[str, str] = field(default_factory=dict)
     workspace_bytes: int = 0
-    sample_data: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    sample_data: Mapping[str, ArrayLike] = field(default_factory=dict)
     """What a profile assumes of the GM tensors, by name, on whose contents the control flow depends."""
     dumps: Sequence[tuple[str, Callable[[], str]]] = ()
     """For `Plan.dump`: each pass's name, and a function that lists what it left."""
@@ -102,7 +102,7 @@ class AscendKernel:
         launch.run(*arrays)
         for argument, array in zip(self.arguments, arrays, strict=True):
             if isinstance(argument, Status) and array[0]:
-                raise ArgumentError(argument.faults[int(array[0])])
+                raise refusal(argument.faults, int(array[0]))
 
     def _array(self, tensor: Global, argument: Argument, operands: Sequence[Any]) -> NDArray[Any]:
         size_bytes = self.launch.binding.places[tensor].size_bytes

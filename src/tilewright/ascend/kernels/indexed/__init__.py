@@ -1,0 +1,1 @@
+"""Gathers and scatters: copies in which one side's addresses are data."""
