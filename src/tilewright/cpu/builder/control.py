@@ -160,6 +160,14 @@ class Builder:
         space.type, space.align = POINTER_TYPE, 64
         return Pointer(self, space)
 
+    def constants(self, name: str, numbers: Sequence[int]) -> Pointer:
+        """The module's read-only array of int64 of this name, which the first call defines."""
+        if name not in self.module.ir.globals:
+            array = ir.GlobalVariable(self.module.ir, ir.ArrayType(_WORD_TYPE, len(numbers)), name)
+            array.initializer = ir.Constant(array.value_type, list(numbers))
+            array.global_constant, array.linkage = True, "private"
+        return self.symbol(name)
+
     def symbol(self, name: str) -> Pointer:
         """The address of one of the module's functions or globals."""
         return self.pointer_at(

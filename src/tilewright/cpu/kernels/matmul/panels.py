@@ -28,7 +28,13 @@ from tilewright.ir.packing import (
 _FRACTION_BITS = 23
 _SPAN_LINES = 32  # where there are no groups
 _TURN_BYTES = 256
-MEAN_LEAD_BYTES = 5 * PAGE_BYTES // 2  # of a `Lookahead`
+# How far ahead a `Lookahead` prefetches, for each 256 bytes of the page that is being read.
+_LEADS_BYTES = [
+    (1 + turn) * PAGE_BYTES + (4 * (3 - turn) + lap - (4 * lap + turn)) * _TURN_BYTES
+    for lap in range(4)
+    for turn in range(4)
+]
+MEAN_LEAD_BYTES = sum(_LEADS_BYTES) // len(_LEADS_BYTES)
 
 
 @dataclass(frozen=True)
@@ -129,9 +135,8 @@ class Lookahead:
         """By a power of two."""
         for offset in range(0, size_bytes, _TURN_BYTES):
             cursor = self._cursor.value + offset
-            lap, turn, within = cursor >> 10 & 3, cursor >> 8 & 3, cursor & _TURN_BYTES - 1
-            ahead_bytes = (1 + turn) * PAGE_BYTES + (3 - turn) * (PAGE_BYTES // 4) + lap * _TURN_BYTES
-            place = cursor.builder.pointer_at((cursor & -PAGE_BYTES) + ahead_bytes + within)
+            leads = cursor.builder.constants("leads", _LEADS_BYTES)
+            place = cursor.builder.pointer_at(cursor) + leads.word(cursor >> 8 & len(_LEADS_BYTES) - 1).load()
             for line in range(0, min(size_bytes, _TURN_BYTES), CACHE_LINE_BYTES):
                 (place + line).prefetch(level=2)
         self._cursor.value += size_bytes

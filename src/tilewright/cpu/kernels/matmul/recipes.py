@@ -47,6 +47,7 @@ _MAX_STREAM_ROWS = 64
 
 PREFETCH_BYTES = 1024
 _PACKED_PREFETCH_BYTES = 4096  # what has been packed beforehand comes from memory, not from L2
+_MAX_WAITING_ROWS = 384  # with more, most blocks of rows find b in L2, and prefetching only slows them
 _LONG_COLUMN_BYTES = 512
 _MIN_LOOKAHEAD_ROWS = 18
 HIDING_ROWS = 48  # the arithmetic of so many takes longer than a panel needs to come from memory
@@ -288,7 +289,8 @@ def _matrix_tiles(work: Matmul, terms: Terms, machine: Machine, *, packs_b: bool
     if terms.scaled and work.packing:
         max_depth = work.packing.group
     routine = MatrixTiles(terms, _result_dtype(work))
-    params = {"is_large": int(_is_large(work, machine)), "b_is_far": int(not packs_b)}
+    b_is_far = not packs_b and m <= _MAX_WAITING_ROWS
+    params = {"is_large": int(_is_large(work, machine)), "b_is_far": int(b_is_far)}
     blocks = max(1, ceil_div(k, max_depth))
     cost = blocks * routine.cost(m, n, ceil_div(k, blocks))
     staging = stage_operands(work, terms, machine, a=False, b=packs_b)
