@@ -1,11 +1,13 @@
 """From constants to the arrays that kernels read: packed for a product, and otherwise as they are.
 
-A quantised constant has no elements in memory. What is no product computes those that it reads.
+A quantised constant has no elements in memory. What is no product computes those that it reads. So does a
+look-up in a matrix that a product has packed, such as a tied embedding, so that it is not kept twice.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tilewright.ir.backend import Backend, Options
 from tilewright.ir.bodies import BodyWriter, as_map_reduce, rewritten
@@ -19,13 +21,30 @@ from tilewright.ir.matmul import A, B, Matmul
 from tilewright.ir.ops import Op
 from tilewright.ir.packing import PANEL_COLUMNS, SCALE_DTYPE, SCALES_BYTES, WORD, Packing
 from tilewright.ir.program import Draft, Program, Role, Step
-from tilewright.ir.quantised import BITS, Codes, pack
+from tilewright.ir.quantised import BITS, Codes, Packed, pack
 from tilewright.ir.sizes import dims_of
 from tilewright.ir.view import Indirect, View
 from tilewright.passes.optimisations import Outcome
 
 # Narrower, a panel would be mostly padding.
 _MIN_PACKED_COLUMNS, _MIN_PACKED_TERMS = 48, 16
+
+
+class _Table(NamedTuple):
+    """A dense [channels, depth] matrix, packed with its channels as the columns."""
+
+    matrix: Constant
+    packed: Packed
+
+    def holds(self, constant: Constant) -> bool:
+        start, stop = (
+            constant.offset_bytes - self.matrix.offset_bytes + x for x in constant.layout.byte_range
+        )
+        is_alike = constant.store is self.matrix.store and constant.dtype == self.matrix.dtype
+        return is_alike and start >= 0 and stop <= self.matrix.layout.nbytes
+
+
+_Narrow = dict[int, tuple[Constant, _Table]]  # the buffers that are read through a table
 
 
 def prepare_weights(program: Program, backend: Backend, options: Options) -> Program:
@@ -35,21 +54,30 @@ def prepare_weights(program: Program, backend: Backend, options: Options) -> Pro
     if not constants:
         return program
     draft = Draft.without_steps(program)
-    narrow = {buffer: x for buffer, x in constants.items() if isinstance(x.store, Codes) and backend.is_host}
-    for number, step in enumerate(program.steps):
-        if isinstance(step, Matmul) and backend.is_host:
-            own = options if number == len(program.steps) - 1 else options.unforced
-            step = _prepacked(step, constants, draft, backend, own)
-        if any(buffer in narrow for buffer in step.buffers):
-            step = _widening(step, narrow, draft)
-        draft.steps.append(step)
+    steps, narrow = list(program.steps), {}
+    if backend.is_host:
+        tables: list[_Table] = []
+        for number, step in enumerate(steps):
+            if isinstance(step, Matmul):
+                own = options if number == len(steps) - 1 else options.unforced
+                steps[number] = _prepacked(step, constants, draft, backend, own, tables)
+        narrow = _read_through_tables(steps, constants, tables)
+    for step in steps:
+        draft.steps.append(_widening(step, narrow, draft) if narrow.keys() & step.buffers else step)
     program = draft.finish().without_idle_buffers()
     return replace(program, weights=program.arrays)
 
 
 def _prepacked(
-    work: Matmul, constants: dict[int, Constant], draft: Draft, backend: Backend, options: Options
+    work: Matmul,
+    constants: dict[int, Constant],
+    draft: Draft,
+    backend: Backend,
+    options: Options,
+    tables: list[_Table],
 ) -> Matmul:
+    """What it packs joins `tables`, if it can serve as one."""
+
     def weight(operand: int) -> tuple[bool, int]:
         view = work.views[operand]
         if view.buffer not in constants or work.map_on(operand) or dims_of(view.distinct):
@@ -75,6 +103,8 @@ def _prepacked(
         backend.check_fused(fused, options)
     except Ineligible as reason:
         return work.noted(Outcome("prepack", False, str(reason)))
+    if factor.size == turned.k * turned.n and factor.mT.layout.is_dense:
+        tables.append(_Table(factor.mT.reshape(turned.n, turned.k), packed))
     return fused.noted(
         Outcome("prepack", True, f"{'b' if operand == B else 'a'} is {packed.packing}, in panels")
     )
@@ -90,7 +120,24 @@ def _check_worth_packing(work: Matmul, bits: int | None, options: Options) -> No
         raise Ineligible(f"{dtype} has no packing")
 
 
-def _widening(step: Step, narrow: dict[int, Constant], draft: Draft) -> Step:
+def _read_through_tables(steps: list[Step], constants: dict[int, Constant], tables: list[_Table]) -> _Narrow:
+    read_whole = {
+        view.buffer
+        for step in steps
+        for view in step.views
+        if not (view.indirect and isinstance(step, MapReduce))
+    }
+    narrow = {}
+    for buffer, constant in constants.items():
+        if isinstance(store := constant.store, Codes):
+            matrix = Constant(store, Layout.dense((store.channels, store.depth), store.packing.dtype))
+            narrow[buffer] = constant, _Table(matrix, Packed(store.words, store.packing))
+        elif buffer not in read_whole and (table := next((x for x in tables if x.holds(constant)), None)):
+            narrow[buffer] = constant, table
+    return narrow
+
+
+def _widening(step: Step, narrow: _Narrow, draft: Draft) -> Step:
     """A map-reduce computes the elements itself. For any other step, one that is added does."""
     access = partial(_access, narrow, draft)
     if isinstance(step, MapReduce):
@@ -98,7 +145,7 @@ def _widening(step: Step, narrow: dict[int, Constant], draft: Draft) -> Step:
     views = list(step.views)
     for operand, view in enumerate(views):
         if view.buffer in narrow:
-            source = view.distinct._replace(dtype=narrow[view.buffer].dtype)
+            source = view.distinct._replace(dtype=narrow[view.buffer][0].dtype)
             widened = draft.add_buffer(Layout.dense(source.shape, source.dtype))
             if source.layout.size:
                 draft.steps.append(rewritten(as_map_reduce(widened, source), [0], access))
@@ -106,15 +153,11 @@ def _widening(step: Step, narrow: dict[int, Constant], draft: Draft) -> Step:
     return replace(step, views=tuple(views))
 
 
-def _access(
-    narrow: dict[int, Constant], draft: Draft, writer: BodyWriter, op: Op, view: View, *indices: int
-) -> int:
+def _access(narrow: _Narrow, draft: Draft, writer: BodyWriter, op: Op, view: View, *indices: int) -> int:
     if view.buffer not in narrow:
         return writer.access(op, view, *indices)
-    constant = narrow[view.buffer]
-    store = constant.store
-    assert isinstance(store, Codes)
-    packing, words = store.packing, draft.add_weight(store.words)
+    constant, (matrix, (array, packing)) = narrow[view.buffer]
+    words, depth = draft.add_weight(array), matrix.shape[1]
 
     def number(value: int, dtype: DType = INT64) -> int:
         return writer.constant(value, dtype)
@@ -131,25 +174,28 @@ def _access(
 
     def gathered(dtype: DType, position: int) -> int:
         """The view's own indices move nothing here, but are checked first."""
-        own = Indirect(dtype.itemsize, store.words.nbytes // dtype.itemsize, wraps=False)
+        own = Indirect(dtype.itemsize, array.nbytes // dtype.itemsize, wraps=False)
         indirect = (*(index._replace(stride_bytes=0) for index in view.indirect), own)
         table = View(words.buffer, view.shape, (0,) * len(view.shape), dtype, 0, indirect)
         return writer.access(Op.GATHER, table, *indices, position)
 
     size = view.dtype.itemsize
-    counter = draft.add_buffer(Layout.dense((store.channels * store.depth,), INT64), Role.IOTA)
+    counter = draft.add_buffer(Layout.dense((matrix.size,), INT64), Role.IOTA)
     strides = tuple(stride // size * INT64.itemsize for stride in view.strides)
-    offset_bytes = (constant.offset_bytes + view.offset_bytes) // size * INT64.itemsize
+    offset_bytes = (constant.offset_bytes - matrix.offset_bytes + view.offset_bytes) // size * INT64.itemsize
     terms = [(writer.access(Op.IOTA, View(counter.buffer, view.shape, strides, INT64, offset_bytes)), 1)]
     for index, (stride_bytes, extent, _) in zip(indices, view.indirect, strict=True):
         wrapped = writer.apply(
             Op.WHERE, writer.apply(Op.LESS, index, number(0)), total([(index, 1)], extent), index
         )
         terms.append((wrapped, stride_bytes // size))
-    channel, term = divided(total(terms), store.depth)
-    (panel, column), (group, term) = divided(channel, PANEL_COLUMNS), divided(term, packing.group)
+    channel, term = divided(total(terms), depth)
+    (panel, column), (group, term) = divided(channel, PANEL_COLUMNS), divided(term, packing.step_terms)
     line, field = divided(term, packing.word_terms)
-    start = total([(panel, store.words.shape[-1]), (group, packing.step_bytes // WORD.itemsize)])
+    start = total([(panel, array.shape[-1]), (group, packing.step_bytes // WORD.itemsize)])
+    if not packing.group:
+        position = total([(start, packing.word_terms), (column, packing.word_terms), (field, 1)])
+        return gathered(view.dtype, position)
     word = gathered(
         INT32, total([(start, 1), (line, PANEL_COLUMNS), (column, 1)], SCALES_BYTES // WORD.itemsize)
     )

@@ -112,6 +112,24 @@ def test_codes_are_never_widened_in_memory(dtype, bits):
         plan(np.array([3, 256, 0]), table)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_a_look_up_reads_what_a_product_has_packed(dtype):
+    def tied(tokens, table):
+        return table[tokens, 3:], table[tokens] @ table.T
+
+    table, tokens = tw.constant(floats((300, 77), dtype=dtype)[0])[2:], np.array([3, -1, 200])
+    plan = tw.plan(tw.fuse(tied), tokens, table)
+    assert len({x.ctypes.data for x in plan._schedule.program.weights.values()}) == 1
+    rows, product = plan(tokens, table)
+    np.testing.assert_array_equal(rows, np.asarray(table)[tokens, 3:])
+    assert_close(product, tied(tokens, *widened([table]))[1])
+    with pytest.raises(IndexError):
+        plan(np.array([3, 298, 0]), table)
+    # A constant that is also read whole is kept anyway.
+    plan = tw.plan(tw.fuse(lambda tokens, x: (tied(tokens, table), x + table)), tokens, np.asarray(table))
+    assert len({x.ctypes.data for x in plan._schedule.program.weights.values()}) == 2
+
+
 @pytest.mark.parametrize(
     "function",
     [lambda x, w: x @ w, lambda x, w: x[:, :50] @ w[7:57, 3:], lambda x, w: x[:, :40] @ w[::2, ::2].T[:40]],

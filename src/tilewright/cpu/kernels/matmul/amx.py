@@ -34,9 +34,11 @@ _LARGEST_BFLOAT16 = float.fromhex("0x1.fep127")
 class MatrixTiles:
     """Does a `Product` whose b is words in panels. a's rows have no gaps, and at most `MAX_ROW_BYTES`.
 
-    Each *strip* of 32 rows of a is first copied to the stack, which aligns it and pads it to whole *steps*:
-    the terms that one instruction takes. Unless the parameter `b_is_far` is 0, the first strip prefetches
-    each next panel of b. Unless `is_large` is, so are the next strip and the tile's place in the result.
+    Each *strip* of 32 rows of a meets all of b. If need be it is first copied, to align it and to pad it to
+    whole *steps*: the terms that one instruction takes.
+
+    Unless the parameter `b_is_far` is 0, the first strip prefetches each next panel of b. Unless `is_large`
+    is, the next strip and the tile's place in the result are prefetched.
     """
 
     terms: Terms
@@ -72,7 +74,7 @@ class MatrixTiles:
 
 
 class _Strip:
-    """Past the product's last row it holds rubbish, and columns past the last repeat others. Neither is used."""
+    """Rows past the product's last hold rubbish, and columns past its last repeat others. Neither is used."""
 
     def __init__(self, frame: Frame, routine: MatrixTiles) -> None:
         b = self._builder = frame.builder
