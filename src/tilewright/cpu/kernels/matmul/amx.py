@@ -202,8 +202,10 @@ class _Strip:
             for offset in range(0, self._step_bytes, CACHE_LINE_BYTES):
                 (tile.a.at(row=TILE_SIDE + row).base + step * self._step_bytes + offset).prefetch(level=2)
         with b.when(tile.is_final.ne(0) & (step < 8)):
-            for row, offset in grid(range(4), range(0, TILE_SIDE * self._result.itemsize, CACHE_LINE_BYTES)):
-                (tile.c.at(row=4 * step + row).base + offset).prefetch(for_write=True)
+            for index, offset in grid(
+                range(4), range(0, TILE_SIDE * self._result.itemsize, CACHE_LINE_BYTES)
+            ):
+                (tile.c.at(row=4 * step + index).base + offset).prefetch(for_write=True)
 
 
 def _quarter(matrix: Matrices, i: int, j: int) -> Pointer:
