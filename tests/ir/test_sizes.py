@@ -55,6 +55,13 @@ def test_what_a_trial_learns_holds_throughout_its_region(left, right, question, 
         assert x <= y or not is_sure
 
 
+@pytest.mark.parametrize("divisor", [M + 1, M + N, 2 * M * N + M + 3])
+def test_a_sum_divides_its_multiples(divisor):
+    for quotient in (M, 3 * M * N + N, divisor):
+        assert sizes.divides(divisor, quotient * divisor)
+        assert sizes.same(quotient * divisor // divisor, quotient)
+
+
 def test_what_is_plain_narrows_nothing():
     with Trial(dict(zip(DIMS, (3, 5), strict=True)), EVERYWHERE) as trial:
         assert (M * N * 96 // (N * 0 + 32), (M * 8 + 3) % 4, M * M >= M) == (3 * M * N, 3, True)

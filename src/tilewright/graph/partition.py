@@ -209,9 +209,9 @@ class _Partitioner:
 
     def _copy_through_dense(self, use: Use) -> None:
         """A reshape that neither side's strides can express reads a dense copy of its input."""
-        if use.node.op not in VIEWS:
-            raise InternalError(f"no kernel computes the {use.node.op} of shape {list(use.node.shape)}")
         dense = self._draft.add_buffer(Layout.dense(use.node.shape, use.node.dtype))
+        if _behind(use.node, dense) is None:
+            raise InternalError(f"no kernel computes the {use.node.op} of shape {list(use.node.shape)}")
         self._earliest_reader[dense.buffer] = use.group.number
         self.place(use.node, dense)
         use.group.load(use, dense)

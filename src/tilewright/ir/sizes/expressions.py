@@ -171,17 +171,31 @@ def _multiply(left: int, right: int) -> int:
 
 def _split(dividend: int, divisor: int) -> tuple[int, int]:
     """A multiple of the divisor that the dividend plainly holds, and the rest."""
-    (factors, scale), *others = sorted(_terms(divisor).items(), key=lambda term: -len(term[0]))
-    multiple = []
+    if len(terms := _terms(divisor)) == 1:
+        quotient = _normal(_quotients(dividend, *next(iter(terms.items()))))
+        return quotient, dividend - quotient * divisor
+    # Long division: each round trades the rest's highest multiple of the leading term for lower terms.
+    quotient, rest, leading = 0, dividend, max(terms.items(), key=_term_order)
+    while found := _quotients(rest, *leading):
+        step = _normal([max(found, key=_term_order)])
+        quotient, rest = quotient + step, rest - step * divisor
+    return (0, dividend) if isinstance(rest, Size) else (quotient, rest)
+
+
+def _quotients(dividend: int, factors: tuple[Atom, ...], scale: int) -> list[tuple[tuple[Atom, ...], int]]:
+    """Of those terms that are multiples of this one."""
+    found = []
     for atoms, coefficient in _terms(dividend).items():
         if coefficient % scale == 0 and all(atoms.count(x) >= factors.count(x) for x in factors):
             rest = list(atoms)
             for factor in factors:
                 rest.remove(factor)
-            multiple.append((tuple(rest), coefficient // scale))
-    quotient = _normal(multiple)
-    remainder = dividend - quotient * divisor
-    return (0, dividend) if others and isinstance(remainder, Size) else (quotient, remainder)
+            found.append((tuple(rest), coefficient // scale))
+    return found
+
+
+def _term_order(term: tuple[tuple[Atom, ...], int]) -> tuple[int, list[str]]:
+    return len(term[0]), sorted(map(str, term[0]))
 
 
 def _divmod(dividend: int, divisor: int) -> tuple[int, int]:
