@@ -27,7 +27,8 @@ def test_run(cli, layer, rows):
 def test_plan_and_profile(cli, layer):
     assert "rows = 1: " in cli("plan layer.safetensors").stdout
     assert json.loads(cli("plan layer.safetensors 5x24 --json").stdout)["outputs"][0]["shape"] == [5, 16]
-    assert "on ascend910b" in cli("profile layer.safetensors rows=64 -t ascend910b").stdout
+    tw.plan(tw.softmax, tw.spec((tw.dim("rows", max=99), 24), "float32")).save("softmax.safetensors")
+    assert "on ascend910b" in cli("profile softmax.safetensors rows=64 -t ascend910b").stdout
 
 
 @pytest.mark.parametrize(

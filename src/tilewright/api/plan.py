@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,7 +10,7 @@ from functools import cached_property, partial
 from itertools import islice, takewhile
 from pathlib import Path
 from types import EllipsisType, MappingProxyType
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
@@ -52,12 +53,22 @@ def plan(
 ) -> "Plan":
     """Plan `op(*args, **op_kwargs)` without running it. Any array may be a `tw.spec`.
 
-    `op` is an operator or a fused function. `target` defaults to the fused function's own, or "cpu"; or to
-    the chip of the NPU that the tensors are on.
+    `op` is an operator or a fused function. It may also be a `torch.export` program, which brings its own
+    arguments, and takes `weights="int8"` or `"int4"`. `target` defaults to the fused function's own, or
+    "cpu"; or to the chip of the NPU that the tensors are on.
     `template` forces one that is eligible. `disable` turns off optimisations by name.
     `precision` defaults to the fused function's own. `tiling` forces fields of an Ascend kernel's tiling.
     If `op` has a parameter named as one of those two, it goes to `op`.
     """
+    weights = None
+    if (export := sys.modules.get("torch.export")) and isinstance(op, export.ExportedProgram):
+        from tilewright.torch_backend.exported import model_of
+
+        weights = _as_weights(op_kwargs.pop("weights", None))
+        if args or op_kwargs:
+            raise ArgumentTypeError("an exported program has its own arguments: give yours to the plan")
+        op = model = model_of(op)
+        args = model.arguments(model.layouts)
     if precision is not ... and has_parameter(op, "precision"):
         op_kwargs["precision"], precision = precision, ...
     if tiling is not ... and has_parameter(op, "tiling"):
@@ -70,7 +81,7 @@ def plan(
         target = getattr(op, "target", "cpu")
         if npu := npu_of(call.inputs + call.outs):
             target = backend_for(target, npu).name if isinstance(target, str) else target
-    planned = Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision, fields))
+    planned = Plan(op, args, op_kwargs, call, target, Options(template, disabled, precision, fields, weights))
     _ = planned.kernels  # so that what cannot be planned is refused now
     return planned
 
@@ -89,6 +100,12 @@ def _as_fields(tiling: Mapping[str, object]) -> tuple[tuple[str, Hashable], ...]
     if fields is None or not all(isinstance(frozen(value), Hashable) for _, value in fields):
         raise ArgumentTypeError(f"tiling must map fields of plan.tiling to their values, not {tiling!r}")
     return tuple((name, int(x) if isinstance(x, np.integer) else frozen(x)) for name, x in fields)
+
+
+def _as_weights(name: Any) -> Literal["int8", "int4"] | None:
+    if name not in (None, "int8", "int4"):
+        raise ArgumentError(f'weights must be "int8", "int4" or None, not {name!r}')
+    return cast(Literal["int8", "int4"] | None, name)
 
 
 def shown_size(dim: Dim) -> int:
@@ -142,8 +159,9 @@ class Plan:
         self._backend = backend_for(target)
         self._family = Family(call.operator.front_end, self._request, self._backend, options)
         self._pattern = Pattern(self._request.sized)
-        # What the plan shows of itself is its choice for the largest sizes.
-        self._shown_sizes = {dim: shown_size(dim) for dim in self._family.dims}
+        # What the plan shows of itself is its choice for a model's example, or else for the largest sizes.
+        self._example = op.example if isinstance(op, Model) else {}
+        self._shown_sizes = {dim: self._example.get(dim, shown_size(dim)) for dim in self._family.dims}
         self._site = DeclaredCallSite(call.operator.front_end, self._family_for)
         self._turn = op.lock if isinstance(op, Model) else nullcontext()
 
@@ -414,7 +432,9 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [f"{self._heading()} -> {', '.join(map(str, describing.result_layouts(self._schedule)))}"]
-        if self._family.dims:
+        if self._example:  # to plan a whole model for every range would take minutes
+            lines.append(f"for {self._schedule.program.region}:")
+        elif self._family.dims:
             members = list(islice(self._family.members(), _MAX_SHOWN_RANGES + 1))
             lines += [
                 "ranges:",

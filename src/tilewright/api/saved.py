@@ -4,6 +4,7 @@ docs/serving.md has the format.
 """
 
 import json
+import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors import SafetensorError
 
-from tilewright.api.models import Model, Slot, Tree, filled, is_blank
+from tilewright.api.models import Model, SizesRefused, Slot, Tree, filled, is_blank
 from tilewright.compiler.pipeline import Lowered
 from tilewright.compiler.request import Request
 from tilewright.ir import stored
@@ -21,9 +22,9 @@ from tilewright.ir.backend import Options, Precision, frozen
 from tilewright.ir.errors import ArgumentError, UnsupportedError
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program, Role, Scalar
-from tilewright.ir.sizes import Pattern, Region, Size, same, sample, substituted
+from tilewright.ir.sizes import Dim, Pattern, Region, Size, dims_of, same, sample, substituted
 from tilewright.ir.stored import Json
-from tilewright.runtime.arrays import NDArray, address_of, layout_of
+from tilewright.runtime.arrays import ALIGNMENT_BYTES, NDArray, address_of, layout_of
 from tilewright.runtime.executable import Convention
 from tilewright.runtime.files import checksum, map_safetensors, write_aligned_safetensors
 
@@ -48,6 +49,7 @@ class Saved(NamedTuple):
     parameters: Mapping[str, Tree]
     arguments: Sequence[Layout]  # of the parameters' slots
     state: Mapping[str, NDArray]
+    example: Mapping[Dim, int]
 
 
 class _Loaded(Model):
@@ -78,6 +80,10 @@ def write(path: Path, saved: Saved, variants: Sequence[Variant]) -> None:
         "tiling": dict(saved.options.tiling),
         "parameters": {name: _encode_tree(tree) for name, tree in saved.parameters.items()},
         "arguments": [stored.encode(layout, Layout) for layout in saved.arguments],
+        "written": sorted(
+            {x for y in variants for x in y.program.with_role(Role.STATE) if x < len(saved.arguments)}
+        ),
+        "example": {dim.name: size for dim, size in saved.example.items()},
         "state": {name: tensors.add(array, may_leave_out=True) for name, array in saved.state.items()},
         "variants": [
             {
@@ -121,6 +127,8 @@ def read(path: Path) -> tuple[Saved, Model]:
         for name, expected in description["checksums"].items():
             if checksum(tensors[name]) != expected:
                 raise ValueError(f"its tensor {name} does not match its checksum")
+        arguments = [stored.decode(layout, Layout) for layout in description["arguments"]]
+        dims = {dim.name: dim for dim in dims_of(arguments)}
         saved = Saved(
             str(description["name"]),
             str(description["target"]),
@@ -131,11 +139,15 @@ def read(path: Path) -> tuple[Saved, Model]:
                 tuple((x, frozen(value)) for x, value in description["tiling"].items()),
             ),
             {name: _decode_tree(tree) for name, tree in description["parameters"].items()},
-            [stored.decode(layout, Layout) for layout in description["arguments"]],
+            arguments,
             {name: _array(entry, tensors) for name, entry in description["state"].items()},
+            {dims[name]: operator.index(size) for name, size in description.get("example", {}).items()},
         )
         front_end = partial(_lowered, path, description["variants"], tensors, tuple(saved.arguments))
-        model = _Loaded(saved.name, front_end, saved.parameters, saved.state)
+        written = frozenset(range(len(arguments))).intersection(description.get("written", ()))
+        model = _Loaded(
+            saved.name, front_end, saved.parameters, arguments, saved.state, written, saved.example
+        )
         model.path, model.target = path.resolve(), saved.target
         model.disable, model.precision = saved.options.disable, saved.options.precision
         if model.inputs(model.arguments(saved.arguments), {}) != saved.arguments:
@@ -167,7 +179,7 @@ def _lowered(
     if variant is None:
         shapes = ", ".join(map(str, sample(given)))
         ranges = ", ".join(f"{dim} from {dim.min} to {dim.max}" for dim in pattern.dims)
-        raise ArgumentError(f"{path} holds no program for {shapes}. It was planned for {ranges}.")
+        raise SizesRefused(f"{path} holds no program for {shapes}. It was planned for {ranges}.")
     with stored.as_damage(str(path)):
         weights = {buffer: _array(entry, tensors) for buffer, entry in variant["weights"]}
         known = {
@@ -231,15 +243,21 @@ def _laid_out(layout: Layout, memory: NDArray) -> NDArray:
 def _array(entry: Json, tensors: Mapping[str, NDArray]) -> NDArray:
     layout = stored.decode(entry["layout"], Layout)
     start, stop = layout.byte_range
-    memory = tensors[entry["tensor"]] if "tensor" in entry else np.zeros(stop - start, np.uint8)
+    memory = tensors[entry["tensor"]] if "tensor" in entry else _zeros(stop - start)
     if memory.size != stop - start:
         raise ValueError(f"a tensor of {memory.size} B stands for {layout}")
     return _laid_out(layout, memory)
 
 
+def _zeros(size_bytes: int) -> NDArray:
+    """They start on a cache line, and a large array's pages take no memory until they are written."""
+    block = np.zeros(size_bytes + ALIGNMENT_BYTES, np.uint8)
+    return block[-address_of(block) % ALIGNMENT_BYTES :][:size_bytes]
+
+
 def _encode_tree(tree: Tree) -> Json:
     if isinstance(tree, Slot):
-        return {"slot": tree.position}
+        return {"count" if tree.is_count else "slot": tree.position}
     if isinstance(tree, dict):
         return {"dict": [[_encode_tree(key), _encode_tree(item)] for key, item in tree.items()]}
     if isinstance(tree, tuple | list):
@@ -260,6 +278,8 @@ def _decode_tree(data: Json) -> Tree:
     match data:
         case {"slot": int(position)}:
             return Slot(position)
+        case {"count": int(position)}:
+            return Slot(position, is_count=True)
         case {"dict": items}:
             return {_decode_tree(key): _decode_tree(item) for key, item in items}
         case {"list": items}:

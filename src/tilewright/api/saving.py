@@ -1,8 +1,9 @@
 """Any plan as a model that can be saved: its arguments as slots, and a program for each region of sizes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +12,7 @@ import numpy as np
 
 from tilewright.api import saved
 from tilewright.api.dispatch import Call, capture
-from tilewright.api.models import Model, Slot, Tree
+from tilewright.api.models import Model, SizesRefused, Slot, Tree, plain
 from tilewright.compiler.family import Family, widest_region
 from tilewright.compiler.targets import Target, backend_for
 from tilewright.frontends.numpy.state.calls import Reading, TracedCall
@@ -44,7 +45,9 @@ def save(
     dims = dims_of((specs, kwargs))
     bound = _Bound(op, (specs, kwargs), target)
     variants: list[saved.Variant] = []
-    pending = list(product(*(_samples(Limits(dim, dim.min, dim.max), dim) for dim in dims)))
+    example = op.example if isinstance(op, Model) else {}
+    pending = [tuple(example[dim] for dim in dims)] if example else []
+    pending += product(*(_samples(Limits(dim, dim.min, dim.max), dim) for dim in dims))
     for sizes in pending:
         if not any(variant.region.holds(sizes) for variant in variants):
             if len(variants) == _MAX_VARIANTS:
@@ -53,9 +56,11 @@ def save(
                 )
             values = dict(zip(dims, sizes, strict=True))
             arguments = substituted((specs, kwargs), widest_region(values).points)
-            variants.append(variant := _Bound(op, arguments, target).variant(values, options))
-            pending += _beside(variant.region, values)
-    saved.write(path, saved.Saved(bound.call.operator.name, name, options, *bound.signature()), variants)
+            with suppress(SizesRefused):
+                variants.append(variant := _Bound(op, arguments, target).variant(values, options))
+                pending += _beside(variant.region, values)
+    description = saved.Saved(bound.call.operator.name, name, options, *bound.signature(), example)
+    saved.write(path, description, variants)
 
 
 def _samples(limits: Limits, dim: Dim) -> list[int]:
@@ -106,9 +111,10 @@ class _Bound:
             names = []
         names += (f"argument{position}" for position in range(len(names), len(self._args)))
         named = dict(zip(names, self._args, strict=False)) | self._kwargs
-        parameters = {
-            name: _plain(x, lambda spec: self._positions.get(id(spec))) for name, x in named.items()
-        }
+        slots = {identity: Slot(position) for identity, position in self._positions.items()}
+        parameters = {name: plain(x, lambda spec: slots.get(id(spec))) for name, x in named.items()}
+        if isinstance(self._op, Model):
+            parameters = dict(self._op.parameters)
         count = len(self._positions)
         others = self.call.inputs[count:]
         if any(isinstance(array, Layout) for array in others):
@@ -154,15 +160,15 @@ class _Bound:
         returned: Any = [_Result(position) for position in range(len(results))]
         returned = returned[0] if convention.pack_results is None else convention.pack_results(returned)
 
-        def position_of(value: object) -> int | None:
+        def slot_of(value: object) -> Slot | None:
             if (buffer := self._positions.get(id(value))) is not None:  # an argument is handed back
                 if program.buffers[buffer].role is not Role.STATE:
                     raise UnsupportedError("a saved plan cannot return an argument that it leaves alone")
                 results.append(buffer)
-                return len(results) - 1
-            return value.position if isinstance(value, _Result) else None
+                return Slot(len(results) - 1)
+            return Slot(value.position) if isinstance(value, _Result) else None
 
-        tree = _plain(returned if call.finish is None else call.finish(returned), position_of)
+        tree = plain(returned if call.finish is None else call.finish(returned), slot_of)
         region = Region(tuple(limits.values()), region.conditions)
         return saved.Variant(replace(program, results=tuple(results)), region, tree, scalars)
 
@@ -172,16 +178,3 @@ class _Result:
 
     def __init__(self, position: int) -> None:
         self.position = position
-
-
-def _plain(value: object, position_of: Callable[[object], int | None]) -> Tree:
-    """Records become dicts, since the process that loads the file need not have their classes."""
-    if (position := position_of(value)) is not None:
-        return Slot(position)
-    if is_dataclass(value) and not isinstance(value, type | Mapping):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, Mapping):
-        return {key: _plain(item, position_of) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(_plain(item, position_of) for item in value)
-    return value

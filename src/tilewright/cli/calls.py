@@ -132,6 +132,9 @@ def _saved_call(path: Path, words: Sequence[str], precision: str | None) -> Call
             raise tw.ArgumentError(f"{word!r} has no place: {path} takes {takes or 'nothing'}")
         given[position] = _argument(text, True, layouts[position].dtype)
     arrays = [given.get(position, layout) for position, layout in enumerate(substituted(layouts, sizes))]
+    for slot in (x for x in model.parameters.values() if isinstance(x, Slot) and x.is_count):
+        if type(count := arrays[slot.position].shape[0]) is int:
+            arrays[slot.position] = count
     return Call(model, model.arguments(arrays), {}, precision=precision)
 
 

@@ -24,7 +24,7 @@ from tilewright.torch_backend.eligibility import (
     memory_order,
     tensors_of,
 )
-from tilewright.torch_backend.rules import RULES, SIZE_RULES, Context
+from tilewright.torch_backend.rules import EXPORT_RULES, RULES, SIZE_RULES, Context
 
 Value: TypeAlias = Tracer | Scalar | Sequence[Tracer | None] | None
 Values: TypeAlias = dict[fx.Node, Value]
@@ -108,7 +108,8 @@ def value_of(trace: Trace, node: fx.Node, args: Sequence[Value], kwargs: Mapping
         return cast(Sequence[Tracer], args[0])[node.args[1]]  # type: ignore[no-any-return]
     if node.target in SIZE_RULES:
         return SIZE_RULES[node.target](*args)
-    context, rule = Context(trace, as_dtype(tensors_of(node)[0].dtype)), RULES[node.target]
+    context = Context(trace, as_dtype(tensors_of(node)[0].dtype))
+    rule = RULES.get(node.target) or EXPORT_RULES[node.target]
     try:
         result = rule(context, *args, **kwargs)
     except SizeNeeded:  # then the plan is for these very sizes of its arguments

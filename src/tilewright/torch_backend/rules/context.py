@@ -1,6 +1,7 @@
 """The table of rules, and what a rule is given besides its operator's own arguments."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -14,19 +15,26 @@ Maybe = Tracer | None
 Results = Tracer | Sequence[Tracer]
 Rule = TypeVar("Rule", bound=Callable[..., Results])
 
-RULES: dict[torch._ops.OpOverload, Callable[..., Results]] = {}
+Rules = dict[torch._ops.OpOverload, Callable[..., Results]]
+
+RULES: Rules = {}
+# For exported models alone. `torch.compile` never sees these, or does better to leave them to PyTorch.
+EXPORT_RULES: Rules = {}
 
 
-def translates(*names: str) -> Callable[[Rule], Rule]:
+def translates(*names: str, into: Rules = RULES) -> Callable[[Rule], Rule]:
     """Register a rule for overloads such as "add.Tensor". A bare name stands for the default overload."""
 
     def register(rule: Rule) -> Rule:
         for name in names:
             packet, _, overload = name.partition(".")
-            RULES[getattr(getattr(torch.ops.aten, packet), overload or "default")] = rule
+            into[getattr(getattr(torch.ops.aten, packet), overload or "default")] = rule
         return rule
 
     return register
+
+
+translates_exported = partial(translates, into=EXPORT_RULES)
 
 
 class Context(NamedTuple):
