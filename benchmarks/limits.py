@@ -1,4 +1,4 @@
-"""What the machine can do at best: a threaded fill, a threaded copy and a loop of multiply-adds.
+"""What the machine can do at best: a threaded read, fill and copy, and a loop of multiply-adds.
 
 Fill and copy are each the quicker of PyTorch's and the C library's. Neither is a Tilewright operator.
 """
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Limit
+from benchmarks.peers import empty
 from tilewright.cpu.backend import backend
 from tilewright.cpu.builder import Var, fold
 from tilewright.cpu.kernels.frame import Frame
@@ -45,6 +46,32 @@ class FmaLoop:
             for total in sums:
                 total.value = b.fma(factor, factor, total.value)
         frame.scratch.store(fold([total.value for total in sums], operator.add))
+
+
+@dataclass(frozen=True)
+class ReadLoop:
+    """Each work item adds up a piece of memory, as several streams side by side."""
+
+    streams: int
+
+    def emit(self, frame: Frame) -> None:
+        b, lanes, size_bytes = frame.builder, _LINE_BYTES // FLOAT32.itemsize, frame.param("stream_bytes")
+        sums = [Var(b.const(0, FLOAT32, lanes)) for _ in range(self.streams)]
+        with b.loop(frame.begin, frame.end) as piece, b.loop(0, size_bytes // _LINE_BYTES) as line:
+            for stream, total in enumerate(sums):
+                place = frame.operand(0) + (piece * self.streams + stream) * size_bytes + line * _LINE_BYTES
+                total.value = total.value + place.load(FLOAT32, lanes)
+        frame.scratch.store(fold([total.value for total in sums], operator.add))
+
+
+def read_limit(size_bytes: int) -> Limit:
+    machine, source, runs = backend().machine, empty((size_bytes // 4,), FLOAT32), []
+    source[...] = 1
+    for streams in (1, 4, 8):
+        stream_bytes = size_bytes // (machine.threads * streams * _LINE_BYTES) * _LINE_BYTES
+        stage = Stage(ReadLoop(streams), {"stream_bytes": stream_bytes}, machine.threads)
+        runs.append(partial(CpuKernel(machine, [stage], (0,), scratch_bytes=_LINE_BYTES).load(), source))
+    return Limit("read", tuple(runs))
 
 
 def _memory_limit(name: str, size_bytes: int) -> Limit:
