@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright.cpu.isa import AVX2, AVX512, GENERIC, NEON
 
 # The most routines that operands of one dtype can need, as docs/matmul.md states.
-ROUTINE_BOUNDS = {"float32": 31, "float64": 31, "float16": 73, "bfloat16": 73}
+ROUTINE_BOUNDS = {"float32": 51, "float64": 51, "float16": 93, "bfloat16": 93}
 
 
 def matrices(*shape, dtype=np.float32, transposed=False):

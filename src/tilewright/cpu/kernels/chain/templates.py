@@ -10,7 +10,7 @@ from tilewright.cpu.kernels.matmul.dots import DOT_COLUMNS, Dots
 from tilewright.cpu.kernels.matmul.recipes import PREFETCH_BYTES, MicroKernel, tiles_for
 from tilewright.cpu.kernels.matmul.staging import Block, needs_staging, packer
 from tilewright.cpu.kernels.matmul.terms import Terms
-from tilewright.cpu.kernels.matmul.tiles import Tiles
+from tilewright.cpu.kernels.matmul.tiles import Fetch, Tiles
 from tilewright.cpu.kernels.matmul.views import panel_columns
 from tilewright.cpu.machine import Machine
 from tilewright.ir.chain import Chain
@@ -52,7 +52,10 @@ def across_queries(work: Chain, block_keys: int, machine: Machine, is_exact: boo
         if terms.in_matrices:
             return MicroKernel(Helper(MatrixTiles(terms, sums), params | {"b_is_far": 0}))
         return tiles_for(
-            Tiles(terms, terms.word, sums, 1, lanes, False), params, round_up(work.m, lanes), isa
+            Tiles(terms, terms.word, sums, 1, lanes, False, Fetch.NOTHING),
+            params,
+            round_up(work.m, lanes),
+            isa,
         )
 
     first = terms_of(work.inner_dtype(keys), work.inner_dtype(queries))

@@ -20,7 +20,7 @@ from tilewright.cpu.kernels.matmul.panels import Format, span_params
 from tilewright.cpu.kernels.matmul.rows import MAX_ROWS, PanelRows
 from tilewright.cpu.kernels.matmul.staging import Staging, stage_operands
 from tilewright.cpu.kernels.matmul.terms import Terms
-from tilewright.cpu.kernels.matmul.tiles import Tiles, lanes_for, tile_rows
+from tilewright.cpu.kernels.matmul.tiles import Fetch, Tiles, lanes_for, tile_rows
 from tilewright.cpu.kernels.matmul.tiny import MAX_VECTORS, tiny_helper, tiny_step
 from tilewright.cpu.kernels.matmul.views import (
     MAX_PANEL_VECTORS,
@@ -205,7 +205,7 @@ def _direct(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
 def _packed(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
     if not work.k:
         raise Ineligible("there is nothing to pack")
-    return _tiles(work, terms, machine, PREFETCH_BYTES, packs_b=True)
+    return _tiles(work, terms, machine, 0, packs_b=True)
 
 
 class Template(NamedTuple):
@@ -250,8 +250,11 @@ def _tiles(
         like, params = replace(like, b=form), params | span_params(packing)
         load_cost += _decoding_cost(form) * like.decodes
         if _can_look_ahead(work, machine):
-            like = replace(like, looks_ahead=True)
+            like = replace(like, fetches=Fetch.NEXT_PANEL)
             params["b_ahead_bytes"] = ceil_div(packing.step_bytes * packing.word_terms, packing.step_terms)
+    elif packs_b:
+        is_dense = "a" in staging or a_stride == terms.a.itemsize
+        like = replace(like, fetches=Fetch.NEXT_ROWS if is_dense else Fetch.NOTHING)
     elif like.b != terms.word:
         load_cost += costs.WIDEN
 
@@ -268,8 +271,8 @@ def _tiles(
         return k / terms.per_word * word_cost + max(1, k / max_depth) * block_cost
 
     cost = n // panel * panel_cost(panel) + panel_cost(n % panel)
-    kernel = tiles_for(like, params, work.n, isa)
-    return Recipe(work, terms, kernel, cost, staging, max_depth * terms.per_word, by_panels=like.looks_ahead)
+    kernel, by_panels = tiles_for(like, params, work.n, isa), like.fetches is Fetch.NEXT_PANEL
+    return Recipe(work, terms, kernel, cost, staging, max_depth * terms.per_word, by_panels=by_panels)
 
 
 def _can_look_ahead(work: Matmul, machine: Machine) -> bool:

@@ -102,7 +102,8 @@ def unpacker(work: Products, sums: DType, machine: Machine, *, transposes: bool 
     unroll = 1 if order == "strided" or not epilogue or per_vector > 120 else 4 if per_vector <= 48 else 2
     routine = Unpack(sums, x.dtype, order, lanes, formula, unroll)
     lines, length = map(typical, x.shape[-2:][:: -1 if order == "columns" else 1])
-    cost += lines * ceil_div(length, lanes) * per_vector / 2
+    is_far = order == "columns" and lines * length * x.dtype.itemsize > machine.caches.l2_bytes
+    cost += lines * ceil_div(length, lanes) * (per_vector / 2 + costs.FAR_LINE * is_far)
     return Mover(Helper(routine, params | {"transposes": int(transposes)}), cost)
 
 

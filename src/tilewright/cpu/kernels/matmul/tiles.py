@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import product as grid
 from typing import TypeAlias
 
@@ -23,6 +24,17 @@ _ROW_HEAD_BYTES = 256
 
 _Sums: TypeAlias = dict[tuple[int, int], Var[Value]]  # by row and vector
 _Prefetcher: TypeAlias = Callable[[Pointer, DType], None]  # is shown each line of b that a tile loads
+
+
+class Fetch(Enum):
+    """What the innermost loop prefetches. A prefetch that is not needed costs it several percent."""
+
+    NOTHING = auto()
+    # What lies `b_ahead_bytes` past each load of b. The first tiles wait, and the rest leave memory idle.
+    B = auto()
+    # b is one packed panel, with `b_ahead_bytes` to a line. The tiles take turns to fetch as much again.
+    NEXT_PANEL = auto()
+    NEXT_ROWS = auto()  # of a, which have no gaps
 
 
 def lanes_for(isa: Isa, dtype: DType, elements: int) -> int:
@@ -46,10 +58,8 @@ class Tiles:
     If `ragged`, there is one panel and its last vector is partly used. Where the instruction set has no
     masks for b's dtype, that vector is loaded whole, so b must then be packed.
 
-    Each load of b prefetches what lies `b_ahead_bytes` past it. So the first tiles wait for memory, and the
-    others leave it idle. If it `looks_ahead`, b is one packed panel with `b_ahead_bytes` to a line, and the
-    tiles instead take turns to prefetch as much again of what follows it. Unless the parameter `is_large` is
-    0, the next rows of a and the tile's place in the result are prefetched too.
+    Unless the parameter `is_large` is 0, the heads of a's next rows and the tile's place in the result are
+    prefetched, whatever else it `fetches`.
     """
 
     terms: Terms
@@ -58,7 +68,7 @@ class Tiles:
     vectors: int
     lanes: int
     ragged: bool
-    looks_ahead: bool = False
+    fetches: Fetch = Fetch.B
 
     @property
     def sums(self) -> DType:
@@ -76,7 +86,7 @@ class Tiles:
         with b.loop(0, whole.matrices) as matrix:
             for row, height in row_tiles(whole.rows, tallest):
                 a = whole.a.at(matrix=matrix, row=row)
-                with b.when(is_large):
+                with b.when(is_large & (self.fetches is not Fetch.NEXT_ROWS)):
                     self._prefetch_rows(a.at(row=height), height, whole.depth)
                 starts = [self._start(a.at(row=index).base, whole.depth) for index in range(height)]
                 with b.loop(whole.first_column, whole.columns, self.vectors * self.lanes) as column:
@@ -99,23 +109,23 @@ class Tiles:
     def _prefetcher(self, frame: Frame, whole: Product, tallest: int) -> _Prefetcher:
         b, ahead_bytes = frame.builder, frame.param("b_ahead_bytes")
 
-        def near(line: Pointer, dtype: DType) -> None:
-            if self.vectors > 1 or self.decodes:  # narrower tiles have no loads to spare
+        def along_b(line: Pointer, dtype: DType) -> None:
+            if self.fetches is Fetch.B and (self.vectors > 1 or self.decodes):  # else no loads are spare
                 for place in self._lines(line + ahead_bytes, dtype):
                     place.prefetch(level=2)
 
-        if not self.looks_ahead:
-            return near
+        if self.fetches is not Fetch.NEXT_PANEL:
+            return along_b
         lines = whole.depth // (self.b.word_terms if isinstance(self.b, Format) else self.terms.per_word)
         cursor = Var(whole.b.base + lines * ahead_bytes)
         tiles = b.maximum(whole.rows // tallest, 1) * (PANEL_COLUMNS // (self.vectors * self.lanes))
         pace_bytes = b.minimum((ahead_bytes + tiles - 1) // tiles, CACHE_LINE_BYTES)
 
-        def far(line: Pointer, dtype: DType) -> None:
+        def next_panel(line: Pointer, dtype: DType) -> None:
             cursor.value.prefetch(level=2)
             cursor.value += pace_bytes
 
-        return far
+        return next_panel
 
     def _prefetch_rows(self, a: Matrices, height: int, depth: Value) -> None:
         b = depth.builder
@@ -144,6 +154,10 @@ class Tiles:
         a_offset = b.var(0)
 
         def add_term(totals: _Sums, b_vectors: Sequence[Value]) -> None:
+            if self.fetches is Fetch.NEXT_ROWS:
+                with b.when((a_offset.value & CACHE_LINE_BYTES - 1).eq(0), likely=False):
+                    for a_row in a_rows:
+                        (a_row + (a_offset.value + tile.a.row_stride * len(a_rows))).prefetch(level=2)
             for row, a_row in enumerate(a_rows):
                 element = (a_row + a_offset.value).load(terms.word).splat(self.lanes)
                 for vector, b_vector in enumerate(b_vectors):
