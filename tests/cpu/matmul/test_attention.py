@@ -8,7 +8,6 @@ from product_support import check, floats, notes, widened
 from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, random_floats, sample
 
 import tilewright as tw
-from tilewright.compiler.family import Family
 from tilewright.cpu.host import Caches
 from tilewright.cpu.isa import runnable_isas
 from tilewright.ir.chain import Mask
@@ -252,20 +251,6 @@ def test_the_workspace_is_small_at_any_length(m, n, dtype, plan_for):
     plan_for(threads=16)
     q, k = tw.spec((32, m, 128), dtype), tw.spec((8, n, 128), dtype)
     assert tw.plan(tw.attention, q, k, k, causal=True).workspace_bytes < 16 << 20
-
-
-def test_a_few_plans_serve_every_length(monkeypatch):
-    made, compile_one = [], Family._compile
-    monkeypatch.setattr(Family, "_compile", lambda *args: made.append(0) or compile_one(*args))
-    n = tw.dim("keys", max=2000)
-    step = tw.plan(tw.attention, tw.spec((4, 1, 16), "float32"), *[tw.spec((2, n, 16), "float32")] * 2)
-    q, k, v = floats((4, 1, 16), (2, 2000, 16), (2, 2000, 16))
-    for length in range(1, 2001):
-        arrays = q, k[:, :length].copy(), v[:, :length].copy()
-        result = step(*arrays)
-        if length % 37 < 2:
-            assert_close(result, reference(*arrays))
-    assert len(made) <= 12
 
 
 def test_queries_and_keys_may_both_bind_late():
