@@ -33,23 +33,25 @@ class Model(NamedTuple):
         return self.name.partition("/")[2] + ("" if self.dtype == torch.float32 else " bfloat16")
 
 
+MINILM = Model("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel)
+SMOLLM = Model("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM)
 _MODELS = (
-    Model("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel),
+    MINILM,
     Model("distilbert/distilgpt2", transformers.AutoModelForCausalLM),
-    Model("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM),
-    Model("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, torch.bfloat16),
+    SMOLLM,
+    SMOLLM._replace(dtype=torch.bfloat16),
 )
 _TOKENS = ((1, 32), (4, 128))
 
 
 @lru_cache(maxsize=1)
-def _load(model: Model) -> Any:
+def load(model: Model) -> Any:
     transformers.logging.disable_progress_bar()
     return model.kind.from_pretrained(model.name, dtype=model.dtype, use_cache=False).eval()
 
 
 def _forward(model: Model, tokens: tuple[int, int], contender: str) -> Run:
-    module, backend = _load(model), BACKENDS[contender]
+    module, backend = load(model), BACKENDS[contender]
     if backend is not None:
         module = torch.compile(module, backend=backend, dynamic=False, fullgraph=True)
     ids = torch.randint(1000, 20000, tokens, generator=torch.Generator().manual_seed(0))

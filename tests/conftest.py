@@ -9,6 +9,7 @@ from support import SEED
 if "TILEWRIGHT_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="tilewright-tests-")
     os.environ["TILEWRIGHT_CACHE_DIR"] = _cache.name
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(_cache.name, "torch")  # where AOTAutograd's is
 
 # Every program and body is verified after each pass.
 os.environ["TILEWRIGHT_VERIFY"] = "1"

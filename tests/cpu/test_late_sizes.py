@@ -132,14 +132,20 @@ def test_threads_run_one_plan_at_different_sizes():
     assert [x.tobytes() for x in results] == [plan(x).tobytes() for x in arrays] * 20
 
 
-def test_two_thousand_lengths_make_few_plans_and_leave_nothing_behind(plans):
-    x, weight = np.ones((2001, 38), np.float32), np.ones(38, np.float32)
+@pytest.mark.parametrize(
+    "calls",
+    [
+        lambda x, w: (tw.rms_norm(x, w[0]), tw.softmax(x, axis=0), tw.contiguous(x.T)),
+        lambda x, w: (tw.rms_norm(x, w[0]), tw.matmul(x, w), tw.attention(w[None, :1], x[None], x[None])),
+    ],
+    ids=["norms and a copy", "a norm, a product and an attention step"],
+)
+def test_two_thousand_lengths_make_few_plans_and_leave_nothing_behind(calls, plans):
+    x, weight = np.ones((2001, 38), np.float32), np.ones((38, 38), np.float32)
 
     def sweep(lengths):
         for n in lengths:
-            tw.rms_norm(x[:n], weight)
-            tw.softmax(x[:n], axis=0)
-            tw.contiguous(x[:n].T)
+            calls(x[:n], weight)
 
     sweep(range(1, 1100))
     tracemalloc.start()

@@ -372,3 +372,26 @@ def test_dropout_draws_eagers_random_numbers(compiled):
     x, run = torch.ones(64), compiled(function)
     results = [(torch.manual_seed(1), f(x))[1] for f in (run, function)]
     assert_close(*results)
+
+
+def test_floats_that_dynamo_makes_tensors_of_stay_in_the_region(compiled):
+    def function(x, scale):
+        return (x * scale).tanh() + scale
+
+    run, x = compiled(function, dynamic=True), torch.randn(5, 3)
+    for scale in (0.5, 1.5):
+        result, report = reported(run, x, scale)
+        assert_close(result, function(x, scale))
+        assert report.in_tilewright["prims.convert_element_type.default"]
+        assert not report.in_pytorch
+
+
+def test_a_size_that_is_not_integer_arithmetic_binds_late_too(compiled, plans):
+    def function(x):
+        return torch.arange(int(1.5 * x.shape[-1])) + x.sum()
+
+    run = compiled(function, dynamic=True)
+    for length in range(20, 40):
+        x = torch.randn(1, 1, length)
+        assert_close(run(x), function(x))
+    assert len(plans) <= 4

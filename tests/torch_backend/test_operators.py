@@ -25,13 +25,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tilewright.torch_backend import record
+from tilewright.torch_backend.caching import StoredGraph
 from tilewright.torch_backend.eligibility import DTYPES, WRITE
-from tilewright.torch_backend.execution import CompiledGraph
+from tilewright.torch_backend.execution import CompiledGraph, Settings
+from tilewright.torch_backend.listing import graph_of, listing_of
 from tilewright.torch_backend.rules import RULES
 
 aten = torch.ops.aten
 
-OPERATORS = [op for op in RULES if op is not WRITE]  # which test_writes.py covers
+# test_writes.py covers the write, and test_graphs.py the one operator that is not of ATen.
+OPERATORS = [op for op in RULES if op is not WRITE and op.namespace == "aten"]
 # The OpInfos of our operators, and those that lead to an operator of another name.
 NAMES = frozenset(op.overloadpacket.__name__ for op in RULES) | {
     *("to", "contiguous", "reshape", "narrow", "index_put", "tile", "T", "__getitem__"),
@@ -41,7 +44,7 @@ NAMES = frozenset(op.overloadpacket.__name__ for op in RULES) | {
     *("embedding_bag", "nll_loss"),
 }
 BITWISE_NAMES = frozenset(name for name in NAMES if name.startswith("bitwise") or "shift" in name)
-POINTWISE = [op for op in RULES if torch.Tag.pointwise in op.tags]
+POINTWISE = [op for op in OPERATORS if torch.Tag.pointwise in op.tags]
 SHIFTS = {aten.bitwise_left_shift: aten.__lshift__, aten.bitwise_right_shift: aten.__rshift__}
 BAGS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 WITH_A_NUMBER = (
@@ -184,7 +187,7 @@ def run_compiled(calls):
 
     graph.output([add_call(*call) for call in calls])
     with record() as report:
-        return CompiledGraph({}, graph, "cpu")(inputs), not report.in_pytorch
+        return CompiledGraph({}, graph_of(listing_of(graph)), Settings())(inputs), not report.in_pytorch
 
 
 def is_close(actual, expected):
@@ -253,7 +256,7 @@ def test_one_sample_with_symbolic_sizes(op):
 
     module = make_fx(copied_results, tracing_mode="symbolic")(*tensors)
     with record() as report:
-        results = CompiledGraph(module, module.graph, "cpu")(tensors.copy())
+        results = StoredGraph(module, Settings())(tensors.copy())
     assert all(map(is_close, results, run_compiled([call])[0][0]))
     assert not report.in_pytorch
 

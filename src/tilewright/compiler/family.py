@@ -5,13 +5,14 @@ from dataclasses import replace
 from itertools import product
 
 from tilewright.compiler.cache import Table
-from tilewright.compiler.pipeline import Compiled, FrontEnd, Lowered, Observer, Stages
+from tilewright.compiler.pipeline import Compiled, FrontEnd, Lowered, NamedFrontEnd, Observer, Stages
 from tilewright.compiler.request import Request
 from tilewright.ir.backend import Backend, Options, Schedule
 from tilewright.ir.errors import AllocationError
 from tilewright.ir.layout import MAX_BYTES
 from tilewright.ir.sizes import MAX_REGIONS, Dim, Limits, Memo, Region, Trial, at_most, dims_of
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.keeping import kept
 from tilewright.runtime.tensors import Device
 
 Sizes = tuple[int, ...]  # a value for each dimension, in the order of their names
@@ -98,11 +99,30 @@ class Family:
         values, stages = dict(zip(self.dims, sizes, strict=True)), self._stages._replace(observe=observe)
         with Trial(values, region := widest_region(values), is_strict=True) as trial:
             request = self.request.at(region.points)
-            meaning = self._front_end(request)
-            trial.is_strict = False
-            lowered = stages.lower(meaning, request)
+            if isinstance(self._front_end, NamedFrontEnd):
+                lowered = _lowered_once(self._front_end, request, stages, trial)
+            else:
+                meaning = self._front_end(request)
+                trial.is_strict = False
+                lowered = stages.lower(meaning, request)
         self._lowered[:] = (found := (trial.region, lowered)), *self._lowered[:MAX_REGIONS]
         return found
+
+
+def _lowered_once(front_end: NamedFrontEnd, request: Request, stages: Stages, trial: Trial) -> Lowered:
+    """For all processes. Each packs its own weights."""
+
+    def lower() -> Lowered:
+        traced = front_end(request)
+        trial.is_strict = False
+        return stages.lower_graph(traced, request)
+
+    stores = list(dict.fromkeys(x.store for x in front_end.constants))
+    constants = [(stores.index(x.store), x.layout, x.offset_bytes) for x in front_end.constants]
+    name = front_end.name, constants, request.inputs, request.statics, stages.backend, stages.options
+    lowered = kept(name, lower, stores)
+    trial.is_strict = False
+    return stages.with_weights(lowered)
 
 
 def widest_region(values: dict[Dim, int]) -> Region:

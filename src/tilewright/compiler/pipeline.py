@@ -1,6 +1,7 @@
 """The compiler's table of contents: every stage between a call and its kernels, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ from tilewright.graph.partition import partition
 from tilewright.graph.rewrites import fold_into_matmul, join_updates, sink_concatenates
 from tilewright.ir import verify
 from tilewright.ir.backend import Backend, Options, Schedule
+from tilewright.ir.constants import Constant
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import sample
@@ -35,6 +37,18 @@ GRAPH_PASSES = (
     join_updates,
     sink_concatenates,
 )
+
+
+@dataclass(frozen=True)
+class NamedFrontEnd:
+    """One that any process knows by `name`, and so need not trace again. It may use these constants."""
+
+    trace: Callable[[Request], Traced]
+    name: str
+    constants: Sequence[Constant]
+
+    def __call__(self, request: Request) -> Traced:
+        return self.trace(request)
 
 
 class Lowered(NamedTuple):
@@ -74,6 +88,10 @@ class Stages(NamedTuple):
             return meaning
         if isinstance(meaning, Program):
             return Lowered(self._passed("lowering", meaning), Convention())
+        return self.with_weights(self.lower_graph(meaning, request))
+
+    def lower_graph(self, meaning: Traced, request: Request) -> Lowered:
+        """The part that reads no constant's elements."""
         graph = self._passed("trace", meaning.graph)
         for rewrite in GRAPH_PASSES:
             graph = self._passed(rewrite.__name__, rewrite(graph))
@@ -85,8 +103,11 @@ class Stages(NamedTuple):
         """Constants are folded first, or what is done to them would become a prologue, and be done anew."""
         if self.backend.is_host and "fold_constants" not in self.options.disable:
             program = self._passed("fold_constants", fold_constants(program, self._run_once))
-        program = self._passed("fuse_products", fuse_products(program, self.backend, self.options))
-        return self._passed("prepare_weights", prepare_weights(program, self.backend, self.options))
+        return self._passed("fuse_products", fuse_products(program, self.backend, self.options))
+
+    def with_weights(self, lowered: Lowered) -> Lowered:
+        program = prepare_weights(lowered.program, self.backend, self.options)
+        return lowered._replace(program=self._passed("prepare_weights", program))
 
     def _run_once(self, program: Program, result: NDArray) -> None:
         stages = Stages(self.backend, Options(disable=frozenset(["prepack"]), precision="exact"))

@@ -30,6 +30,7 @@ from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Program, Role, Step
 from tilewright.ir.sizes import pinned
 from tilewright.runtime.arrays import ALIGNMENT_BYTES
+from tilewright.runtime.keeping import MIN_KEPT_STEPS, kept
 from tilewright.runtime.linking import link_in_python, undone_on_error
 
 
@@ -58,7 +59,9 @@ class CpuBackend:
         return pinned(program) if any(isinstance(step, MetadataCopy) for step in program.steps) else program
 
     def plan(self, program: Program, options: Options) -> Schedule:
-        return plan_steps(program, options, self._plan_work)
+        if len(program.steps) < MIN_KEPT_STEPS:
+            return plan_steps(program, options, self._plan_work)
+        return plan_steps(program, options, self._plan_work, keep=lambda jobs, plan: kept((self, jobs), plan))
 
     def _plan_work(self, work: Step, options: Options) -> CpuKernel | DeferredKernel:
         if isinstance(work, MetadataCopy):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -121,13 +120,20 @@ def plan_steps(
     options: Options,
     plan_step: Callable[[Step, Options], Kernel],
     forced: int | None = None,
+    keep: Callable[[object, Callable[[], list[Kernel]]], list[Kernel]] = lambda _, plan: plan(),
 ) -> Schedule:
-    """Plan each step alone, and like steps once. The user's choices apply to step `forced`, or the last."""
-    plan, free = cache(partial(reused, plan_step)), options.unforced
+    """Plan each step alone, and like steps once. The user's choices apply to step `forced`, or the last.
+
+    `keep` is given what is to be planned, and the function that does so, in case it knows the kernels.
+    """
+    free, jobs = options.unforced, dict[tuple[Step, Options], int]()
     forced = len(program.steps) - 1 if forced is None else forced
-    kernels = tuple(
-        plan(x.as_kernel_sees_it(), options if i == forced else free) for i, x in enumerate(program.steps)
-    )
+    numbers = [
+        jobs.setdefault((step.in_isolation, options if i == forced else free), len(jobs))
+        for i, step in enumerate(program.steps)
+    ]
+    planned = keep([*jobs], lambda: [reused(plan_step, *job) for job in jobs])
+    kernels = tuple(planned[number] for number in numbers)
     for name, value in options.tiling:
         found = kernels[forced].tiling if kernels else {}
         if name not in found:

@@ -64,6 +64,9 @@ class Computed(Store):
         self._size_bytes, self._fill = size_bytes, fill
         self._block: Callable[[], _Array | None] = lambda: None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Computed, (self._size_bytes, self._fill)
+
     def elements(self) -> _Array:
         if (block := self._block()) is None:
             block = np.empty(self._size_bytes + _ALIGNMENT_BYTES, UINT8)
@@ -92,6 +95,9 @@ class Constant(NDArrayOperatorsMixin):
         if copy or not dense.flags.c_contiguous:
             np.copyto(dense := aligned_empty(dense.shape, dense.dtype), array.transpose(order))
         return cls(Snapshot(dense), Layout.dense(dense.shape, dense.dtype)).transpose(np.argsort(order))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self.store, self.layout, self.offset_bytes)
 
     def viewed(self, view: View) -> "Constant":
         """A view of a buffer that holds this constant."""

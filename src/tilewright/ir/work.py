@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 from tilewright.ir.view import View
@@ -55,6 +56,11 @@ class Work:
     def renamed(self, new_number: Callable[[int], int]) -> Self:
         """The same work on other buffers."""
         return replace(self, views=tuple(x._replace(buffer=new_number(x.buffer)) for x in self.views))
+
+    @cached_property
+    def in_isolation(self) -> Self:
+        """Kept, since each range of sizes asks again."""
+        return self.as_kernel_sees_it()
 
     def as_kernel_sees_it(self) -> Self:
         """With buffers and scalars numbered as they are passed, so that like steps of a program are equal."""

@@ -1,9 +1,11 @@
 """The memory plan: each temporary gets a part of one arena, from its first step to its last."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from tilewright.ir.integers import round_up
@@ -21,23 +23,27 @@ class _Tenancy(NamedTuple):
 
 
 def plan_memory(program: Program, alignment_bytes: int) -> Program:
-    tenancies = _tenancies(program, alignment_bytes)
-    typically = [tenancy._replace(size_bytes=typical(tenancy.size_bytes)) for tenancy in tenancies]
+    # A model has hundreds of temporaries, in a few layouts.
+    byte_range, typical_size = cache(attrgetter("byte_range")), cache(typical)
+    ranges = {x: byte_range(program.buffers[x].layout) for x in program.with_role(Role.TEMPORARY)}
+    tenancies = _tenancies(program, ranges, alignment_bytes)
+    typically = [tenancy._replace(size_bytes=typical_size(tenancy.size_bytes)) for tenancy in tenancies]
     offsets = _offsets(typically, len(program.steps))
     if any(isinstance(tenancy.size_bytes, Size) for tenancy in tenancies):
         offsets = _stacked(tenancies, offsets)
     buffers, ends = list(program.buffers), set()
     for tenancy, offset_bytes in zip(tenancies, offsets, strict=True):
         for buffer in tenancy.buffers:
-            start, stop = buffers[buffer].layout.byte_range
+            start, stop = ranges[buffer]
             buffers[buffer] = buffers[buffer]._replace(offset_bytes=offset_bytes - start)
             ends.add(offset_bytes + stop - start)
     return replace(program, buffers=tuple(buffers), arena_bytes=_highest(ends))
 
 
-def _tenancies(program: Program, alignment_bytes: int) -> list[_Tenancy]:
+def _tenancies(
+    program: Program, ranges: Mapping[int, tuple[int, int]], alignment_bytes: int
+) -> list[_Tenancy]:
     """In the order of their first steps."""
-    ranges = {x: program.buffers[x].layout.byte_range for x in program.with_role(Role.TEMPORARY)}
     last_step = {buffer: number for number, step in enumerate(program.steps) for buffer in step.buffers}
     tenancies: list[_Tenancy] = []
     tenancy_of: dict[int, int] = {}
@@ -101,4 +107,6 @@ def _stacked(tenancies: list[_Tenancy], typical_offsets: list[int]) -> list[int]
 
 
 def _highest(sizes: set[int]) -> int:
+    if len(sizes) == 1:
+        return maximum(0, *sizes)
     return reduce(maximum, sorted(sizes, key=lambda size: (-typical(size), str(size))), 0)

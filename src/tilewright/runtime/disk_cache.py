@@ -1,10 +1,14 @@
-"""Compiled code on disk. The cache is disposable: whatever goes wrong with it is only a miss."""
+"""Compiled code and programs on disk. The cache is disposable: whatever goes wrong with it is only a miss."""
 
 import hashlib
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +23,43 @@ _SUFFIX = ".kernel"
 def folder() -> Path:
     chosen = os.environ.get("TILEWRIGHT_CACHE_DIR")
     return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("tilewright")
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _layer_digest(layer: str) -> bytes | None:
+    """A hash of a subpackage's files, in a folder or an archive. None if they cannot be read."""
+
+    def contents(entry: Traversable) -> Iterator[bytes]:
+        if entry.name.endswith((".py", ".pyc")):
+            yield entry.read_bytes()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            for child in sorted(entry.iterdir(), key=lambda child: child.name):
+                yield from contents(child)
+
+    try:
+        source = b"".join(contents(files("tilewright") / layer))
+    except OSError:
+        return None
+    return hashlib.sha256(source).digest() if source else None
+
+
+# All that has a say in a program for the CPU.
+HOST_LAYERS = ("ir", "runtime", "graph", "passes", "frontends", "library", "cpu", "compiler", "torch_backend")
+_digests_at_import = {layer: _layer_digest(layer) for layer in HOST_LAYERS}
+
+
+@cache
+def source_digest(*layers: str) -> str:
+    """Names the code that is running, which was imported between this module and the first call of this.
+
+    If the files changed in that time, no other process is known to run the same, so none shares its entries.
+    """
+    digests = [_digests_at_import[layer] for layer in layers]
+    is_known = all(digests) and digests == [*map(_layer_digest, layers)]
+    return key_of(digests if is_known else os.urandom(32))
 
 
 def _header(key: str, payload: bytes) -> bytes:

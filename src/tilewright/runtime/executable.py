@@ -1,7 +1,7 @@
 """Running a planned program: check the destinations, allocate the results, launch."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, repeat
 from operator import call
 from typing import Any, NamedTuple
@@ -55,9 +55,8 @@ class Executable:
         self._results = [positions[buffer] for buffer in program.results]
         self._tensors = [positions[buffer] for buffer in program.with_role(Role.RESULT) if as_tensor]
         dims = program.region.dims
-        self._makers = [
-            allocator(program.buffers[x].layout, as_tensor, npu, dims) for x in program.with_role(Role.RESULT)
-        ]
+        maker = cache(partial(allocator, as_tensor=as_tensor, npu=npu, dims=dims))
+        self._makers = [maker(program.buffers[x].layout) for x in program.with_role(Role.RESULT)]
         self._weights = list(program.arrays.values())
         self._destinations = program.with_role(Role.STATE)
         self._exposed = [buffer for buffer in self._destinations if buffer not in kept_apart]

@@ -6,6 +6,7 @@ torch is never imported here. If an argument is a tensor, the user has imported 
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
@@ -54,6 +55,23 @@ def tensor_address(tensor: Tensor) -> int:
         if tensor.numel() and address <= tensor.storage_offset() * tensor.element_size():
             raise ArgumentTypeError(f"a {kind.__name__} has no data in memory")
     return address
+
+
+def real_addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """The same for a model's hundreds, whose caller checks their devices, and that none is complex."""
+    torch = sys.modules["torch"]
+    if (
+        {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
+        and not (torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0)
+        and not any(map(torch.Tensor.is_neg, tensors))
+    ):
+        try:
+            addresses = [*map(torch.Tensor.data_ptr, tensors)]
+        except RuntimeError:
+            addresses = []
+        if addresses and min(addresses) >= _MAX_OFFSET_BYTES:
+            return addresses
+    return [*map(tensor_address, tensors)]
 
 
 def _require_plain_npu_tensor(tensor: Tensor) -> None:

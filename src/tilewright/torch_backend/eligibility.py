@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from tilewright.ir.sizes import Size
+from tilewright.torch_backend.listing import tensors_of
 from tilewright.torch_backend.rules import RULES, SIZE_RULES
 
 aten = torch.ops.aten
@@ -33,7 +35,7 @@ def is_view(node: fx.Node) -> bool:
 
 def is_size(node: fx.Node) -> bool:
     """Whether the node is integer arithmetic that a trace can do."""
-    return node.target in SIZE_RULES and isinstance(node.meta.get("val"), torch.SymInt | int)
+    return node.target in SIZE_RULES and isinstance(node.meta.get("val"), int | Size)
 
 
 def npu_of_graph(graph: fx.Graph) -> torch.device | None:
@@ -50,11 +52,11 @@ def obstacle(node: fx.Node, npu: torch.device | None) -> str | None:
         return "its types are unknown"
     for tensor in itertools.chain(results, *map(tensors_of, node.all_input_nodes)):
         is_here = tensor.device == npu if npu else tensor.device.type == "cpu"
-        if not is_here or tensor.layout is not torch.strided or tensor.is_nested:
+        if not is_here or not tensor.is_strided:
             return f"not a dense {npu or 'CPU'} tensor"
         if tensor.dtype not in DTYPES:
             return f"dtype {tensor.dtype}"
-        if None in map(hint, (*tensor.shape, *tensor.stride())):
+        if tensor.order is None:
             return "a size depends on data"
     if any(isinstance(value, complex) for value in (*node.args, *node.kwargs.values())):
         return "a complex number"
@@ -63,7 +65,7 @@ def obstacle(node: fx.Node, npu: torch.device | None) -> str | None:
     if (
         not is_view(node)
         and node.target is not WRITE
-        and not all(map(_is_dense, results))
+        and not all(x.is_dense for x in results)
         and _shows_its_strides(node)
     ):
         return "its result has gaps"
@@ -91,7 +93,7 @@ def _shows_its_strides(node: fx.Node) -> bool:
                 return True
             seen.add(user)
             if user.target is not WRITE and (
-                shares_memory(user) or not all(map(_is_dense, tensors_of(user)))
+                shares_memory(user) or not all(x.is_dense for x in tensors_of(user))
             ):
                 pending.append(user)
     return False
@@ -113,32 +115,3 @@ def foreseen_advantage(node: fx.Node) -> str | None:
     ):
         return None
     return advantage_of_pytorch(node.target, fx.map_arg(node.args, lambda source: source.meta["val"]))
-
-
-def tensors_of(node: fx.Node) -> list[Any]:
-    """What tracing found that a node returns, as tensors without data."""
-    value = node.meta.get("val")
-    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
-
-
-def memory_order(tensor: Any) -> tuple[int, ...]:
-    """A traced tensor's axes, from the one with the longest stride to the one with the shortest."""
-    ranks = [(hint(stride), hint(n) > 1) for stride, n in zip(tensor.stride(), tensor.shape, strict=True)]
-    return tuple(sorted(range(tensor.ndim), key=ranks.__getitem__, reverse=True))
-
-
-def _is_dense(tensor: Any) -> bool:
-    if None in map(hint, (*tensor.shape, *tensor.stride())):
-        return False
-    expected = 1
-    for axis in reversed(memory_order(tensor)):
-        extent = hint(tensor.shape[axis])
-        if extent > 1 and hint(tensor.stride(axis)) != expected:
-            return 0 in map(hint, tensor.shape)
-        expected *= max(extent, 1)
-    return bool(hint(tensor.storage_offset()) == 0)
-
-
-def hint(size: Any) -> Any:
-    """The value that a size had while tracing, if any. Asking this way adds no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size

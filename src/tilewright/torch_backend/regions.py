@@ -6,14 +6,15 @@ alias each other and the inputs as they do in eager mode.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from tilewright.torch_backend.eligibility import WRITE, is_size, is_view, memory_order, tensors_of
-from tilewright.torch_backend.symbols import symbols_of
+from tilewright.ir.sizes import Size, dims_of
+from tilewright.torch_backend.eligibility import WRITE, is_size, is_view
+from tilewright.torch_backend.listing import tensors_of
 
 
 class Cut(NamedTuple):
@@ -52,33 +53,11 @@ def cut(
             outer.call_region(unit, adopt)
         else:
             outer.value(unit)
-    is_number = {node for node in reasons if isinstance(node.meta.get("val"), torch.SymInt)}
+    is_number = {node for node in reasons if isinstance(node.meta.get("val"), int | Size)}
     operators = [(node.target, why) for node, why in reasons.items() if node not in is_number]
     return Cut(
         outer.graph, [(str(op), why) for op, why in operators if isinstance(op, torch._ops.OperatorBase)]
     )
-
-
-def structure(region: fx.Graph) -> Hashable:
-    """Equal for regions that mean the same, such as a model's layers, which can then share their plans."""
-    numbers = {node: _Reference(number) for number, node in enumerate(region.nodes)}
-
-    def describe(node: fx.Node) -> Hashable:
-        # The text tells 1 from 1.0 and True, and 0.0 from -0.0.
-        arguments = repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__))
-        types = tuple((x.dtype, memory_order(x)) for x in tensors_of(node))
-        return node.target if node.op == "call_function" else _traced_type(node), arguments, types
-
-    return tuple(map(describe, region.nodes))
-
-
-def _traced_type(node: fx.Node) -> str:
-    """As text, since comparing symbols would add guards."""
-    return repr([(x.shape, x.stride()) for x in tensors_of(node)] or node.meta.get("val"))
-
-
-class _Reference(NamedTuple):
-    number: int
 
 
 def _units(graph: fx.Graph, views: set[fx.Node], work: set[fx.Node]) -> Iterator[fx.Node | list[fx.Node]]:
@@ -130,7 +109,7 @@ class _Outer:
         }
         self.graph.call_method("clear", (inputs,))
         values = ((node, node.meta.get("val")) for node in self._values)
-        self._symbols = {x.node.expr: node for node, x in values if isinstance(x, torch.SymInt)}
+        self._sizes = {node: size for node, size in values if isinstance(size, Size)}
 
     def value(self, node: fx.Node) -> fx.Node:
         for missing in _ancestors([node], lambda source: source not in self._values):
@@ -151,10 +130,10 @@ class _Outer:
         inside.update(body)
         inputs = dict.fromkeys(x for node in body for x in node.all_input_nodes if x not in inside)
         # A size such as (n - 1) // 2 does not tell n, so the graph's own symbols come along.
-        needed = {symbol for node in inputs for symbol in symbols_of(node.meta["val"])}
-        inputs |= dict.fromkeys(node for symbol, node in self._symbols.items() if symbol in needed)
-        tensors = [node for node in inputs if isinstance(node.meta["val"], torch.Tensor)]
-        numbers = [node for node in inputs if not isinstance(node.meta["val"], torch.Tensor)]
+        needed = set(dims_of([node.meta["val"] for node in inputs]))
+        inputs |= dict.fromkeys(node for node, size in self._sizes.items() if size.dims <= needed)
+        tensors = [node for node in inputs if tensors_of(node)]
+        numbers = [node for node in inputs if not tensors_of(node)]
 
         region, copies = fx.Graph(), {}
         for position, node in enumerate([*tensors, *numbers]):

@@ -3,31 +3,25 @@
 import math
 from collections.abc import Mapping
 from functools import reduce
+from typing import Any
 
 import sympy
 import torch
 from torch.utils._sympy import functions
 
-from tilewright.ir.dtypes import as_dtype
 from tilewright.ir.errors import UnsupportedError
-from tilewright.ir.layout import Layout
 from tilewright.ir.sizes import dim, maximum, minimum
 
 
 class Symbols(dict[sympy.Symbol, int]):
-    """The dimension for each symbol. One that is not given is named by its turn, and may have any value."""
+    """The dimension for each symbol. One that is not given has the symbol's name, and may have any value."""
 
     def __init__(self, given: Mapping[sympy.Symbol, int] | None = None) -> None:
         super().__init__(given or {})
 
     def __missing__(self, symbol: sympy.Symbol) -> int:
-        self[symbol] = dim(f"size{len(self)}", min=0)
+        self[symbol] = dim(symbol.name, min=0)
         return self[symbol]
-
-    def layout(self, tensor: torch.Tensor) -> Layout:
-        dtype = as_dtype(tensor.dtype)
-        strides = tuple(self.size(stride) * dtype.itemsize for stride in tensor.stride())
-        return Layout(tuple(map(self.size, tensor.shape)), strides, dtype)
 
     def size(self, number: object) -> int:
         if isinstance(number, torch.SymInt):
@@ -60,7 +54,6 @@ class Symbols(dict[sympy.Symbol, int]):
         raise UnsupportedError(f"the size {expression} is not integer arithmetic")
 
 
-def symbols_of(value: object) -> set[sympy.Symbol]:
-    """Those in a traced tensor's sizes and strides, or in a number."""
-    numbers = (*value.shape, *value.stride()) if isinstance(value, torch.Tensor) else [value]
-    return {symbol for x in numbers if isinstance(x, torch.SymInt) for symbol in x.node.expr.free_symbols}
+def hint(size: Any) -> Any:
+    """The value that a size had while tracing, if any. Asking this way adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size

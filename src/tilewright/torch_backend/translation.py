@@ -11,19 +11,14 @@ from tilewright.compiler.request import Request
 from tilewright.frontends.numpy import Trace, Tracer
 from tilewright.frontends.numpy.formulas import Traced, trace_function
 from tilewright.ir.backend import Backend, Options
+from tilewright.ir.constants import Constant
 from tilewright.ir.dtypes import FLOAT32, as_dtype
 from tilewright.ir.errors import Error, InternalError, UnsupportedError
 from tilewright.ir.layout import Layout
 from tilewright.ir.overlap import may_overlap_itself
 from tilewright.ir.program import Scalar
 from tilewright.ir.sizes import SizeNeeded, learnt, pinned
-from tilewright.torch_backend.eligibility import (
-    WRITE,
-    advantage_of_pytorch,
-    is_view,
-    memory_order,
-    tensors_of,
-)
+from tilewright.torch_backend.eligibility import WRITE, advantage_of_pytorch, is_view
 from tilewright.torch_backend.rules import EXPORT_RULES, RULES, SIZE_RULES, Context
 
 Value: TypeAlias = Tracer | Scalar | Sequence[Tracer | None] | None
@@ -39,26 +34,32 @@ class Refusal(Exception):
 
 
 class Translation:
-    """A region's front end. A request's statics are its numbers, with None for those that come as scalars."""
+    """A region's front end. A request's statics are its numbers, with None for those that come as scalars.
 
-    def __init__(self, region: fx.Graph, backend: Backend) -> None:
+    `constants` stand for some of its placeholders, by position. Those are no inputs of a request.
+    """
+
+    def __init__(self, region: fx.Graph, backend: Backend, constants: Mapping[int, Constant]) -> None:
         self._region = region
         self._backend = backend
-        self._inputs = region.find_nodes(op="placeholder")
+        placeholders = region.find_nodes(op="placeholder")
+        self._constants = {placeholders[position]: constant for position, constant in constants.items()}
+        self.inputs = [node for node in placeholders if node not in self._constants]
         writes = region.find_nodes(op="call_function", target=WRITE)
         # Which input each of them writes.
-        self.writes = {node: self._inputs.index(node.args[0]) for node in writes}
+        self.writes = {node: self.inputs.index(node.args[0]) for node in writes}
 
     def __call__(self, request: Request, values: Values | None = None) -> Traced:
         values, results = {} if values is None else values, self._region.output_node().args[0]
-        orders = [memory_order(node.meta["val"]) for node in results]
+        orders = [node.meta["val"].order for node in results]
 
         def formula(trace: Trace) -> list[Tracer]:
             scalars = map(trace.lift, trace.symbols)
             numbers = [
                 next(scalars) if x is None else x for x in cast(Sequence[Scalar | None], request.statics)
             ]
-            values.update(zip(self._inputs, [*trace.inputs, *numbers], strict=True))
+            values.update(zip(self.inputs, [*trace.inputs, *numbers], strict=True))
+            values.update((node, trace.lift(constant)) for node, constant in self._constants.items())
             self._trace(trace, values)
             fresh = [
                 cast(Tracer, values[x]).transpose(order) for x, order in zip(results, orders, strict=True)
@@ -68,7 +69,8 @@ class Translation:
         if spoilt := [node for node, at in self.writes.items() if may_overlap_itself(request.inputs[at])]:
             raise Refusal(dict.fromkeys(spoilt, "its elements share memory"))
         traced = trace_function(formula, request.inputs, request.scalars)
-        return traced._replace(pack_results=list, memory_orders=orders, written=tuple(self.writes.values()))
+        # Its scalars are integers that go to the kernels as they come.
+        return Traced(traced.graph, traced.arrays, None, list, orders, tuple(self.writes.values()))
 
     def _trace(self, trace: Trace, values: Values) -> None:
         reasons = {}
@@ -108,7 +110,9 @@ def value_of(trace: Trace, node: fx.Node, args: Sequence[Value], kwargs: Mapping
         return cast(Sequence[Tracer], args[0])[node.args[1]]  # type: ignore[no-any-return]
     if node.target in SIZE_RULES:
         return SIZE_RULES[node.target](*args)
-    context = Context(trace, as_dtype(tensors_of(node)[0].dtype))
+    types = node.meta["val"]
+    first = next(x for x in types if x is not None) if isinstance(types, list | tuple) else types
+    context = Context(trace, as_dtype(first.dtype))
     rule = RULES.get(node.target) or EXPORT_RULES[node.target]
     try:
         result = rule(context, *args, **kwargs)
@@ -125,7 +129,7 @@ def value_of(trace: Trace, node: fx.Node, args: Sequence[Value], kwargs: Mapping
         Context(trace, as_dtype(traced.dtype)).result(result[i])
         if traced is not None and i < len(result)
         else None
-        for i, traced in enumerate(node.meta["val"])
+        for i, traced in enumerate(types)
     ]
 
 

@@ -12,7 +12,8 @@ from torch._functorch.partitioners import default_partition, min_cut_remateriali
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tilewright.torch_backend.eligibility import WRITE, aten, depends_on_strides, hint, shares_memory
+from tilewright.torch_backend.eligibility import WRITE, aten, depends_on_strides, shares_memory
+from tilewright.torch_backend.symbols import hint
 
 # The arguments that say where a part lies, and have no bearing on its shape.
 _READ_POSITIONS = {aten.select.int: (2,), aten.narrow.default: (2,)}

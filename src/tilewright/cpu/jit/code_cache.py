@@ -1,14 +1,10 @@
 """Machine code by name: from memory, else from disk, else compiled."""
 
-import hashlib
 import json
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from importlib.resources import files
-from importlib.resources.abc import Traversable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +50,7 @@ def get(
             _counts["memory_hits"] += 1
             _loaded.move_to_end((name, isa))
             return code
-        key = hashlib.sha256(repr((_compiler_digest(), llvm.VERSION, isa, name)).encode()).hexdigest()
+        key = disk_cache.key_of(disk_cache.source_digest("ir", "cpu"), llvm.VERSION, isa, name)
         entry = disk_cache.read(key)
         _counts["compilations" if entry is None else "disk_hits"] += 1
         if entry is None:
@@ -72,34 +68,3 @@ def cache_info() -> CacheInfo:
     """How many kernels this process has compiled, read from disk and found in memory."""
     counts = (_counts[name] for name in ("compilations", "disk_hits", "memory_hits"))
     return CacheInfo._make([*counts, len(_loaded), disk_cache.folder()])
-
-
-def _source_digest() -> bytes | None:
-    """A hash of the files that generate code, in a folder or an archive. None if they cannot be read."""
-
-    def contents(entry: Traversable) -> Iterator[bytes]:
-        if entry.is_dir() and entry.name != "__pycache__":
-            for child in sorted(entry.iterdir(), key=lambda child: child.name):
-                yield from contents(child)
-        elif entry.name.endswith((".py", ".pyc")):
-            yield entry.read_bytes()
-
-    try:
-        source = b"".join(text for layer in ("ir", "cpu") for text in contents(files("tilewright") / layer))
-    except OSError:
-        return None
-    return hashlib.sha256(source).digest() if source else None
-
-
-_source_at_import = _source_digest()
-
-
-@cache
-def _compiler_digest() -> bytes:
-    """Names the code that is running, which was imported between this module and the first kernel.
-
-    If the files changed in that time, no other process is known to run the same, so none shares its entries.
-    """
-    return (
-        _source_at_import if _source_at_import and _source_at_import == _source_digest() else os.urandom(32)
-    )

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from functools import cache, lru_cache
 from itertools import pairwise
+from types import CodeType
 from typing import Any, TypeVar
 
 from tilewright.ir.errors import ArgumentError
@@ -11,25 +13,46 @@ from tilewright.ir.sizes.expressions import FUNCTIONS, MAX_DIM, Atom, Dim, Size
 T = TypeVar("T")
 
 
+@cache
+def _field_names(kind: Any) -> tuple[str, ...] | None:
+    """None for a class that can hold no size."""
+    if is_dataclass(kind):
+        return tuple(field.name for field in fields(kind) if field.init) or None
+    return () if issubclass(kind, tuple | list) or kind is dict else None
+
+
 def _parts(value: Any) -> Mapping[Any, Any]:
     """What a tuple, list, dict or dataclass holds, by position or name."""
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in fields(value) if field.init}
-    return value if type(value) is dict else {}
+    if names := _field_names(type(value)):  # type: ignore[arg-type]
+        return {name: getattr(value, name) for name in names}
+    return dict(enumerate(value)) if isinstance(value, tuple | list) else value if type(value) is dict else {}
 
 
 def _sizes_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Size]]:
     if isinstance(value, Size):
         yield path, value
     for name, part in _parts(value).items():
-        yield from _sizes_in(part, (*path, name))
+        if type(part) is not int:
+            yield from _sizes_in(part, (*path, name))
+
+
+def _all_dims(value: Any) -> set[Dim]:
+    """The same walk, quicker for having no paths: planners ask this of whole steps."""
+    dims, pending = set[Dim](), [value]
+    for item in pending:
+        kind: Any = type(item)
+        if kind is Size:
+            dims |= item.dims
+        elif names := _field_names(kind):
+            pending += [getattr(item, name) for name in names]
+        elif names is not None:
+            pending += item.values() if kind is dict else item
+    return dims
 
 
 def dims_of(value: object) -> tuple[Dim, ...]:
     """The dimensions anywhere in a value, by name."""
-    dims = sorted({dim for _, size in _sizes_in(value) for dim in size.dims})
+    dims = sorted(_all_dims(value))
     for one, other in pairwise(dims):
         if one.name == other.name:
             raise ArgumentError(
@@ -52,6 +75,8 @@ def substituted(value: T, sizes: Mapping[Dim, int]) -> T:
     def visit(item: Any) -> Any:
         if isinstance(item, Size):
             return item.mapped(value_of)
+        if _field_names(type(item)) is None:  # type: ignore[arg-type]
+            return item
         parts = _parts(item)
         new = {name: visit(part) for name, part in parts.items()}
         if all(new[name] is part for name, part in parts.items()):
@@ -65,25 +90,33 @@ def substituted(value: T, sizes: Mapping[Dim, int]) -> T:
 
 
 class _Source:
-    """A Python function of dimensions, in which each call among the sizes is computed once."""
+    """A Python function of dimensions, in which each size and each tuple is computed once."""
 
     def __init__(self, dims: Sequence[Dim], *other_parameters: str) -> None:
         self._names: dict[Atom, str] = {dim: f"d{position}" for position, dim in enumerate(dims)}
         self._lines = [f"def evaluate({', '.join([*self._names.values(), *other_parameters])}):"]
         self._constants: dict[str, object] = {}
+        self._variables: dict[str, str] = {}  # by their expressions
 
     def define(self, atom: Atom, expression: str) -> None:
-        self._names[atom] = f"t{len(self._names)}"
-        self._lines.append(f"    {self._names[atom]} = {expression}")
+        self._names[atom] = self._variable(expression)
+
+    def _variable(self, expression: str) -> str:
+        if expression not in self._variables:
+            self._variables[expression] = f"t{len(self._variables)}"
+            self._lines.append(f"    {self._variables[expression]} = {expression}")
+        return self._variables[expression]
 
     def require(self, condition: str) -> None:
         self._lines.append(f"    if not {condition}: return None")
 
     def spell(self, value: object) -> str:
         if isinstance(value, Size):
-            return f"({value.spelt(self._name)})"
-        if isinstance(value, tuple | list) and next(_sizes_in(value), None):
-            return f"({''.join(self.spell(item) + ', ' for item in value)})"
+            return self._variable(value.spelt(self._name))
+        if isinstance(value, tuple | list) and _all_dims(value):
+            return self._variable(f"({''.join(self.spell(item) + ', ' for item in value)})")
+        if type(value) is int:
+            return f"({value})"
         self._constants[name := f"c{len(self._constants)}"] = value
         return name
 
@@ -101,9 +134,15 @@ class _Source:
 
     def returning(self, expression: str) -> Callable[..., Any]:
         scope: dict[str, Any] = dict(self._constants)
-        exec("\n".join([*self._lines, f"    return {expression}"]), scope)
+        exec(_code("\n".join([*self._lines, f"    return {expression}"])), scope)
         function: Callable[..., Any] = scope["evaluate"]
         return function
+
+
+@lru_cache(maxsize=256)
+def _code(source: str) -> CodeType:
+    """The ranges of one program have the same results."""
+    return compile(source, "<sizes>", "exec")
 
 
 def compiled(value: object, dims: Sequence[Dim]) -> Callable[..., Any]:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -134,6 +135,8 @@ def _operation(exact: Callable[[int, int], Any], estimated: Callable[[Any, Any],
     """A method for `size op other`, and one for `other op size`."""
 
     def apply(left: Any, right: Any) -> Any:
+        if type(left) in _EXACT and type(right) in _EXACT:
+            return exact(left, right)
         if isinstance(left, _INTEGERS) and isinstance(right, _INTEGERS):
             return exact(*(x if type(x) is Size else int(x) for x in (left, right)))
         if isinstance(left, float | np.floating) or isinstance(right, float | np.floating):
@@ -156,19 +159,27 @@ def _normal(terms: Iterable[tuple[tuple[Atom, ...], int]]) -> int:
     return Size(sums) if any(sums) else sums.get((), 0)
 
 
+# A model's layers ask for the same few sums and products again and again. None of them depends on the judge.
+_remembered = lru_cache(maxsize=4096, typed=True)
+
+
+@_remembered
 def _add(left: int, right: int) -> int:
     return _normal([*_terms(left).items(), *_terms(right).items()])
 
 
+@_remembered
 def _subtract(left: int, right: int) -> int:
     return _normal([*_terms(left).items(), *((atoms, -c) for atoms, c in _terms(right).items())])
 
 
+@_remembered
 def _multiply(left: int, right: int) -> int:
     pairs = ((a + b, x * y) for a, x in _terms(left).items() for b, y in _terms(right).items())
     return _normal((tuple(sorted(atoms, key=hash)) if len(atoms) > 1 else atoms, c) for atoms, c in pairs)
 
 
+@_remembered
 def _split(dividend: int, divisor: int) -> tuple[int, int]:
     """A multiple of the divisor that the dividend plainly holds, and the rest."""
     if len(terms := _terms(divisor)) == 1:
@@ -225,7 +236,7 @@ def _is_at_least(left: int, right: int) -> bool:
 
 
 def _is_equal(left: int, right: int) -> bool:
-    if _terms(left) == _terms(right):
+    if left is right or _terms(left) == _terms(right):
         return True
     difference = left - right
     low, high = judge.get().bounds(difference)
@@ -258,9 +269,10 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
         # Python gives -1 and -2 one hash, and a collision would make a mere look-up ask a question.
         self._hash = hash(frozenset([(atoms, 2 * coefficient) for atoms, coefficient in terms.items()]))
 
-    @classmethod
-    def of(cls, atom: Atom) -> Size:
-        return cls({(atom,): 1})
+    @staticmethod
+    @_remembered
+    def of(atom: Atom) -> Size:
+        return Size({(atom,): 1})
 
     def mapped(self, value_of: Callable[[Atom], int]) -> int:
         return sum(math.prod(map(value_of, atoms), start=c) for atoms, c in self.terms.items())
@@ -313,6 +325,7 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
         return text
 
 
+_EXACT = frozenset({int, Size})
 _INTEGERS = (int, Size, np.integer)
 
 

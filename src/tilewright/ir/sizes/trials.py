@@ -95,6 +95,7 @@ class Trial(Judge):
         self._conditions: dict[Condition, None] = {}
         self._floors: dict[int, int] = {}  # what the conditions say of sizes that have no constant term
         self._bounds: dict[int, Interval] = {}
+        self._atom_bounds: dict[Atom, Interval] = {}
         for condition in within.conditions:
             self._add(condition)
 
@@ -113,7 +114,7 @@ class Trial(Judge):
         before = self._intervals[dim]
         self._intervals[dim] = max(before[0], low), min(before[1], high)
         if self._intervals[dim] != before:
-            self._bounds.clear()
+            self._forget_bounds()
 
     def require(self, size: int, relation: str) -> None:
         """What is linear in one dimension moves that one's limits, if it can."""
@@ -140,7 +141,7 @@ class Trial(Judge):
         if condition.relation == ">=" and isinstance(size := condition.size, Size):
             varying = size - (constant := size.terms.get((), 0))
             self._floors[varying] = max(-constant, self._floors.get(varying, -constant))
-            self._bounds.clear()
+            self._forget_bounds()
 
     def interval(self, dim: Dim) -> Interval:
         return self._intervals.get(dim) or super().interval(dim)
@@ -151,7 +152,13 @@ class Trial(Judge):
         return known
 
     def _bounds_of(self, atom: Atom) -> Interval:
-        return self._tightened(Size.of(atom), *super()._bounds_of(atom))
+        if (known := self._atom_bounds.get(atom)) is None:
+            known = self._atom_bounds[atom] = self._tightened(Size.of(atom), *super()._bounds_of(atom))
+        return known
+
+    def _forget_bounds(self) -> None:
+        self._bounds.clear()
+        self._atom_bounds.clear()
 
     def _tightened(self, size: int, low: int, high: int) -> Interval:
         """Once `n // 2 > 1` has been answered, it is sure to hold."""
@@ -201,6 +208,11 @@ def assume(region: Region) -> None:
             trial.narrow(*limits)
         for condition in region.conditions:
             trial.require(*condition)
+
+
+def holds(region: Region) -> bool:
+    """Whether the trial's own sizes are in it."""
+    return region.holds(sample(tuple(map(Size.of, region.dims))))
 
 
 def learnt() -> Region:

@@ -5,11 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
+import torch
+
 from tilewright.frontends.numpy import Tracer
 from tilewright.ir.dtypes import FLOAT64, FLOATS, INT64, working_dtype
 from tilewright.ir.errors import UnsupportedError
 from tilewright.library.traced import Operand, rounded, xp
-from tilewright.torch_backend.rules.context import Context, Dims, translates
+from tilewright.torch_backend.rules.context import RULES, Context, Dims, translates
 
 Position = int | Tracer  # a tracer of rank 0 if it comes with each call
 Key = tuple[Position | slice, ...]
@@ -101,6 +103,10 @@ def _split_with_sizes(c: Context, x: Tracer, sizes: Sequence[int], dim: int = 0)
 def _convert(c: Context, x: Tracer, **_: object) -> Tracer:
     """A 16-bit value is rounded before it becomes an integer, since its last bit can move that by 1."""
     return (x if c.dtype in FLOATS else rounded(x)).astype(c.dtype)
+
+
+# AOTAutograd adds these itself, where it has made a tensor of a Python float that may vary.
+RULES[torch.ops.prims.convert_element_type.default] = lambda c, x, dtype: _convert(c, x)
 
 
 @translates("copy", "copy_")
