@@ -87,6 +87,9 @@ def test_other_spellings_of_reductions():
     def spellings(x):
         return (
             x.std(1, ddof=1),
+            x.var(0, ddof=2),
+            np.var(x, 0, correction=1),
+            abs(x * 50).astype(np.uint8).sum(1),
             np.add.reduce(x),
             x.prod(1),
             np.linalg.norm(x, axis=1),

@@ -39,6 +39,7 @@ def views(x, g):
         line -= line.max()
     x.ravel()[0] = 9
     x.flatten()[1] = 9
+    x[0, ::2].ravel()[1] = 8  # a copy, although strides could express it
     return before, row + 0, flat + 0
 
 
