@@ -31,14 +31,15 @@ def kept(name: object, compute: Callable[[], T], outsiders: Sequence[object] = (
             assume(region)
             return cast(T, _Reader(pickled, outsiders).load())
     result = compute()
-    _Writer(file := io.BytesIO(), outsiders).dump(result)
+    file = io.BytesIO()
+    (_Writer(file, outsiders) if outsiders else pickle.Pickler(file)).dump(result)
     disk_cache.write(key, pickle.dumps([(learnt(), file.getvalue()), *results[:MAX_REGIONS]]))
     return result
 
 
 class _Writer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, outsiders: Sequence[object]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file)
         self._positions = {id(outsider): position for position, outsider in enumerate(outsiders)}
 
     def persistent_id(self, value: object) -> int | None:

@@ -69,6 +69,7 @@ class Record:
         self._pinned: list[object] = []
         self._atoms: dict[Atom, Source] = {x: Source.argument(buffer_count + i) for i, x in enumerate(dims)}
         self._results: dict[tuple[int, ...], Source] = {}  # of each operation, in order
+        self._sizes: dict[Size, Source] = {}
         self._late: list[Source] = []
 
     def pin(self, owner: object) -> None:
@@ -96,15 +97,20 @@ class Record:
     def _source(self, entry: Entry) -> Source:
         if not isinstance(entry, Size):
             return entry if isinstance(entry, Source) else Source(Base.NULL, entry)
+        if entry not in self._sizes:
+            self._sizes[entry] = self._polynomial(entry)
+        return self._sizes[entry]
+
+    def _polynomial(self, size: Size) -> Source:
         total = None
-        for atoms, coefficient in entry.terms.items():
+        for atoms, coefficient in size.terms.items():
             if atoms:
                 term, *factors = [*map(self._atom, atoms), *[self._source(coefficient)] * (coefficient != 1)]
                 for factor in factors:
                     term = self.apply(Operation.MULTIPLY, term, factor)
                 total = term if total is None else self.apply(Operation.ADD, total, term)
         assert total is not None
-        return Source(total.word, entry.terms.get((), 0))
+        return Source(total.word, size.terms.get((), 0))
 
     def _atom(self, atom: Atom) -> Source:
         if atom not in self._atoms:

@@ -96,6 +96,7 @@ class Trial(Judge):
         self._floors: dict[int, int] = {}  # what the conditions say of sizes that have no constant term
         self._bounds: dict[int, Interval] = {}
         self._atom_bounds: dict[Atom, Interval] = {}
+        self._typical: dict[Size, int] = {}
         for condition in within.conditions:
             self._add(condition)
 
@@ -159,6 +160,7 @@ class Trial(Judge):
     def _forget_bounds(self) -> None:
         self._bounds.clear()
         self._atom_bounds.clear()
+        self._typical.clear()
 
     def _tightened(self, size: int, low: int, high: int) -> Interval:
         """Once `n // 2 > 1` has been answered, it is sure to hold."""
@@ -186,6 +188,11 @@ class Trial(Judge):
 
     def typical(self, size: Size) -> int:
         """It does not depend on `values`, so a range's choices do not depend on which size came first."""
+        if size not in self._typical:
+            self._typical[size] = self._at_the_middle(size)
+        return self._typical[size]
+
+    def _at_the_middle(self, size: Size) -> int:
         ranges = ((dim, *self._intervals[dim]) for dim in size.dims)
         middles = {x: math.isqrt(low * min(high, max(4 * low, _TYPICAL_LIMIT))) for x, low, high in ranges}
         try:
@@ -250,9 +257,10 @@ def spread(value: T) -> list[T]:
 
 def pinned(value: T) -> T:
     """The value at the trial's own sizes, to which the trial shrinks."""
-    if (trial := _trial()) and trial.values:
-        for dim in dims_of(value):
-            trial.narrow(dim, trial.values[dim], trial.values[dim])
+    if not ((trial := _trial()) and trial.values and (dims := dims_of(value))):
+        return value
+    for dim in dims:
+        trial.narrow(dim, trial.values[dim], trial.values[dim])
     return sample(value)
 
 
