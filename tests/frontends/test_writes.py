@@ -60,6 +60,15 @@ def test_arguments_are_written(function, order):
     check_calls(function, np.array(X, order=order), X + 1, calls=2)
 
 
+def test_a_write_through_axes_in_rotated_order():
+    # Unlike a swap of two axes, a rotation is not its own inverse.
+    def write(x, g):
+        x.transpose(1, 2, 0)[1:, :2] = g[1:, :2]
+
+    cube = random_floats((3, 3, 3), np.float32)
+    check_calls(write, cube, cube + 1, calls=2)
+
+
 def test_state_is_written():
     def step(state, x):
         state.total += x
