@@ -201,6 +201,14 @@ def test_state_is_never_stale(route, monkeypatch):
         assert_same([fused(X), fused(X)], [X * value] * 2)
 
 
+def test_a_captured_array_may_be_replaced_by_its_like():
+    box = SimpleNamespace(gain=X + 1)
+    fused = tw.fuse(lambda x: x * box.gain)
+    fused(X)
+    box.gain = X + 2
+    assert_same([fused(X)], [X * (X + 2)])
+
+
 def test_a_method_sees_its_object_change(traces):
     class Scaler:
         training = False
