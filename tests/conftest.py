@@ -25,6 +25,13 @@ def pytest_configure(config):
     config.option.hypothesis_seed = SEED
 
 
+def pytest_collection_modifyitems(config, items):
+    """A test with an `isa` parameter covers every instruction set at once, so reruns leave it out."""
+    if "TILEWRIGHT_ISA" in os.environ:
+        config.hook.pytest_deselected(items=[item for item in items if "isa" in item.fixturenames])
+        items[:] = [item for item in items if "isa" not in item.fixturenames]
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"TILEWRIGHT_SEED={SEED} repeats this sample of cases.")
 

@@ -98,7 +98,7 @@ def assert_copies(shape, dst_strides, src_strides, itemsize, isa, caches):
     return kernel
 
 
-@pytest.mark.parametrize("isa", runnable_isas() if EXHAUSTIVE else [host_isa()], ids=lambda isa: isa.name)
+@pytest.mark.parametrize("isa", runnable_isas(), ids=lambda isa: isa.name)
 @pytest.mark.parametrize("caches", CACHES)
 @pytest.mark.parametrize(("template", "source"), CASES)
 def test_each_template_takes_its_layouts_and_copies_exactly(template, source, caches, isa):
