@@ -1,6 +1,5 @@
 """Where a fused kernel takes a cheaper instruction or formula, and where it must not."""
 
-import math
 import pickle
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import erf
 from support import BFLOAT16, assert_close, random_floats
 
 import tilewright as tw
@@ -20,10 +20,6 @@ DTYPES = (np.dtype(np.float16), BFLOAT16, np.dtype(np.float32))
 on_both = pytest.mark.parametrize("chip", CHIPS, ids=str)
 in_each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-def erf(x):
-    return np.vectorize(math.erf)(x) if isinstance(x, np.ndarray) else tw.erf(x)
 
 
 def planned(function, *arrays, chip, **options):
@@ -142,6 +138,14 @@ def test_float32_that_can_be_exact_is(chip, function):
 def test_a_quotient_before_a_step_or_a_pole_is_exact(chip, function):
     """41 times its float32 reciprocal is just under 1."""
     assert not shortcuts(planned(function, np.arange(1, 42).astype(np.float16), chip=chip))
+
+
+@on_both
+@pytest.mark.parametrize("function", [np.tanh, erf], ids=["tanh", "erf"])
+def test_what_saturates_never_passes_one(chip, function):
+    """One step too far would make NaN of `sqrt(1 - y * y)`."""
+    x = np.linspace(-10, 10, 4096, dtype=np.float32)
+    assert np.abs(tw.fuse(lambda x: function(x), target=chip, precision="exact")(x)).max() == 1
 
 
 @on_both
