@@ -136,7 +136,7 @@ def test_a_graph_of_several_kernels_is_checked_against_the_cpu_by_default(tmp_pa
         return tw.softmax(q @ k.swapaxes(-1, -2)) @ v
 
     arrays = [random_floats((3, 20, 24), "float32", seed) for seed in range(3)]
-    plan = tw.plan(tw.fuse(attention), *arrays, target="ascend950")
+    plan = tw.plan(tw.fuse(attention), *arrays, target="ascend950", disable=["chain"])
     assert len(plan.kernels) == 3
     host_model.passes(plan.export(tmp_path, arrays))
     assert (tmp_path / "attention_kernels.asc").is_file()

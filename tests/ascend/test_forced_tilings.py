@@ -96,7 +96,9 @@ def test_a_whole_tiling_can_be_given_back():
 
 
 def test_a_products_field_reaches_it_behind_other_kernels():
-    plan = tw.plan(tw.matmul, SQUARE, SQUARE, SQUARE, target="ascend950", tiling={"base_m": 48})
+    plan = tw.plan(
+        tw.matmul, SQUARE, SQUARE, SQUARE, target="ascend950", tiling={"base_m": 48}, disable=["epilogue"]
+    )
     assert [kernel.tiling.get("base_m") for kernel in plan.kernels] == [48, None]
 
 

@@ -62,7 +62,13 @@ def test_every_stored_byte_is_written_back_or_left_dirty(size_bytes):
 
 def product_then_scale(rows):
     function = tw.fuse(lambda a, b: np.tanh(a @ b).sum(0))
-    plan = tw.plan(function, tw.spec((rows, 64), "float32"), tw.spec((64, 4096), "float32"), target=CHIP)
+    plan = tw.plan(
+        function,
+        tw.spec((rows, 64), "float32"),
+        tw.spec((64, 4096), "float32"),
+        target=CHIP,
+        disable=["epilogue"],
+    )
     return plan.profile().launches[:2]
 
 

@@ -96,7 +96,9 @@ def test_any_tiling_that_the_search_considers_is_right(problem, seed):
     work = Matmul.between(*(View(n, x.shape, x.strides, x.dtype) for n, x in enumerate((out, *arrays))))
     forms = [as_product(work), *folded_products(work)]
     tiling = random.Random(seed).choice([t for p in forms for t in Candidates(p, chip) if t.fits])
-    AscendKernel("any", {}, launch("any", tiling), tiling.product.windows).load()(out, *arrays)
+    planned = launch("any", tiling)
+    windows = tuple(tiling.product.windows[tensor.name] for tensor in planned.program.tensors)
+    AscendKernel("any", {}, planned, windows).load()(out, *arrays)
     assert_close(out, expected)
 
 

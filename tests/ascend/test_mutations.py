@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from mixed_support import without
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -23,10 +24,6 @@ VIEWS = {
     "linear": ("uint32", [500], [[2]]),
     "device_metadata": ("uint32", [6, 40], [[41, 1], [1, 6]]),
 }
-
-
-def without(body, doomed):
-    return tuple(s.map_bodies(lambda inner: without(inner, doomed)) for s in body if s not in doomed)
 
 
 class Subject:

@@ -148,7 +148,7 @@ def test_weights_are_those_that_quantize_gives(weights):
         ({"weights": "int3"}, '"int8", "int4"'),
         ({"weights": torch.int8}, '"int8", "int4"'),
         ({"weights": "int8", "freeze": False}, "drop freeze=False"),
-        ({"weights": "int8", "target": "ascend950"}, 'needs target="cpu"'),
+        ({"weights": "int4", "target": "ascend950"}, 'needs target="cpu"'),
         ({"weights": "int8"}, "no_grad"),
     ],
 )

@@ -10,6 +10,8 @@ from tilewright.ascend.device.linking import LinkedJob
 from tilewright.ascend.device.npu import Npu
 from tilewright.ascend.export import project
 from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES
+from tilewright.ascend.kernels.chain import planner as chains
+from tilewright.ascend.kernels.chain.causal import CausalChain
 from tilewright.ascend.kernels.copy.overlap import split_overlapping
 from tilewright.ascend.kernels.copy.planner import plan_copy
 from tilewright.ascend.kernels.forcing import comparison
@@ -25,18 +27,18 @@ from tilewright.ascend.kernels.indexed.staging import stage_gathers, stage_scatt
 from tilewright.ascend.kernels.iota import tabulate_iotas
 from tilewright.ascend.kernels.job import job_of_schedule
 from tilewright.ascend.kernels.kernel import AscendKernel
-from tilewright.ascend.kernels.matmul.planner import FIELDS as MATMUL_FIELDS
+from tilewright.ascend.kernels.matmul.mapping import TEMPLATE as MIXED_TEMPLATE
+from tilewright.ascend.kernels.matmul.mapping import check_maps
 from tilewright.ascend.kernels.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
 from tilewright.ascend.kernels.matmul.planner import plan_matmul
 from tilewright.ascend.kernels.matmul.staging import stage_product
+from tilewright.ascend.kernels.matmul.tiling import FIELDS as MATMUL_FIELDS
 from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.chain import Chain
-from tilewright.ir.choice import Ineligible
 from tilewright.ir.copy import Copy, MetadataCopy
-from tilewright.ir.dtypes import FLOATS
-from tilewright.ir.errors import ArgumentError, InternalError, UnsupportedError
+from tilewright.ir.errors import ArgumentError, InternalError
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
@@ -46,7 +48,8 @@ from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
 _OWN_NAMES: dict[type, Collection[str]] = {
-    Matmul: (*MATMUL_TEMPLATES, *MATMUL_FIELDS),
+    Matmul: (*MATMUL_TEMPLATES, MIXED_TEMPLATE, *MATMUL_FIELDS),
+    **dict.fromkeys((Chain, CausalChain), (chains.TEMPLATE, *chains.FIELDS)),
     MapReduce: (*FUSED_TEMPLATES, *FUSED_FIELDS),
     Picks: INDEXED_TEMPLATES,
 }
@@ -67,20 +70,20 @@ class AscendBackend:
         return self.chip.name
 
     def check_fused(self, work: Matmul | Chain, options: Options) -> None:
-        raise Ineligible("the cube's kernels take plain products only")
+        if isinstance(work, Chain):
+            chains.check_chain(work, self.chip, options)
+        else:
+            check_maps(work, self.chip, options)
 
-    def stage(self, program: Program) -> Program:
+    def stage(self, program: Program, options: Options) -> Program:
         draft = Draft.without_steps(program)
         for step in program.steps:
             if isinstance(step, Scan):
                 raise not_built(f"a {step}")
-            if isinstance(step, Matmul | Chain) and not _is_plain_product(step):
-                raise UnsupportedError(
-                    f"Tilewright has no product that is fused, packed or of integers on {self.chip}: "
-                    'use target="cpu"'
-                )
             if isinstance(step, Matmul):
-                stage_product(step, draft, self.chip)
+                stage_product(step, draft, self.chip, options)
+            elif isinstance(step, Chain):
+                draft.steps.append(chains.stage_chain(step, draft, self.chip, options))
             elif isinstance(step, MapReduce):
                 stage_gathers(step, draft, self.chip)
             elif isinstance(step, Scatter):
@@ -94,7 +97,7 @@ class AscendBackend:
                 draft.steps += stage_operands(tabulate_iotas(step, draft, self.chip), draft, self.chip)
             else:
                 draft.steps.append(step)
-        return draft.finish()
+        return draft.finish().without_idle_buffers()
 
     def plan(self, program: Program, options: Options) -> Schedule:
         """Staging may add steps at the end, so what is forced goes to the last step of its kind."""
@@ -113,16 +116,17 @@ class AscendBackend:
                 kernel = plan_map_reduce(step, self.chip, options)
             case MapReduce() | Scatter():
                 kernel = plan_indexed(Picks.of(step), self.chip, options)
-            case Scan() | Chain():
+            case Chain():
+                kernel = chains.plan_chain(step, self.chip, options)
+            case Scan():
                 raise InternalError(f"staging has let {step} through")
             case _:
                 assert_never(step)
         if options.tiling:
             notes = comparison(kernel, self._plan_step(step, options.unforced))
             kernel = replace(kernel, notes=[*kernel.notes, *notes])
-        return (
-            replace(kernel, notes=[f"added because {step.reason}", *kernel.notes]) if step.reason else kernel
-        )
+        reasons = [f"added because {step.reason}"] if step.reason else []
+        return replace(kernel, notes=[*reasons, *kernel.notes, *step.notes])
 
     def link(self, schedule: Schedule) -> Launcher:
         program = schedule.program
@@ -184,9 +188,3 @@ def backend(target: str | Chip | None, device: Device | None = None) -> AscendBa
     if device is None:
         return AscendBackend(chip(cast(str | Chip, target)))
     return AscendBackend(Npu(device).chip_for(target), npu=Npu(device))
-
-
-def _is_plain_product(work: Matmul | Chain) -> bool:
-    """A stored program may hold any work, whatever `check_fused` would have said."""
-    is_fused = isinstance(work, Chain) or work.maps or work.packing
-    return not is_fused and all(view.dtype in FLOATS for view in work.views)

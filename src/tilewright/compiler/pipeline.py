@@ -123,7 +123,7 @@ class Stages(NamedTuple):
 
         Each step then gets a template and a tiling. A map-reduce goes through `KERNEL_PASSES` on the way.
         """
-        program = self._passed("staging", self.backend.stage(program))
+        program = self._passed("staging", self.backend.stage(program, self.options))
         program = self._passed("plan_memory", plan_memory(program, self.backend.alignment_bytes))
         return self.backend.plan(program, self.options)
 

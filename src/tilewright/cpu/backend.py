@@ -54,7 +54,7 @@ class CpuBackend:
             except ArgumentError:
                 raise Ineligible(f"template={options.template!r} was forced") from None
 
-    def stage(self, program: Program) -> Program:
+    def stage(self, program: Program, options: Options) -> Program:
         """Its kernels accept any strides. One that is planned at its launch needs the very sizes."""
         return pinned(program) if any(isinstance(step, MetadataCopy) for step in program.steps) else program
 

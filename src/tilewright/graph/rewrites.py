@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tilewright.graph.nodes import Graph, Node, Nodes, spans
-from tilewright.ir.dtypes import FLOATS, working_dtype
+from tilewright.ir.dtypes import FLOATS, INT32, working_dtype
 from tilewright.ir.ops import ELEMENTWISE, VIEWS, Op
 from tilewright.ir.sizes import Size, same
 from tilewright.ir.slices import Slice
@@ -47,7 +47,7 @@ def _stored(node: Node) -> Node | None:
     base = node
     while base.op in VIEWS:
         base = base.inputs[0]
-    return node if base.op in (Op.INPUT, Op.ARRAY) and node.dtype in FLOATS else None
+    return node if base.op in (Op.INPUT, Op.ARRAY) and node.dtype in (*FLOATS, INT32) else None
 
 
 def join_updates(graph: Graph) -> Graph:

@@ -99,7 +99,7 @@ class Backend(Protocol):
     def check_fused(self, work: Matmul | Chain, options: Options) -> None:
         """Raise `Ineligible` unless it runs this work, maps and packing included, and gains by that."""
 
-    def stage(self, program: Program) -> Program:
+    def stage(self, program: Program, options: Options) -> Program:
         """Add the steps that bring operands into a form that its kernels accept."""
 
     def plan(self, program: Program, options: Options) -> Schedule: ...

@@ -106,7 +106,8 @@ _RULES: dict[tuple[Op | _Form, ...], _Form] = {
 }
 
 
-def softmax_in(work: Chain) -> Softmax | None:
+def softmax_in(work: Chain, *, rounds_weights: bool = False) -> Softmax | None:
+    """A kernel that `rounds_weights` does so to the dtype of the middle's result, before it scales them."""
     middle, body, sums = work.middle, work.middle.body, work.sums_dtype
     peak, *totals = [value for value, x in enumerate(body) if x.op in REDUCTIONS] or [0]
     if body[peak].op is not Op.MAX or body[peak].dtype != sums:
@@ -127,7 +128,8 @@ def softmax_in(work: Chain) -> Softmax | None:
         else:
             rule = (op, *(form_of(op, *pair) for pair in enumerate(args)))
             # Weights will be rounded otherwise than is written, which only a result as narrow can hide.
-            is_precise = dtype == sums or (op is Op.CAST and dtype == work.inner_dtype(OUT) != FLOAT32)
+            narrow = middle.result_dtype if rounds_weights else work.inner_dtype(OUT)
+            is_precise = dtype == sums or (op is Op.CAST and dtype == narrow != FLOAT32)
             forms.append(_RULES.get(rule, _OTHER) if is_precise else _OTHER)
     weights = [middle.results[0], *(body[total].args[0] for total in totals)]
     is_softmax = all(body[x].op is Op.SUM for x in totals) and all(forms[x] is _WEIGHT for x in weights)

@@ -24,6 +24,7 @@ from tilewright.ir.program import Draft, Program, Role, Step
 from tilewright.ir.quantised import BITS, Codes, Packed, pack
 from tilewright.ir.sizes import dims_of
 from tilewright.ir.view import Indirect, View
+from tilewright.passes.codes import with_codes
 from tilewright.passes.optimisations import Outcome
 
 # Narrower, a panel would be mostly padding.
@@ -48,7 +49,7 @@ _Narrow = dict[int, tuple[Constant, _Table]]  # the buffers that are read throug
 
 
 def prepare_weights(program: Program, backend: Backend, options: Options) -> Program:
-    if options.weights and not backend.is_host:
+    if options.weights == "int4" and not backend.is_host:
         raise UnsupportedError(f'weights={options.weights!r} needs target="cpu"')
     constants = {buffer: x for buffer, x in program.weights.items() if type(x) is Constant}
     if not constants:
@@ -62,6 +63,8 @@ def prepare_weights(program: Program, backend: Backend, options: Options) -> Pro
                 own = options if number == len(steps) - 1 else options.unforced
                 steps[number] = _prepacked(step, constants, draft, backend, own, tables)
         narrow = _read_through_tables(steps, constants, tables)
+    else:
+        steps = [with_codes(x, constants, draft, options) if isinstance(x, Matmul) else x for x in steps]
     for step in steps:
         draft.steps.append(_widening(step, narrow, draft) if narrow.keys() & step.buffers else step)
     program = draft.finish().without_idle_buffers()

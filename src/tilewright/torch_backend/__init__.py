@@ -62,6 +62,6 @@ def _settings_from(options: Mapping[str, Any]) -> Settings:
             raise ArgumentError(f'weights must be "int8", "int4" or None, not {settings.weights!r}')
         if not settings.freeze:
             raise ArgumentError(f"weights={settings.weights!r} makes parameters constants: drop freeze=False")
-        if not backend_for(settings.target).is_host:
+        if settings.weights == "int4" and not backend_for(settings.target).is_host:
             raise ArgumentError(f'weights={settings.weights!r} needs target="cpu"')
     return settings

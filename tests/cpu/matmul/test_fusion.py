@@ -131,10 +131,6 @@ def test_a_template_of_the_unfused_step_can_still_be_forced():
     )
 
 
-def test_ascend_declines():
-    check(lambda a, b: np.maximum(a @ b, 0), *floats((32, 32), (32, 32)), kernels=2, target="ascend950")
-
-
 def laid_out(x, layout):
     if layout == "transposed":
         return fenced(x.mT).mT

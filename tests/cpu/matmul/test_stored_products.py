@@ -46,9 +46,13 @@ FUSED = {
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_ascend_refuses_what_it_would_not_have_fused(name):
-    with pytest.raises(tw.UnsupportedError, match="fused, packed"):
-        backend_for("ascend950").stage(program_of(FUSED[name], (32, 32), (32, 32)))
+def test_ascend_takes_all_but_packed_weights(name):
+    program, backend = program_of(FUSED[name], (32, 32), (32, 32)), backend_for("ascend950")
+    if name == "packed":
+        with pytest.raises(tw.UnsupportedError, match="packed for the CPU"):
+            backend.stage(program, Options())
+    else:
+        assert len(backend.plan(backend.stage(program, Options()), Options()).kernels) == 1
 
 
 def test_the_cpu_refuses_a_prologue_that_it_would_get_wrong():

@@ -188,6 +188,22 @@ def _as_run_by(core: Core, body: Body) -> Body:
     return tuple(kept)
 
 
+def _without_idle_scalars(body: Body) -> Body:
+    """Without the variables that nothing reads, as those that only the other kind of core needs."""
+    needed: set[str] = set()
+
+    def cut(block: Body) -> Body:
+        kept = (x for x in block if not isinstance(x, Declare | Assign) or x.assigned.name in needed)
+        return tuple(statement.map_bodies(cut) for statement in kept)
+
+    while True:
+        statements = (x.call if isinstance(x, Probe) else x for x in walk(cut(body)))
+        read = {name for statement in statements for x in statement.expressions() for name in x.variables()}
+        if read <= needed:
+            return cut(body)
+        needed |= read
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A kernel for one chip. It implicitly starts with `InitSocState` and ends with a full barrier."""
@@ -210,7 +226,10 @@ class Program:
         if self.core is not Core.MIXED:
             return {self.core: self}
         kinds = (Core.CUBE, Core.VECTOR)
-        return {x: dataclasses.replace(self, core=x, body=_as_run_by(x, self.body)) for x in kinds}
+        return {
+            x: dataclasses.replace(self, core=x, body=_without_idle_scalars(_as_run_by(x, self.body)))
+            for x in kinds
+        }
 
     def map_parts(self, rewrite: Callable[[Program], Program]) -> Program:
         """Run a pass that knows of one core only."""

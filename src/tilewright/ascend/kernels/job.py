@@ -82,6 +82,6 @@ def _call(
                 pointers.append(Pointer(job.add_region(tensor.name, table.nbytes, table.reshape(-1))))
             case Status(faults):
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes, faults=faults)))
-            case Scratch():
-                pointers.append(Pointer(cast(Region, scratch)))
+            case Scratch(start_bytes):
+                pointers.append(Pointer(cast(Region, scratch), start_bytes))
     return Call(binding, tuple(pointers), f"{kernel.template}: {step}", positions, kernel.launch.formulas)

@@ -41,6 +41,8 @@ class Status(NamedTuple):
 class Scratch(NamedTuple):
     """Room in GM that holds nothing at entry or after exit: the kernel's `workspace_bytes`."""
 
+    start_bytes: int = 0
+
 
 Argument: TypeAlias = Window | Table | Status | Scratch
 

@@ -15,7 +15,7 @@ from tilewright.ir.matmul import product_shape
 @traces("matmul", "linalg.matmul")
 def _matmul(trace: Trace, a: Tracer, b: Tracer) -> Tracer:
     dtype = common_dtype(trace, a, b)
-    if dtype.kind in "iu" and dtype.itemsize <= INT32.itemsize and trace.is_host:  # the low bits are the same
+    if dtype.kind in "iu" and dtype.itemsize <= INT32.itemsize:  # the low bits are the same
         left, right = (trace.nodes.cast(x.node, INT32) for x in (a, b))
         return Tracer(trace, trace.nodes.cast(trace.nodes.matmul(left, right, INT32), dtype), dtype)
     if dtype not in FLOATS:  # products have kernels for no other integers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -231,6 +231,22 @@ class Flow:
 
     def held(self, node: Node) -> Node:
         return node.args[0] if self.in_registers and node.op is Prim.SPREAD else node
+
+    def stages(self, stores: Collection[Node], *, stores_last: bool) -> list[tuple[list[Node], list[Node]]]:
+        """For each sweep, the values of whole rows that are computed before it, and what it computes."""
+        needed = self.ancestry(stores)
+        last = max(node.depth for node in needed)
+        swept = [node for node in needed if node.is_streamed or node.op is Prim.REDUCE]
+        read = {source for node in swept for source in self.sources(node)}
+        stages: list[tuple[list[Node], list[Node]]] = [([], []) for _ in range(last + 1)]
+        for node in needed:
+            if node.op is Prim.REDUCE:
+                stages[node.depth - 1][1].append(node)
+            elif node.is_streamed and node in stores:
+                stages[last if stores_last else node.depth][1].append(node)
+            elif not node.is_streamed and (node in stores or (node in read and node.depth)):
+                stages[node.depth][0].append(node)
+        return stages
 
     def ancestry(
         self, roots: Iterable[Node], is_given: Callable[[Node], bool] = lambda _: False

@@ -227,21 +227,6 @@ class _Kernel:
     def _store(self, stores: Iterable[Node]) -> None:
         self.traffic.store({self.stores[n]: self.values.homes[n] for n in stores}, self.corner, self.turn)
 
-    def _stages(self, *, stores_last: bool) -> list[tuple[list[Node], list[Node]]]:
-        """For each sweep, the values of whole rows that are computed before it, and what it computes."""
-        flow, last = self.flow, max(node.depth for node in self.needed)
-        swept = [node for node in self.needed if node.is_streamed or node.op is Prim.REDUCE]
-        read = {source for node in swept for source in flow.sources(node)}
-        stages: list[tuple[list[Node], list[Node]]] = [([], []) for _ in range(last + 1)]
-        for node in self.needed:
-            if node.op is Prim.REDUCE:
-                stages[node.depth - 1][1].append(node)
-            elif node.is_streamed and node in self.stores:
-                stages[last if stores_last else node.depth][1].append(node)
-            elif not node.is_streamed and (node in self.stores or (node in read and node.depth)):
-                stages[node.depth][0].append(node)
-        return stages
-
     def _resident(self) -> None:
         self._house(self.stores)
         self.values.load_all(self.stores, besides=self.cached)
@@ -251,7 +236,9 @@ class _Kernel:
             self.turn = self.k.let("period", self.index // period) if moving else Const(0)
             self.values.homes.update((node, self.buffers[node].slot(self.turn)) for node in nodes)
             self._refresh("Fused" if moving else "Origin", is_due, nodes)
-        roots = [nodes for stage in self._stages(stores_last=False) for nodes in stage if nodes]
+        roots = [
+            nodes for stage in self.flow.stages(self.stores, stores_last=False) for nodes in stage if nodes
+        ]
         for number, nodes in enumerate(roots):
             self.values.compute(nodes, later=[node for later in roots[number + 1 :] for node in later])
         self._store(self.stores)
@@ -271,7 +258,7 @@ class _Kernel:
     def _split(self) -> None:
         row_stores = [node for node in self.stores if not node.is_streamed]
         self._house([*row_stores, *(node for node in self.cached if not node.is_streamed)])
-        stages = self._stages(stores_last=True)
+        stages = self.flow.stages(self.stores, stores_last=True)
         for number, (row_values, sweep) in enumerate(stages):
             later = [node for stage in stages[number + 1 :] for nodes in stage for node in nodes]
             self.values.compute(row_values, later=[*sweep, *later])

@@ -29,10 +29,19 @@ _MAX_RECOMPUTED = 3
 
 
 class Values:
-    """`largest` is the tile that buffers are sized for, and `load` brings operands' tiles from GM."""
+    """`largest` is the tile that buffers are sized for, and `load` brings operands' tiles from GM.
+
+    Several flows, in any styles, may have `shared` temporaries if they have one `largest` tile.
+    """
 
     def __init__(
-        self, k: Builder, flow: Flow, style: Style, largest: Tile, load: Callable[[Collection[Node]], Places]
+        self,
+        k: Builder,
+        flow: Flow,
+        style: Style,
+        largest: Tile,
+        load: Callable[[Collection[Node]], Places],
+        shared: Temporaries | None = None,
     ) -> None:
         self._k, self._flow, self._style, self._largest, self._load = k, flow, style, largest, load
         self.tile = largest
@@ -44,7 +53,8 @@ class Values:
         self.repeats_broadcast = False
         """Whether a later VF makes something like x - mean anew."""
         self._pinned: set[Node] = set()
-        self._temporaries = Temporaries(k)
+        self._temporaries = shared or Temporaries(k)
+        self._overrun_registers = UNROLL if style.is_chunked or shared else 1
         self._users: defaultdict[Node, list[Node]] = defaultdict(list)
         for user in flow.nodes:
             for arg in set(user.args):
@@ -54,8 +64,9 @@ class Values:
         """The room that a node needs. A VF reads whole registers, and so past the end."""
         if node.op is Prim.SPREAD:
             return align_up(self._largest.lines, BLOCK_LANES) * BLOCK_LANES
-        registers = UNROLL if self._style.is_chunked else 1
-        overrun = registers * LANES if self._flow.in_registers and Form.LANES in node.form else 0
+        overrun = (
+            self._overrun_registers * LANES if self._flow.in_registers and Form.LANES in node.form else 0
+        )
         elems = align_up(self._largest.elems(node.form), LANES) + overrun
         return labelled(f"{_NAMES[node.form]}_room", elems)
 

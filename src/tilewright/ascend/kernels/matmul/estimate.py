@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.ascend.chips import Memory
+from tilewright.ascend.chips import SUB_BLOCKS, Memory
 from tilewright.ascend.ir.expr import Const
 from tilewright.ascend.ir.instruction import Access, Cost, Ref
 from tilewright.ascend.ir.tensors import Storage
@@ -12,6 +12,7 @@ from tilewright.ascend.language.isa.cube_dma import MAX_PITCH
 from tilewright.ascend.language.isa.dma import gm_cost
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS, mmad_cycles
+from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.model.timing.memory import with_latency
 from tilewright.ascend.model.timing.survey import SURELY_KEPT
 from tilewright.ir.dtypes import UINT8
@@ -21,6 +22,7 @@ _SOMEWHERE_IN_GM = Ref(Storage("operand", Memory.GM, UINT8, Const(0)), UINT8, 0,
 _ISSUE_CYCLES_PER_STEP = 40
 _ISSUE_CYCLES_PER_BATCH = 20
 """The kernel's scalar work for one visit to L0, and for each batch in it."""
+_HANDOVER_CYCLES = 300
 _TRAFFIC_WEIGHT = 0.05
 """Loads that hide behind other work still count a little, so that the frugal one of two tilings wins."""
 
@@ -39,6 +41,7 @@ def estimate_us(tiling: Tiling) -> float:
     tile = step * steps
     stored = _transfer(tiling, product.out, l0.batches, min(l0.m, product.m), min(l0.n, product.n))
     store = max(with_latency(stored, timing, 0).cycles, _bus_cycles(tiling, stored, from_hbm=0))
+    store = max(store, _map_cycles(tiling, 0, min(l0.m, product.m)))
     round_trip = tile + timing.mmad_latency_cycles + store + timing.store_latency_cycles
     work = tiles * max(tile, store, round_trip / slots.sums)
 
@@ -66,7 +69,7 @@ def _step_cycles(tiling: Tiling) -> float:
     loads = tiling.factor_bytes(0, l0) / timing.l0a_bytes_per_cycle
     loads += tiling.factor_bytes(1, l0) / timing.l0b_bytes_per_cycle
     cube = l0.batches * mmad_cycles(
-        tiling.chip, product.a.dtype, l0.m, l0.n, min(l0.k, product.k), hf32=product.hf32
+        tiling.chip, product.dtype, l0.m, l0.n, min(l0.k, product.k), hf32=product.hf32
     )
     round_trip = loads + timing.l1_latency_cycles + cube + timing.mmad_latency_cycles
     if l0.k < product.k and l0.m * l0.n < ORDERED_FROM_FRACTALS * FRACTAL_ROWS**2:
@@ -85,10 +88,20 @@ def _load_cycles(tiling: Tiling, side: int, loads: int) -> float:
     matrices = tiling.matrices(side, l1)
     cost = _transfer(tiling, factor, matrices, rows, columns)
     copies = matrices * rows if factor.pitch > MAX_PITCH else 1
-    fetched_bytes = factor.size * product.itemsize * _fetches(tiling, side)
+    fetched_bytes = factor.size * factor.dtype.itemsize * _fetches(tiling, side)
     from_hbm = min(1, fetched_bytes / (cost.moved_bytes * loads * tiling.blocks))
     port_cycles = with_latency(cost, tiling.chip.timing, from_hbm).cycles
+    if made_cycles := _map_cycles(tiling, 1 + side, rows):
+        port_cycles = max(port_cycles / SUB_BLOCKS, made_cycles)
     return max(port_cycles, copies * tiling.chip.timing.copy_cycles, _bus_cycles(tiling, cost, from_hbm))
+
+
+def _map_cycles(tiling: Tiling, operand: int, rows: int) -> float:
+    """What the vector cores take for so many rows of a tile of the result, of a or of b."""
+    if not (formula := tiling.product.maps and tiling.product.maps.formulas[operand]):
+        return 0
+    registers = ceil_div(rows, SUB_BLOCKS) * ceil_div(tiling.widths[operand], LANES)
+    return _HANDOVER_CYCLES + registers * formula.cycles_per_register(tiling.chip)
 
 
 def _fetches(tiling: Tiling, side: int) -> float:

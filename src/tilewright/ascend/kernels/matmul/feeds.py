@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tilewright.ascend.chips import Memory
-from tilewright.ascend.ir.expr import Const, Expr, Scalar, align_up, ceil_div, labelled, minimum
+from tilewright.ascend.chips import Memory, Pipe
+from tilewright.ascend.ir.expr import Const, Expr, align_up, ceil_div, constant, labelled
 from tilewright.ascend.ir.tensors import DType, Tensor
+from tilewright.ascend.kernels.mixed.channels import FactorChannel
+from tilewright.ascend.kernels.rings import Ring, Span, declare, each
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.cube_dma import nd2nz
 from tilewright.ascend.language.isa.cube_loads import (
@@ -17,57 +19,12 @@ from tilewright.ascend.language.isa.cube_loads import (
     load_data_2d,
     load_data_2d_v2,
     load_data_3d,
+    load_data_with_transpose,
 )
-from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS, fractal_width
-from tilewright.ir.dtypes import FLOAT32
-
-
-class Span(NamedTuple):
-    """A range along one axis."""
-
-    start: Expr
-    size: Expr
-
-
-@contextlib.contextmanager
-def spans(k: Builder, axis: str, total: Expr, step: Expr, *, several: bool) -> Iterator[Span]:
-    """Repeat the block for each piece of `total`. Unless there may be `several`, no loop is written."""
-    if several:
-        with k.loop(f"{axis}_start", 0, total, step) as start:
-            yield Span(start, k.let(f"{axis}_size", minimum(step, total - start)))
-    else:
-        yield Span(Const(0), total)
-
-
-@contextlib.contextmanager
-def each(k: Builder, name: str, count: Scalar, *, several: bool) -> Iterator[Expr]:
-    """Repeat the block `count` times. Unless there may be `several`, no loop is written."""
-    with k.loop(name, count) if several else contextlib.nullcontext(Const(0)) as index:
-        yield index
-
-
-def declare(k: Builder, name: str, dtype: DType, *, is_output: bool = False) -> Tensor:
-    """An operand in GM, at its first element."""
-    tensor = (k.output if is_output else k.input)(name, dtype, k.param(f"{name}_elements"))
-    return tensor[k.param(f"{name}_offset")]
-
-
-class Ring:
-    """A buffer whose slots are filled in turn, across all loops and without a break."""
-
-    def __init__(
-        self, k: Builder, name: str, dtype: DType, count: Scalar, memory: Memory, slots: int
-    ) -> None:
-        self._k = k
-        self.tensor = k.buffer(name, dtype, count, memory=memory, slots=slots)
-        self._turn = k.var(f"{name}_turn", -1) if slots > 1 else None
-        if self._turn is not None:
-            self.tensor = self.tensor.slot(self._turn)
-
-    def advance(self, by: Scalar = 1) -> Tensor:
-        if self._turn is not None:
-            self._k.assign(self._turn, self._turn + by)
-        return self.tensor
+from tilewright.ascend.language.isa.fractals import FRACTAL_BYTES, FRACTAL_ROWS, fractal_width, square_side
+from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS
+from tilewright.ascend.language.isa.sync import pipe_barrier
+from tilewright.ir.dtypes import FLOAT32, INT32
 
 
 class Keeper:
@@ -112,23 +69,43 @@ class Extents(NamedTuple):
     depth: Expr
 
 
+class Held(NamedTuple):
+    """A tile of a factor in L1, in NZ as it lies in GM."""
+
+    tensor: Tensor
+    rows: Expr
+    """With their padding."""
+    transposed: bool
+    """Whether k runs down its columns, so that the load to L0 turns it."""
+
+
 class Feed:
-    """One factor. In L1 it is in NZ as it lies in GM; the load to L0 turns it if k runs down its columns."""
+    """One factor: from GM or, if the vector cores make it, from their `channel`."""
 
     def __init__(
-        self, k: Builder, name: str, dtype: DType, form: FactorForm, l1: Extents, l0: Extents, memory: Memory
+        self,
+        k: Builder,
+        name: str,
+        dtype: DType,
+        form: FactorForm,
+        l1: Extents,
+        l0: Extents,
+        memory: Memory,
+        channel: FactorChannel | None,
     ) -> None:
         self._k, self._name, self._form, self._width = k, name, form, fractal_width(dtype)
-        self._gm = declare(k, name, dtype)
-        self._pitch = k.param(f"{name}_pitch")
-        self._batch_stride = k.param(f"{name}_batch_stride") if form.is_grouped else Const(0)
+        self.unit, self._channel = padding_unit(dtype, transposed=form.transposed), channel
         self._l1_matrix = labelled(f"{name}_l1_matrix", l1.extent * l1.depth)
         self._l0_matrix = labelled(f"{name}_l0_matrix", l0.extent * l0.depth)
         l1_count, l0_count = self._matrices(l1.batches), self._matrices(l0.batches)
-        self._l1 = Ring(k, f"{name}_l1", dtype, l1_count * self._l1_matrix, Memory.L1, form.l1_slots)
+        if channel is None:
+            self._gm = declare(k, name, dtype)
+            self._pitch = k.param(f"{name}_pitch")
+            self._batch_stride = k.param(f"{name}_batch_stride") if form.is_grouped else Const(0)
+            self._l1 = Ring(k, f"{name}_l1", dtype, l1_count * self._l1_matrix, Memory.L1, form.l1_slots)
         self._l0 = Ring(k, f"{name}_l0", dtype, l0_count * self._l0_matrix, memory, form.l0_slots)
         self._keeper = Keeper(k, name) if form.is_kept else None
-        self._l1_rows: Expr = Const(0)  # of the matrices that `fetch` brought last
+        self._held: Held  # what `fetch` brought last
 
     def _matrices(self, batches: Expr) -> Expr:
         return batches if self._form.is_grouped else Const(1)
@@ -140,7 +117,11 @@ class Feed:
         """Bring an item's part of the factor into L1, unless it is still there."""
         k, form = self._k, self._form
         rows, columns = self._as_stored(extent, depth.size)
-        self._l1_rows = k.let(f"{self._name}_l1_rows", align_up(rows, FRACTAL_ROWS))
+        l1_rows = k.let(f"{self._name}_l1_rows", align_up(rows, self.unit))
+        if self._channel:
+            self._held = Held(self._channel.take(rows, columns, l1_rows), l1_rows, form.transposed)
+            return
+        self._held = Held(self._l1.tensor, l1_rows, form.transposed)
         src = self._gm[offset + depth.start * (self._pitch if form.transposed else 1)]
         ring, keeper = self._l1, self._keeper
         with keeper.refresh(ring, item) if keeper else contextlib.nullcontext(ring.advance()) as dst:
@@ -151,7 +132,7 @@ class Feed:
                     rows,
                     columns,
                     src_row_pitch=self._pitch,
-                    dst_rows=self._l1_rows,
+                    dst_rows=l1_rows,
                     matrices=batches,
                     src_matrix_pitch=self._batch_stride,
                     dst_matrix_pitch=self._l1_matrix,
@@ -167,51 +148,88 @@ class Feed:
                     1 if form.copies_each_row else rows,
                     columns,
                     src_row_pitch=1 if form.copies_each_row else self._pitch,
-                    dst_rows=self._l1_rows,
+                    dst_rows=l1_rows,
                 )
 
     def stage(self, batches: Span, along: Span, depth: Span, *, several: bool) -> None:
         """Move a tile of what `fetch` brought to the next slot of L0."""
-        k, form = self._k, self._form
-        first_row, first_column = self._as_stored(along.start, depth.start)
-        rows, columns = self._as_stored(along.size, depth.size)
-        l0 = self._l0.advance()
+        k, form, l0 = self._k, self._form, self._l0.advance()
         with each(k, f"{self._name}_batch", batches.size, several=several and form.is_grouped) as batch:
             matrix = batches.start + batch if form.is_grouped else Const(0)
-            src = self._l1.tensor[matrix * self._l1_matrix + first_column * self._l1_rows]
-            self._load(l0[batch * self._l0_matrix], src, first_row, rows, columns)
+            held = self._held._replace(tensor=self._held.tensor[matrix * self._l1_matrix])
+            load_to_l0(k, l0[batch * self._l0_matrix], held, along, depth, is_split=form.is_split)
 
     def staged(self, batch: Expr) -> Tensor:
         return self._l0.tensor[batch * self._l0_matrix if self._form.is_grouped else 0]
 
-    def _load(self, dst: Tensor, src: Tensor, first_row: Expr, rows: Expr, columns: Expr) -> None:
-        k, transpose, width = self._k, self._form.transposed, self._width
-        # Only squares of 16 x 16 can be turned, which in float32 are two fractals.
-        unit = FRACTAL_ROWS if transpose else width
-        down = labelled(f"{self._name}_fractals_down", ceil_div(rows, FRACTAL_ROWS))
-        across = labelled(f"{self._name}_fractals_across", ceil_div(columns, unit) * (unit // width))
-        if k.chip.has_matrix_loads:
-            load_data_2d_v2(
-                dst,
-                src,
-                down,
-                across,
-                src_pitch=self._l1_rows // FRACTAL_ROWS,
-                dst_pitch=ceil_div(columns, FRACTAL_ROWS) if transpose else down,
-                m_start=first_row // FRACTAL_ROWS,
-                transpose=transpose,
-            )
-        elif transpose or dst.memory is Memory.L0A:
-            rows, columns = down * FRACTAL_ROWS, across * width
-            load_data_3d(
-                dst, src, rows, columns, src_rows=self._l1_rows, first_row=first_row, transpose=transpose
-            )
-        elif not self._form.is_split:
-            load_data_2d(dst, src, down * across)
-        else:
-            with k.loop(f"{self._name}_column", across) as column:
-                first = src[(column * self._l1_rows + first_row) * width]
-                load_data_2d(dst[column * down * (FRACTAL_ROWS * width)], first, down)
+    def give_back(self) -> None:
+        """All that `fetch` brought has been staged."""
+        if self._channel:
+            self._channel.give_back()
+
+
+def padding_unit(dtype: DType, *, transposed: bool) -> int:
+    """The multiple to which a factor is padded along m or n in L0, and its rows in L1."""
+    return square_side(dtype) if transposed else FRACTAL_ROWS
+
+
+def load_to_l0(k: Builder, dst: Tensor, held: Held, along: Span, depth: Span, *, is_split: bool) -> None:
+    """A tile of a factor. `is_split` says that it may have only some of the factor's extent along m or n."""
+    (first_row, rows), (first_column, columns) = (depth, along) if held.transposed else (along, depth)
+    src, transpose, width = held.tensor[first_column * held.rows], held.transposed, fractal_width(dst.dtype)
+    # Only squares can be turned, which in float32 and in 8 bits are two fractals.
+    height, unit = (square_side(dst.dtype),) * 2 if transpose else (FRACTAL_ROWS, width)
+    down = labelled("fractals_down", ceil_div(rows, height) * (height // FRACTAL_ROWS))
+    across = labelled("fractals_across", ceil_div(columns, unit) * (unit // width))
+    if k.chip.has_matrix_loads:
+        load_data_2d_v2(
+            dst,
+            src,
+            down,
+            across,
+            src_pitch=held.rows // FRACTAL_ROWS,
+            dst_pitch=ceil_div(columns, unit) * (unit // FRACTAL_ROWS) if transpose else down,
+            m_start=first_row // FRACTAL_ROWS,
+            transpose=transpose,
+        )
+    elif transpose and dst.dtype.itemsize == 1:
+        _turn_bytes(k, dst, src[first_row * width], held.rows // width, down // 2, across)
+    elif transpose or dst.memory is Memory.L0A:
+        rows, columns = down * FRACTAL_ROWS, across * width
+        load_data_3d(dst, src, rows, columns, src_rows=held.rows, first_row=first_row, transpose=transpose)
+    elif not is_split:
+        load_data_2d(dst, src, down * across)
+    else:
+        with k.loop("fractal_column", across) as column:
+            first = src[(column * held.rows + first_row) * width]
+            load_data_2d(dst[column * down * (FRACTAL_ROWS * width)], first, down)
+
+
+def _turn_bytes(k: Builder, dst: Tensor, src: Tensor, pitch: Expr, down: Expr, across: Expr) -> None:
+    """`down` x `across` squares of 32 x 32, whose columns are `pitch` squares apart, to ZZ or to ZN."""
+    square = 2 * FRACTAL_BYTES
+    if dst.memory is Memory.L0A:
+        with k.loop("square_column", across) as i:
+            place, first = dst[i * down * square], src[i * pitch * square]
+            load_data_with_transpose(place, first, down, dst_gap=0, dst_fractal_gap=down - 1)
+    else:
+        with k.loop("square_row", down) as i:
+            load_data_with_transpose(dst[i * across * square], src[i * square], across, src_pitch=pitch)
+
+
+def accumulate(
+    k: Builder, product: Callable[..., None], m: Expr, n: Expr, done: Expr, bias: Tensor | None = None
+) -> None:
+    """Start sums of m x n with an Mmad, or add to those that have `done` terms so far."""
+    if constant(done) == 0:
+        product(bias=bias)
+        return
+    with k.when(done == 0):
+        product(bias=bias)
+    with k.otherwise():
+        with k.when((m // FRACTAL_ROWS) * (n // FRACTAL_ROWS) < ORDERED_FROM_FRACTALS):
+            pipe_barrier(Pipe.M)
+        product(accumulate=True)
 
 
 class BiasFeed:
@@ -223,7 +241,14 @@ class BiasFeed:
         self._gm = declare(k, "bias", dtype)
         self._burst = BIAS_BURST_BYTES // dtype.itemsize
         self._l1 = Ring(k, "bias_l1", dtype, l1_n + (self._burst - FRACTAL_ROWS), Memory.L1, l1_slots)
-        self._table = Ring(k, "bias_table", FLOAT32, align_up(l0_n, self._burst), Memory.BT, table_slots)
+        self._table = Ring(
+            k,
+            "bias_table",
+            INT32 if dtype == INT32 else FLOAT32,
+            align_up(l0_n, self._burst),
+            Memory.BT,
+            table_slots,
+        )
         self._keeper = Keeper(k, "bias")
 
     def fetch(self, item: Expr, columns: Span) -> None:

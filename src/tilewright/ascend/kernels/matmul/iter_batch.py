@@ -7,7 +7,6 @@ from typing import NamedTuple
 from tilewright.ascend.chips import KIB, Chip
 from tilewright.ascend.kernels.matmul.product import Product
 from tilewright.ascend.kernels.matmul.tiling import Tile, Tiling, natural_order
-from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import ceil_div, round_down
@@ -126,4 +125,6 @@ def base_tile(product: Product, chip: Chip) -> Tile:
     sums = chip.l0c_bytes // 2 // FLOAT32.itemsize
     while m * n > sums:
         m, n = (m - 1, n) if m >= n else (m, n - 1)
-    return Tile(1, *(max(FRACTAL_ROWS, round_down(extent, FRACTAL_ROWS)) for extent in (m, n, k)))
+    return Tile(
+        1, *(max(unit, round_down(x, unit)) for x, unit in zip((m, n, k), product.units, strict=True))
+    )

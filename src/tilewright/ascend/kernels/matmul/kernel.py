@@ -1,36 +1,35 @@
-"""The one kernel behind every matmul template. Its code depends on a tiling's form; sizes are parameters."""
+"""The one kernel behind every matmul template. Its code depends on a tiling's form; sizes are parameters.
+
+A product with maps is a mixed kernel, and each of its items is one tile in L0C.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
-from tilewright.ascend.chips import Chip, Core, Memory, Pipe
+from tilewright.ascend.chips import Chip, Core, Memory
+from tilewright.ascend.ir.errors import BufferOverflowError
 from tilewright.ascend.ir.expr import Const, Expr, align_up, labelled, maximum, minimum
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.kernels.copy.words import deal, unravel
-from tilewright.ascend.kernels.matmul.feeds import (
-    BiasFeed,
-    Extents,
-    FactorForm,
-    Feed,
-    Ring,
-    Span,
-    declare,
-    each,
-    spans,
-)
+from tilewright.ascend.kernels.fused.lowering import scalar_name
+from tilewright.ascend.kernels.matmul.feeds import BiasFeed, Extents, FactorForm, Feed, accumulate
 from tilewright.ascend.kernels.matmul.tiling import Slots, Tile, Tiling
+from tilewright.ascend.kernels.matmul.vectors import Maps, VectorSide, place_ports
+from tilewright.ascend.kernels.rings import Ring, Span, declare, each, spans
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.cube_dma import MAX_L1_PITCH, MAX_PITCH
 from tilewright.ascend.language.isa.fixpipe import fixpipe
-from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
-from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS, mmad
-from tilewright.ascend.language.isa.sync import pipe_barrier
+from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS, SUMS_DTYPES
+from tilewright.ascend.language.isa.mmad import mmad
 from tilewright.ascend.launch import Launch
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.sizes import at_most
+
+_MOST_BAND_ROWS = 128
 
 
 class Form(NamedTuple):
@@ -55,13 +54,26 @@ class Form(NamedTuple):
     l0_has_batches: bool
     stores_each_matrix: bool
     hf32: bool
+    maps: Maps | None
+    widths: tuple[int, int, int]
+    """If there are maps, the most columns of a tile of the result, of a and of b, as they lie in GM."""
 
 
 def launch(name: str, tiling: Tiling) -> Launch:
     # An axis of one item needs no coordinate.
     axes = tiling.axes or [tiling.group_axis]
     program, values = _build(_form(name, tiling, axes)), _parameters(tiling, axes)
-    return Launch(program, tiling.blocks, **{param.name: values[param.name] for param in program.params})
+    # The vector cores take as many rows at a time as fit.
+    values["band_rows"] = _MOST_BAND_ROWS
+    while True:
+        try:
+            return Launch(
+                program, tiling.blocks, **{param.name: values[param.name] for param in program.params}
+            )
+        except BufferOverflowError:
+            if values["band_rows"] == 1:
+                raise
+            values["band_rows"] //= 2
 
 
 def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
@@ -71,7 +83,7 @@ def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
     return Form(
         name,
         tiling.chip,
-        dtype=product.a.dtype,
+        dtype=product.dtype,
         out_dtype=product.out.dtype,
         bias_dtype=None if product.bias is None else product.bias.dtype,
         a=_factor_form(tiling, 0),
@@ -86,6 +98,8 @@ def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
         l0_has_batches=l0.batches > 1,
         stores_each_matrix=not _is_pitch(product.out.batch_strides[group_axis]),
         hf32=product.hf32,
+        maps=product.maps and product.maps._replace(direct_slots=tiling.direct_slots),
+        widths=tiling.widths if product.maps else (0, 0, 0),
     )
 
 
@@ -112,6 +126,9 @@ def _parameters(tiling: Tiling, axes: list[int]) -> dict[str, Any]:
                 f"{role}_pitch": operand.pitch,
                 f"{role}_batch_stride": operand.batch_strides[group_axis],
             }
+    if product.maps:
+        values |= dict.fromkeys(map(scalar_name, range(product.maps.scalar_count)), 0)
+        values |= place_ports(product.mapped, [axis if axis < len(product.batch) else None for axis in axes])
     return values
 
 
@@ -133,7 +150,7 @@ def _factor_form(tiling: Tiling, side: int) -> FactorForm:
 
 @functools.lru_cache(maxsize=256)
 def _build(form: Form) -> Program:
-    with Builder(form.name, form.chip, core=Core.CUBE) as k:
+    with Builder(form.name, form.chip, core=Core.MIXED if form.maps else Core.CUBE) as k:
         _Kernel(k, form).write()
     return k.build()
 
@@ -143,11 +160,12 @@ class _Item(NamedTuple):
 
     number: Expr
     batches: Expr
-    rows: Expr
+    coordinates: list[Expr]
+    rows: Span
     columns: Span
     a_offset: Expr
     b_offset: Expr
-    out: Tensor
+    out_offset: Expr
 
 
 class _Kernel:
@@ -159,11 +177,18 @@ class _Kernel:
             for level in ("l1", "l0")
         ]
 
+        self._vector = form.maps and VectorSide(
+            k, form.maps, form.widths, l1, len(form.axes), (form.a, form.b)
+        )
+
         def feed(name: str, factor: FactorForm, axis: str, memory: Memory) -> Feed:
             in_l1, in_l0 = (Extents(tile["group"], tile[axis], tile["k"]) for tile in (l1, l0))
-            return Feed(k, name, form.dtype, factor, in_l1, in_l0, memory)
+            channel = self._vector.factors.get(name) if self._vector else None
+            return Feed(k, name, form.dtype, factor, in_l1, in_l0, memory, channel)
 
-        self._out = declare(k, "out", form.out_dtype, is_output=True)
+        self._results = self._vector.results if self._vector else None
+        if self._results is None:
+            self._out = declare(k, "out", form.out_dtype, is_output=True)
         self._out_pitch, self._out_batch_stride = k.param("out_pitch"), k.param("out_batch_stride")
         self._a, self._b = feed("a", form.a, "m", Memory.L0A), feed("b", form.b, "n", Memory.L0B)
         self._bias = None
@@ -172,25 +197,48 @@ class _Kernel:
                 k, form.bias_dtype, l1["n"], l0["n"], form.slots.bias_l1, form.slots.bias_table
             )
         self._sums_size = labelled("sums_matrix", l0["m"] * l0["n"])
-        self._sums = Ring(k, "sums", FLOAT32, l0["group"] * self._sums_size, Memory.L0C, form.slots.sums)
+        self._sums = Ring(
+            k,
+            "sums",
+            SUMS_DTYPES[form.dtype.name],
+            l0["group"] * self._sums_size,
+            Memory.L0C,
+            form.slots.sums,
+        )
 
     def write(self) -> None:
-        k, form, l0 = self._k, self._form, self._l0
+        k, form, vector = self._k, self._form, self._vector
         items = k.param("items")
         first, stop = deal(k, items) if form.consecutive else (k.block_index, items)
         with k.loop("item", first, stop, 1 if form.consecutive else k.block_count) as index:
             item = self._locate(index)
-            if not form.is_chunked:
-                self._fetch(item, Span(Const(0), self._total["k"]))
-            if self._bias is not None:
-                self._bias.fetch(index, item.columns)
-            with (
-                spans(k, "batch", item.batches, l0["group"], several=form.splits_group) as batches,
-                spans(k, "column", item.columns.size, l0["n"], several=form.b.is_split) as columns,
-                spans(k, "row", item.rows, l0["m"], several=form.a.is_split) as rows,
-            ):
-                self._sum(item, batches, rows, columns)
-                self._store(item, batches, rows, columns)
+            with k.on("cube") if vector else contextlib.nullcontext():
+                self._multiply_item(item)
+            if vector:
+                with k.on("vector"):
+                    if vector.factors:
+                        with self._chunks() as chunk:
+                            vector.make_factors(item.coordinates, item.rows, item.columns, chunk)
+                    vector.finish(item.coordinates, item.rows, item.columns)
+        if vector:
+            vector.close()
+
+    def _chunks(self) -> contextlib.AbstractContextManager[Span]:
+        return spans(self._k, "chunk", self._total["k"], self._l1["k"], several=self._form.is_chunked)
+
+    def _multiply_item(self, item: _Item) -> None:
+        k, form, l0 = self._k, self._form, self._l0
+        if not form.is_chunked:
+            self._fetch(item, Span(Const(0), self._total["k"]))
+        if self._bias is not None:
+            self._bias.fetch(item.number, item.columns)
+        with (
+            spans(k, "batch", item.batches, l0["group"], several=form.splits_group) as batches,
+            spans(k, "column", item.columns.size, l0["n"], several=form.b.is_split) as columns,
+            spans(k, "row", item.rows.size, l0["m"], several=form.a.is_split) as rows,
+        ):
+            self._sum(item, batches, rows, columns)
+            self._store(item, batches, rows, columns)
 
     def _locate(self, index: Expr) -> _Item:
         k, axes = self._k, self._form.axes
@@ -211,8 +259,8 @@ class _Kernel:
             start = coordinates[axes.index(axis)] * self._l1[axis]
             return Span(start, k.let(f"item_{axis}", minimum(self._l1[axis], self._total[axis] - start)))
 
-        batches, rows, columns = span("group").size, span("m").size, span("n")
-        return _Item(index, batches, rows, columns, offset("a"), offset("b"), self._out[offset("out")])
+        batches, rows, columns = span("group").size, span("m"), span("n")
+        return _Item(index, batches, coordinates, rows, columns, offset("a"), offset("b"), offset("out"))
 
     def _in_panels(self, index: Expr, counts: list[Expr]) -> list[Expr]:
         """An item's coordinates if n is cut into panels, of which the last may be narrower."""
@@ -225,7 +273,7 @@ class _Kernel:
         return [*batch, in_panel // width, left + in_panel % width]
 
     def _fetch(self, item: _Item, depth: Span) -> None:
-        loads = [(self._a, item.a_offset, item.rows), (self._b, item.b_offset, item.columns.size)]
+        loads = [(self._a, item.a_offset, item.rows.size), (self._b, item.b_offset, item.columns.size)]
         # A kept factor may have to wait for its readers, and must not hold up the other one meanwhile.
         for feed, offset, extent in reversed(loads) if self._form.a.is_kept else loads:
             feed.fetch(item.number, offset, item.batches, extent, depth)
@@ -234,17 +282,22 @@ class _Kernel:
         """One `l0` tile of the result, over all of k."""
         k, form = self._k, self._form
         self._sums.advance()
-        bias = None if self._bias is None else self._bias.stage(columns)
-        with spans(k, "chunk", self._total["k"], self._l1["k"], several=form.is_chunked) as chunk:
+        # Turned bytes fill whole squares in L0, and the cube finds their fractals by the extents.
+        m, n = (
+            align_up(x.size, feed.unit) if feed.unit > FRACTAL_ROWS else x.size
+            for x, feed in ((rows, self._a), (columns, self._b))
+        )
+        bias = None if self._bias is None else self._bias.stage(Span(columns.start, n))
+        with self._chunks() as chunk:
             if form.is_chunked:
                 self._fetch(item, chunk)
             with spans(k, "depth", chunk.size, self._l0["k"], several=form.splits_depth) as depth:
                 self._a.stage(batches, rows, depth, several=form.l0_has_batches)
                 self._b.stage(batches, columns, depth, several=form.l0_has_batches)
                 with each(k, "batch", batches.size, several=form.l0_has_batches) as batch:
-                    self._multiply(
-                        batch, rows.size, columns.size, depth.size, chunk.start + depth.start, bias
-                    )
+                    self._multiply(batch, m, n, depth.size, chunk.start + depth.start, bias)
+            self._a.give_back()
+            self._b.give_back()
 
     def _multiply(self, batch: Expr, m: Expr, n: Expr, depth: Expr, done: Expr, bias: Tensor | None) -> None:
         """Add `depth` more terms to sums that have `done` so far."""
@@ -260,24 +313,23 @@ class _Kernel:
             align_k=form.a.transposed and form.dtype == FLOAT32 and form.chip.l0a_layout == "ZZ",
             hf32=form.hf32,
         )
-        if not (form.is_chunked or form.splits_depth):
-            product(bias=bias)
-            return
-        with k.when(done == 0):
-            product(bias=bias)
-        with k.otherwise():
-            with k.when((m // FRACTAL_ROWS) * (n // FRACTAL_ROWS) < ORDERED_FROM_FRACTALS):
-                pipe_barrier(Pipe.M)
-            product(accumulate=True)
+        accumulate(k, product, m, n, done, bias)
 
     def _store(self, item: _Item, batches: Span, rows: Span, columns: Span) -> None:
         form, stride = self._form, self._out_batch_stride
-        out = item.out[batches.start * stride + rows.start * self._out_pitch + columns.start]
+        sums_rows = align_up(rows.size, self._a.unit)
+        if self._results:
+            with self._results.filling():
+                self._results.send(self._sums.tensor, sums_rows, rows.size, columns, form.widths[0])
+            return
+        out = self._out[
+            item.out_offset + batches.start * stride + rows.start * self._out_pitch + columns.start
+        ]
         store = functools.partial(
             fixpipe,
             rows=rows.size,
             columns=columns.size,
-            src_rows=align_up(rows.size, FRACTAL_ROWS),
+            src_rows=sums_rows,
             dst_row_pitch=self._out_pitch,
         )
         if form.l0_has_batches and not form.stores_each_matrix:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
-from tilewright.ascend.chips import Chip
-from tilewright.ascend.kernels.kernel import AscendKernel
+from tilewright.ascend.chips import Chip, Core
+from tilewright.ascend.kernels.fused.lowering import scalar_name
+from tilewright.ascend.kernels.kernel import Argument, AscendKernel
 from tilewright.ascend.kernels.matmul.iter_batch import broadcast_axes, iter_batch, iter_batch_broadcast
 from tilewright.ascend.kernels.matmul.kernel import launch
-from tilewright.ascend.kernels.matmul.product import as_product, folded_products
+from tilewright.ascend.kernels.matmul.mapping import TEMPLATE as MIXED
+from tilewright.ascend.kernels.matmul.mapping import mapped_product
+from tilewright.ascend.kernels.matmul.product import Product, as_product, folded_products
 from tilewright.ascend.kernels.matmul.search import Candidates, shortlist
-from tilewright.ascend.kernels.matmul.tiling import Tiling
+from tilewright.ascend.kernels.matmul.tiling import FIELDS, TILE_FIELDS, Tiling
+from tilewright.ascend.kernels.mixed.channels import lay_out_scratch
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ranking, choose_template
@@ -24,9 +30,6 @@ from tilewright.ir.sizes import dims_of, same, spread
 
 TEMPLATES = ("broadcast_batch", "iter_batch", "iter_batch_broadcast", "shared_batch")
 """Of two that are equally fast, the earlier is chosen."""
-_EXTENTS = ("l2_n", "l1_m", "l1_n", "l1_k", "base_m", "base_n", "base_k")
-FIELDS = ("iter_batch_l1", "iter_batch_l0", *_EXTENTS)
-"""Those of `plan.tiling` that can be forced, besides `block_num`."""
 
 
 def plan_matmul(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
@@ -35,43 +38,63 @@ def plan_matmul(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
 
 
 def _plan(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
-    product = as_product(work)
-    if product is None:
-        raise InternalError(f"stage_products has left strides that the cube cannot take, in {work!r}")
-    hf32 = options.precision == "hf32" and product.a.dtype == FLOAT32
-    product, *folded = (replace(each, hf32=hf32) for each in (product, *folded_products(work)))
-    forced = _forced_choices(options, chip)
+    forced = _forced_choices(options, chip, chip.cores(Core.MIXED if work.maps else Core.CUBE))
+    shortlists = (_mixed if work.maps else _plain)(work, chip, options, forced)
+    templates = {name: functools.partial(_fastest, each) for name, each in shortlists.items()}
+    choice = choose_template(templates, options.template, Ranking[Tiling](_mean_time_us, "modelled at {} us"))
+    template, tiling = choice.template, choice.planned
+    planned, product = launch(template, tiling), tiling.product
+    scratch, workspace_bytes = lay_out_scratch(planned.binding)
+    arguments: dict[str, Argument] = {**product.windows, **scratch}
+    return AscendKernel(
+        template=template,
+        tiling=_report(template, tiling),
+        launch=planned,
+        arguments=tuple(arguments[tensor.name] for tensor in planned.program.tensors),
+        scalars=tuple(map(scalar_name, range(len(work.scalars)))),
+        notes=list(_notes(tiling, work)),
+        declined=choice.declined,
+        workspace_bytes=workspace_bytes,
+    )
+
+
+_Shortlists: TypeAlias = dict[str, Callable[[], list[Tiling]]]
+
+
+def _plain(work: Matmul, chip: Chip, options: Options, forced: dict[str, int]) -> _Shortlists:
+    if (found := as_product(work)) is None:
+        raise InternalError(f"stage_product has left strides that the cube cannot take, in {work!r}")
+    product, *folded = (_with_precision(each, options) for each in (found, *folded_products(work)))
     shortlists: list[Callable[[], list[Tiling]]] = [
         lambda: shortlist([product], lambda x: Candidates(x, chip, forced).streamed(), forced),
         lambda: shortlist([product], lambda x: [iter_batch(x, chip)], forced),
         lambda: shortlist([product], lambda x: [iter_batch_broadcast(x, chip)], forced),
         lambda: shortlist([product, *folded], lambda x: Candidates(x, chip, forced), forced),
     ]
-    templates = {name: functools.partial(_fastest, x) for name, x in zip(TEMPLATES, shortlists, strict=True)}
-    choice = choose_template(templates, options.template, Ranking[Tiling](_mean_time_us, "modelled at {} us"))
-    template, tiling = choice.template, choice.planned
-    return AscendKernel(
-        template=template,
-        tiling=_report(template, tiling),
-        launch=launch(template, tiling),
-        arguments=tiling.product.windows,
-        notes=list(_notes(tiling, work)),
-        declined=choice.declined,
-    )
+    return dict(zip(TEMPLATES, shortlists, strict=True))
+
+
+def _mixed(work: Matmul, chip: Chip, options: Options, forced: dict[str, int]) -> _Shortlists:
+    """The estimate alone decides, since each candidate would be another program to build."""
+    product = _with_precision(mapped_product(work, chip), options)
+    return {MIXED: lambda: shortlist([product], lambda x: Candidates(x, chip, forced).streamed(), forced)[:1]}
+
+
+def _with_precision(product: Product, options: Options) -> Product:
+    maps = product.maps and product.maps._replace(precision=options.precision)
+    return replace(product, maps=maps, hf32=options.precision == "hf32" and product.dtype == FLOAT32)
 
 
 _plan_fixed = functools.lru_cache(maxsize=256)(_plan)
 
 
-def _forced_choices(options: Options, chip: Chip) -> dict[str, int]:
+def _forced_choices(options: Options, chip: Chip, cores: int) -> dict[str, int]:
     forced = options.forced_counts(*FIELDS, "block_num", "m", "n", "inner_batch")
-    for name in _EXTENTS:
+    for name in TILE_FIELDS:
         if forced.get(name, 0) % FRACTAL_ROWS:
             raise ArgumentError(f"tiling: {name}={forced[name]} is not a multiple of {FRACTAL_ROWS}")
-    if forced.get("block_num", 1) > chip.cube_cores:
-        raise ArgumentError(
-            f"tiling: block_num={forced['block_num']}, and {chip} has {chip.cube_cores} cubes"
-        )
+    if forced.get("block_num", 1) > cores:
+        raise ArgumentError(f"tiling: block_num={forced['block_num']}, and {chip} has {cores} cubes")
     return forced
 
 
@@ -105,6 +128,12 @@ def _notes(tiling: Tiling, work: Matmul) -> Iterator[str]:
     names = ("b", "a") if is_swapped else ("a", "b")
     if product.hf32:
         yield "the factors are rounded to HF32"
+    if product.maps:
+        parts = (
+            f"the epilogue, whose sums come {'from L0C' if tiling.direct_slots else 'by way of GM'}",
+            *(f"the prologue of {x}" for x in names),
+        )
+        yield f"the vector cores run {' and '.join(itertools.compress(parts, product.maps.formulas))}"
     if is_swapped:
         yield "the transposed result is computed, as b.T @ a.T"
     if not same(product.batch_count, work.batch_count):

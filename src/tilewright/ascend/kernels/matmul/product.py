@@ -6,12 +6,16 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.ascend.chips import Chip
+from tilewright.ascend.chips import Chip, Core
 from tilewright.ascend.kernels.kernel import Window
+from tilewright.ascend.kernels.matmul.feeds import padding_unit
+from tilewright.ascend.kernels.matmul.vectors import Maps
+from tilewright.ascend.kernels.mixed.ports import place
 from tilewright.ascend.language.isa.fixpipe import MAX_OUT_PITCH
-from tilewright.ir.dtypes import DType
+from tilewright.ascend.language.isa.fractals import square_side
+from tilewright.ir.dtypes import INT32, DType
 from tilewright.ir.layout import Shape
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.matmul import A, Matmul
 from tilewright.ir.view import View
 
 
@@ -42,6 +46,11 @@ class Product:
     a: Operand
     b: Operand
     bias: Operand | None
+    dtype: DType
+    """Of the factors in the cube. An operand with a map has another in GM."""
+    maps: Maps | None = None
+    mapped: tuple[tuple[str, View], ...] = ()
+    """The name and the view of each of the maps' ports."""
     hf32: bool = False
     """Whether its float32 factors are rounded to HF32."""
 
@@ -52,7 +61,19 @@ class Product:
         bias = None if work.bias is None else _operand(_first_row(work.bias).turned)
         if out is None or a is None or b is None or out.pitch > MAX_OUT_PITCH:
             return None
-        return None if work.bias and not bias else cls(work.batch or (1,), work.k, out, a, b, bias)
+        if work.bias and not bias:
+            return None
+        return cls(work.batch or (1,), work.k, out, a, b, bias, work.inner_dtype(A))
+
+    @property
+    def core(self) -> Core:
+        return Core.MIXED if self.maps else Core.CUBE
+
+    @property
+    def windows(self) -> dict[str, Window]:
+        """Where each operand lies, by the name of its GM tensor."""
+        own = {role: x.window for role in ("out", "a", "b", "bias") if (x := getattr(self, role))}
+        return own | {name: place(name, view, ()).window for name, view in self.mapped}
 
     @property
     def m(self) -> int:
@@ -64,16 +85,17 @@ class Product:
 
     @property
     def itemsize(self) -> int:
-        return self.a.dtype.itemsize
+        return self.dtype.itemsize
 
     @property
     def factors(self) -> tuple[Operand, Operand]:
         return self.a, self.b
 
     @property
-    def windows(self) -> tuple[Window, ...]:
-        """Where the kernel's GM tensors come from."""
-        return tuple(operand.window for operand in (self.out, self.a, self.b, self.bias) if operand)
+    def units(self) -> tuple[int, int, int]:
+        """Of which a tile's extents along m, n and k are multiples."""
+        m, n = (padding_unit(self.dtype, transposed=factor.transposed) for factor in self.factors)
+        return m, n, square_side(self.dtype)
 
     @property
     def batch_count(self) -> int:
@@ -91,21 +113,22 @@ def is_one_row(work: Matmul, bias: View) -> bool:
 
 def fits_bias_table(work: Matmul, bias: View, chip: Chip) -> bool:
     is_dense = _pitch(_first_row(bias)) is not None
-    return is_one_row(work, bias) and is_dense and bias.dtype.name in chip.bias_dtypes
+    dtypes = ("int32",) if work.sums_dtype == INT32 else chip.bias_dtypes
+    return is_one_row(work, bias) and is_dense and bias.dtype.name in dtypes
 
 
 def as_product(work: Matmul) -> Product | None:
     """The work as the kernel can take it, if it can: directly, or as (a @ b).T = b.T @ a.T."""
-    return next(filter(None, map(Product.of, _orientations(work))), None)
+    return next(filter(None, map(Product.of, orientations(work))), None)
 
 
 def folded_products(work: Matmul) -> list[Product]:
     """The same work with batch axes joined to the rows of one factor, where they share the other."""
-    folds = [fold for way in _orientations(work) if (fold := way.folded()) is not way]
+    folds = [fold for way in orientations(work) if (fold := way.folded()) is not way]
     return [*filter(None, map(Product.of, folds))]
 
 
-def _orientations(work: Matmul) -> list[Matmul]:
+def orientations(work: Matmul) -> list[Matmul]:
     """The work and its transpose. A bias must stay a row."""
     return [work] if work.bias else [work, work.transposed()]
 

@@ -21,6 +21,8 @@ from tilewright.ir.sizes import spread, typical
 
 _EXTENTS = (16, 32, 64, 128, 256, 512, 1024)
 """Powers of two, so that tiles start on whole sectors of GM if the rows do."""
+_MADE_EXTENTS = (192, 320, 384, 448)
+"""Also for a factor that a prologue makes. That is the slow part, so the cores need even shares of it."""
 _CHUNK_STEPS = (1, 2, 4, 8)
 """How many `l0` tiles along k one load into L1 may hold."""
 _PANEL_SHARE = 0.3
@@ -88,7 +90,13 @@ class Candidates:
 
     def _extents(self, axis: str) -> list[int]:
         whole = getattr(Tile.whole(self.product), axis)
-        return self._tried((min(extent, whole) for extent in _EXTENTS), f"base_{axis}", f"l1_{axis}")
+        unit, maps = self.product.units["mnk".index(axis)], self.product.maps
+        extents = _EXTENTS + _MADE_EXTENTS * bool(
+            maps and axis != "k" and maps.formulas[1 + "mn".index(axis)]
+        )
+        return self._tried(
+            (min(max(extent, unit), whole) for extent in extents), f"base_{axis}", f"l1_{axis}"
+        )
 
     def _l0_tiles(self) -> Iterator[Tile]:
         """Each shape of sums that fits L0C, as deep as the halves of L0A and L0B allow."""
@@ -97,7 +105,8 @@ class Candidates:
         for m, n in itertools.product(self._extents("m"), self._extents("n")):
             room = min(chip.l0a_bytes // m, chip.l0b_bytes // n, chip.l1_bytes // (m + n))
             room //= 2 * product.itemsize
-            fits = m * n * FLOAT32.itemsize <= chip.l0c_bytes and n <= widest_tile(product, chip)
+            # A bias may fill the table: it is loaded once for all of k, so a second slot gains little.
+            fits = m * n * FLOAT32.itemsize <= chip.l0c_bytes and n <= 2 * widest_tile(product, chip)
             # What is forced and cannot fit is refused later, with the reason.
             if forced or (fits and depths[0] <= room):
                 deepest = max((k for k in depths if k <= room), default=depths[0])

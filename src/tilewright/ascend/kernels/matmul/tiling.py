@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tilewright.ascend.chips import Chip
+from tilewright.ascend.chips import KIB, SUB_BLOCKS, Chip
 from tilewright.ascend.kernels.matmul.product import Product
+from tilewright.ascend.kernels.mixed.formulas import MOST_BAND_WIDTH, width_unit
 from tilewright.ascend.language.isa.cube_loads import BIAS_BURST_BYTES
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.sizes import at_most, same
+
+TILE_FIELDS = ("l2_n", "l1_m", "l1_n", "l1_k", "base_m", "base_n", "base_k")
+FIELDS = ("iter_batch_l1", "iter_batch_l0", *TILE_FIELDS)
+"""Those of `plan.tiling` that can be forced, besides `block_num`."""
+_SUMS_ROOM_BYTES = 128 * KIB
 
 
 class Tile(NamedTuple):
@@ -26,7 +33,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def whole(cls, product: Product, batches: int = 1) -> Tile:
-        return cls(batches, *(round_up(x, FRACTAL_ROWS) for x in (product.m, product.n, product.k)))
+        return cls(batches, *map(round_up, (product.m, product.n, product.k), product.units))
 
 
 class Slots(NamedTuple):
@@ -89,7 +96,7 @@ class Tiling:
     def blocks(self) -> int:
         if self.block_count is not None:
             return self.block_count
-        cores = self.chip.cube_cores
+        cores = self.chip.cores(self.product.core)
         return cores if self.upstream else ceil_div(self.items, ceil_div(self.items, cores))
 
     @property
@@ -175,7 +182,33 @@ class Tiling:
     @property
     def fits(self) -> bool:
         """Whether the kernel can run it, at all sizes that the product may have."""
+        if any(
+            extent % unit
+            for x in (self.l1, self.l0)
+            for extent, unit in zip(x[1:], self.product.units, strict=True)
+        ):
+            return False
+        if (maps := self.product.maps) and max(
+            itertools.compress(self.widths, maps.formulas)
+        ) > MOST_BAND_WIDTH:
+            return False
         return all(self.slots) and not (self.is_chunked and self.l1[:3] != (1, *self.l0[1:3]))
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """In UB, of the rows of a tile of the result, of a and of b, as they lie in GM."""
+        product, l1 = self.product, self.l1
+        unit = width_unit(product.maps.present) if product.maps else 1
+        a, b = (extent if x.transposed else l1.k for x, extent in zip(product.factors, l1[1:3], strict=True))
+        return round_up(l1.n, unit), round_up(a, unit), round_up(b, unit)
+
+    @property
+    def direct_slots(self) -> int:
+        """How many tiles of sums the vector cores' UBs hold for an epilogue, beside room for its bands."""
+        if not (self.product.maps and self.chip.has_direct_paths):
+            return 0
+        room_bytes = SUB_BLOCKS * _SUMS_ROOM_BYTES // len(self.product.maps.present)
+        return min(2, room_bytes // (self.l1.m * self.widths[0] * FLOAT32.itemsize))
 
     @property
     def overflows(self) -> list[str]:

@@ -35,6 +35,11 @@ def fractal_width(dtype: DType, memory: Memory = Memory.L1) -> int:
     return FRACTAL_ROWS if memory is Memory.L0C else BLOCK_BYTES // dtype.itemsize
 
 
+def square_side(dtype: DType) -> int:
+    """Of the least square of whole fractals, which is what a load can transpose."""
+    return max(FRACTAL_ROWS, fractal_width(dtype))
+
+
 def fractals(
     ref: Ref, is_write: bool, rows: int, columns: int, *, down: int, across: int, state: State | None
 ) -> Access:
