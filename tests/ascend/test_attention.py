@@ -6,6 +6,7 @@ from mixed_support import arrays, both_chips, reference, small
 from support import assert_close
 
 import tilewright as tw
+from examples import ascend_flash_attention
 
 
 def check(target, q, k, v, *mask, tiling=None, **options):
@@ -92,3 +93,8 @@ def test_one_plan_serves_named_dimensions(target):
     for rows, keys in ((66, 256), (100, 131)):
         args = arrays((2, rows, 16), (2, keys, 16), (2, keys, 16))
         assert_close(plan(*args), reference(*args, causal=True))
+
+
+def test_the_example_by_hand(capsys):
+    ascend_flash_attention.main()
+    assert "agrees with NumPy" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Take each cross-core wait out of the mixed templates in turn. The simulator and the host model must object."""
+"""Take each cross-core wait out of the mixed templates. The simulator and the host model must object."""
 
 import dataclasses
 import itertools
