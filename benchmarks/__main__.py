@@ -15,6 +15,8 @@ CLASSES = {
     "batched": "matmuls",
     "batched_16bit": "matmuls",
     "large": "matmuls",
+    "one_row": "one_row",
+    "narrow": "narrow",
     "attention": "attention",
     "fused": "fused",
     "awkward": "awkward",

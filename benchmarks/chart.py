@@ -16,6 +16,8 @@ TITLES = {
     "batched": "Batched matmul",
     "batched_16bit": "Batched matmul, 16-bit",
     "large": "Large matmul",
+    "one_row": "One row on weights",
+    "narrow": "Narrow matmul",
     "attention": "Attention",
     "fused": "Fused norms",
     "models": "Whole models",
