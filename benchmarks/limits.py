@@ -53,6 +53,7 @@ class ReadLoop:
     """Each work item adds up a piece of memory, as several streams side by side."""
 
     streams: int
+    ahead_bytes: int  # of its prefetches, if any
 
     def emit(self, frame: Frame) -> None:
         b, lanes, size_bytes = frame.builder, _LINE_BYTES // FLOAT32.itemsize, frame.param("stream_bytes")
@@ -60,6 +61,8 @@ class ReadLoop:
         with b.loop(frame.begin, frame.end) as piece, b.loop(0, size_bytes // _LINE_BYTES) as line:
             for stream, total in enumerate(sums):
                 place = frame.operand(0) + (piece * self.streams + stream) * size_bytes + line * _LINE_BYTES
+                if self.ahead_bytes:
+                    (place + self.ahead_bytes).prefetch(level=2)
                 total.value = total.value + place.load(FLOAT32, lanes)
         frame.scratch.store(fold([total.value for total in sums], operator.add))
 
@@ -67,9 +70,9 @@ class ReadLoop:
 def read_limit(size_bytes: int) -> Limit:
     machine, source, runs = backend().machine, empty((size_bytes // 4,), FLOAT32), []
     source[...] = 1
-    for streams in (1, 4, 8):
+    for streams, ahead_bytes in ((1, 0), (4, 2048), (8, 0)):
         stream_bytes = size_bytes // (machine.threads * streams * _LINE_BYTES) * _LINE_BYTES
-        stage = Stage(ReadLoop(streams), {"stream_bytes": stream_bytes}, machine.threads)
+        stage = Stage(ReadLoop(streams, ahead_bytes), {"stream_bytes": stream_bytes}, machine.threads)
         runs.append(partial(CpuKernel(machine, [stage], (0,), scratch_bytes=_LINE_BYTES).load(), source))
     return Limit("read", tuple(runs))
 

@@ -1,6 +1,6 @@
 """Narrow factors on each kind of instruction. The judge is NumPy in float64 or int64.
 
-What this processor can run is run. Every kind is also compiled, and its assembly checked.
+What this processor can run is run, and Arm's kernels are emulated. Every kind has its assembly checked.
 """
 
 import re
@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from arm_support import emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from product_support import SMALL_CACHES, floats, notes, widened
@@ -228,6 +229,31 @@ def test_the_assembly_has_the_instruction(isa, rows, dtype, codes, instruction, 
     (kernel,) = tw.plan(tw.matmul, tw.spec((rows, 256), dtype), w.T).kernels
     assert (kernel.template == "rows") == (rows == 1)
     assert re.search(instruction, kernel.assembly())
+
+
+@pytest.mark.parametrize(
+    ("isa", "rows", "dtype", "w_dtype", "codes"),
+    [
+        (ARM_DOTS, 13, BFLOAT16, BFLOAT16, None),
+        (ARM_DOTS, 13, np.int8, np.int8, None),
+        (ARM_DOTS, 13, np.uint8, np.int8, None),
+        (ARM_DOTS, 13, np.int8, np.uint8, None),
+        (ARM_DOTS, 2, np.float32, np.float32, "int4"),
+        (ARM_DOTS, 2, np.float32, np.float32, "int8"),
+        (NEON, 2, np.float32, np.float32, "int4"),
+        (NEON, 40, np.float32, np.float32, "int8"),
+    ],
+)
+def test_arm_under_an_emulator(isa, rows, dtype, w_dtype, codes, plan_for, tmp_path):
+    plan_for(isa)
+    x, w = (50 * x for x in floats((rows, 301), (120, 301)))
+    x, w = x.astype(int).astype(dtype), weight(w.astype(int).astype(w_dtype), codes)
+    plan = tw.plan(tw.matmul, x, w.T, template="rows" if rows == 2 else None)
+    (kernel,), (words,) = plan.kernels, plan._schedule.program.weights.values()
+    assert ("dot" in kernel.assembly()) == (isa is ARM_DOTS)
+    out = np.zeros((rows, 120), np.int32 if x.dtype.kind in "iu" else dtype)
+    result, expected = emulate(kernel, [out, x, words], tmp_path), x.astype(np.float64) @ widened([w])[0].T
+    (np.testing.assert_array_equal if x.dtype.kind in "iu" else assert_close)(result, expected)
 
 
 def test_both_products_of_attention_use_the_matrix_unit(plan_for):

@@ -157,7 +157,7 @@ def _share_among_threads(
     """Lower limits, if there are too few blocks to keep the threads evenly busy."""
     work, unit, row_unit = recipe.work, _column_unit(recipe), recipe.kernel.row_unit
     m, n, matrices = map(typical, (work.m, work.n, work.batch_count * slabs.count))
-    wanted = min(recipe.cost / costs.GRAIN, _ITEMS_PER_THREAD * threads)
+    wanted = min(recipe.cost / recipe.grain, _ITEMS_PER_THREAD * threads)
     if threads == 1 or wanted < 2:
         return most_rows, most_columns
     rows, columns = _even(m, most_rows, row_unit), _even(n, most_columns, unit)

@@ -122,24 +122,28 @@ class Lookahead:
     Rapids that reads a third faster than prefetching at any one distance.
     """
 
-    def __init__(self, start: Pointer) -> None:
+    def __init__(self, start: Pointer, readings: Value | None = None) -> None:
+        """If the stream is read several times over, its prefetches are spread over all those `readings`."""
         self._cursor = Var(start.address & -_TURN_BYTES)
+        self._pace = _TURN_BYTES if readings is None else (readings + (_TURN_BYTES - 1)) // readings
 
     @classmethod
-    def of(cls, span: Span) -> "Lookahead":
-        lookahead = cls(span.start)
-        lookahead.advance(_TURN_BYTES * span.form.has_scales)
-        return lookahead
+    def of(cls, span: Span, readings: Value | None = None) -> "Lookahead":
+        """Its lines need not start with a turn, so with the scales it takes one turn more."""
+        if span.form.has_scales:
+            cls(span.start).advance(_TURN_BYTES)
+        return cls(span.start + _TURN_BYTES * span.form.has_scales, readings)
 
     def advance(self, size_bytes: int) -> None:
-        """By a power of two."""
-        for offset in range(0, size_bytes, _TURN_BYTES):
-            cursor = self._cursor.value + offset
-            leads = cursor.builder.constants("leads", _LEADS_BYTES)
-            place = cursor.builder.pointer_at(cursor) + leads.word(cursor >> 8 & len(_LEADS_BYTES) - 1).load()
-            for line in range(0, min(size_bytes, _TURN_BYTES), CACHE_LINE_BYTES):
-                (place + line).prefetch(level=2)
-        self._cursor.value += size_bytes
+        """By a power of two, or by whole turns."""
+        b, turn_bytes = self._cursor.value.builder, min(size_bytes, _TURN_BYTES)
+        leads = b.constants("leads", _LEADS_BYTES)
+        for _ in range(size_bytes // turn_bytes):
+            cursor = self._cursor.value
+            lead_bytes = leads.word(cursor >> 8 & len(_LEADS_BYTES) - 1).load()
+            for line in range(0, turn_bytes, CACHE_LINE_BYTES):
+                (b.pointer_at(cursor & -turn_bytes) + lead_bytes + line).prefetch(level=2)
+            self._cursor.value += (self._pace * turn_bytes + (_TURN_BYTES - 1)) >> 8
 
 
 def _code(words: Value, start: int, bits: int) -> Value:

@@ -4,7 +4,6 @@ import math
 
 from tilewright.cpu.kernels.frame import nest_table
 from tilewright.cpu.kernels.kernel import Param, Stage
-from tilewright.cpu.kernels.matmul import costs
 from tilewright.cpu.kernels.matmul.axes import last_batch, matrix_strides, view_strides
 from tilewright.cpu.kernels.matmul.blocking import Blocking
 from tilewright.cpu.kernels.matmul.blocks import CARRY_PERIOD, HEADER_BYTES, INPUTS, NEST_COLUMNS, Blocks
@@ -72,7 +71,7 @@ def blocks_stage(
     }
     end_bytes += buffer.size_bytes * (blocking.group if at_most(blocks, CARRY_PERIOD) else 2)
     items = math.prod(axis.extent for axis in axes)
-    grain = max(1, int(costs.GRAIN * typical(items) / recipe.cost))
+    grain = max(1, int(recipe.grain * typical(items) / recipe.cost))
     return Stage(Blocks(sums), params, items, grain), end_bytes
 
 

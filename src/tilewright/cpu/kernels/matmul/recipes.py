@@ -109,6 +109,11 @@ class Recipe:
         return max(busy, waiting) + min(busy, waiting) / 2 + costs.ITEM / typical(last_batch(self.work))
 
     @property
+    def grain(self) -> float:
+        """Less for a stream of weights: those come in runs, which keep the threads awake."""
+        return costs.GRAIN / 4 if self.reads_in_order else costs.GRAIN
+
+    @property
     def cost(self) -> float:
         return self.matrix_cost * typical(self.work.batch_count)
 

@@ -7,7 +7,7 @@ from tilewright.cpu.builder import Pointer, Value, Var, convert
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.digits import Digits
 from tilewright.cpu.kernels.matmul.panels import Format, Lookahead, Span, each_span
-from tilewright.cpu.kernels.matmul.views import Product
+from tilewright.cpu.kernels.matmul.views import Matrices, Product
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.packing import LINE_BYTES, PANEL_COLUMNS, WORD
 
@@ -37,37 +37,40 @@ class PanelRows:
             with b.loop(0, rows * LINE_BYTES, b.isa.vector_bytes) as offset:
                 (sums + offset).store(b.const(0, FLOAT32, lanes))
             panel = whole.b.at(matrix=matrix, column=column).base
-            with each_span(self.form, panel, whole.depth, span_terms) as span, b.loop(0, rows) as row:
-                self._add_span(sums + row * LINE_BYTES, span, a.at(row=row).base, whole)
+            with each_span(self.form, panel, whole.depth, span_terms) as span:
+                lookahead = Lookahead.of(span, rows)
+                with b.loop(0, rows) as row:
+                    self._add_span(sums + row * LINE_BYTES, span, a.at(row=row), whole.depth, lookahead)
             corner = whole.at(matrix=matrix, row=first_row, column=column)
             columns = b.minimum(corner.columns, PANEL_COLUMNS)
             corner._replace(rows=rows, columns=columns).finish(sums, LINE_BYTES, FLOAT32, self.result, lanes)
 
-    def _add_span(self, sums: Pointer, span: Span, a_row: Pointer, whole: Product) -> None:
+    def _add_span(
+        self, sums: Pointer, span: Span, a_row: Matrices, depth: Value, lookahead: Lookahead
+    ) -> None:
         b = sums.builder
         lanes = b.isa.lanes(FLOAT32)
         # The sums take a quarter of the registers or, with a set for each digit, three eighths.
         width = min(PANEL_COLUMNS, b.isa.registers // (8 if self.digits else 4) * lanes)
         if self.digits is None:
-            _add_floats(sums, span, a_row, whole.a.column_stride, width)
+            _add_floats(sums, span, a_row, width, lookahead)
             return
-        group = self.digits.group_at(a_row, whole.depth, span.first)
+        group = self.digits.group_at(a_row.base, depth, span.first)
         for is_usual in b.either(self.digits.is_usual(group)):
             if not is_usual:
-                _add_floats(sums, span, a_row, whole.a.column_stride, lanes)
+                _add_floats(sums, span, a_row, lanes, lookahead)
                 continue
-            lookahead = Lookahead.of(span)
             with b.loop(0, PANEL_COLUMNS, width) as column:
                 totals, unit = self.digits.multiply(group, span, column, width, lookahead)
                 _add_to(sums, span, column, totals, unit)
 
 
-def _add_floats(sums: Pointer, span: Span, a_row: Pointer, a_stride: Value, width: int) -> None:
-    b, lookahead = sums.builder, Lookahead.of(span)
+def _add_floats(sums: Pointer, span: Span, a_row: Matrices, width: int, lookahead: Lookahead) -> None:
+    b = sums.builder
     lanes = b.isa.lanes(FLOAT32)
     with b.loop(0, PANEL_COLUMNS, width) as column:
         totals = {offset: Var(b.const(0, FLOAT32, lanes)) for offset in range(0, width, lanes)}
-        element = Var(a_row + span.first * a_stride)
+        element = Var(a_row.at(column=span.first).base)
         with span.lines(column) as (term, line):
             lookahead.advance(width * WORD.itemsize)
             factors = [
@@ -76,7 +79,7 @@ def _add_floats(sums: Pointer, span: Span, a_row: Pointer, a_stride: Value, widt
             ]
             for b_vectors in zip(*factors, strict=True):
                 a_vector = element.value.load(FLOAT32).splat(lanes)
-                element.value += a_stride
+                element.value += a_row.column_stride
                 for total, b_vector in zip(totals.values(), b_vectors, strict=True):
                     total.value = b.fma(a_vector, convert(b_vector, FLOAT32), total.value)
         _add_to(sums, span, column, [total.value for total in totals.values()])

@@ -43,7 +43,9 @@ class Terms:
         else:
             is_native = sums == INT32 and a.itemsize == b.itemsize == 1 and isa.dots_bytes
         if is_native:
-            yield cls(sums, a, b)
+            # Where there is a matrix unit, the vector instruction for bfloat16 is slower than widening.
+            if sums == INT32 or not isa.multiplies_matrices:
+                yield cls(sums, a, b)
             if isa.multiplies_matrices:
                 yield cls(sums, a, b, in_matrices=True)
         elif sums == INT32 and np.can_cast(a, INT16) and np.can_cast(b, INT16) and isa.is_x86:
