@@ -41,7 +41,8 @@ def pytorch_linear(w: tw.Constant, width: str) -> tuple[Callable[..., Any], tupl
     """PyTorch's own operator for x @ w.T, and its arguments after x."""
     if width not in BITS:
         return torch.nn.functional.linear, (peers.to_torch(np.array(w)),)
-    codes, scales = map(peers.to_torch, codes_and_scales(w))
+    # Its int8 kernel crashes on memory that is less aligned than its own.
+    codes, scales = (peers.to_torch(x).clone() for x in codes_and_scales(w))
     if width == "int8":
         return torch._weight_int8pack_mm, (codes, scales[:, 0].contiguous())
     packed = torch._convert_weight_to_int4pack_for_cpu(codes.int() + 8, 1)
@@ -62,7 +63,7 @@ def _workload(shapes: tuple[Shape, ...], copies: int | None, width: str) -> Work
 
     def pytorch() -> Run:
         row = peers.to_torch(x.astype("bfloat16") if width in BITS else x)
-        calls = [(*pytorch_linear(w, width), row[:, : w.shape[1]]) for w in weights]
+        calls = [(*pytorch_linear(w, width), row[:, : w.shape[1]].clone()) for w in weights]
         every = [partial(f, part, *copy.deepcopy(rest)) for _ in range(copies) for f, rest, part in calls]
         return lambda: torch.cat([call() for call in every], -1)
 
