@@ -118,7 +118,7 @@ class Tiles:
             return along_b
         lines = whole.depth // (self.b.word_terms if isinstance(self.b, Format) else self.terms.per_word)
         cursor = Var(whole.b.base + lines * ahead_bytes)
-        tiles = b.maximum(whole.rows // tallest, 1) * (PANEL_COLUMNS // (self.vectors * self.lanes))
+        tiles = (whole.rows + (tallest - 1)) // tallest * (PANEL_COLUMNS // (self.vectors * self.lanes))
         pace_bytes = b.minimum((ahead_bytes + tiles - 1) // tiles, CACHE_LINE_BYTES)
 
         def next_panel(line: Pointer, dtype: DType) -> None:

@@ -1,6 +1,7 @@
 """What the loop over blocks passes to its helpers: views of matrices, and the extents of one block."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from tilewright.cpu.builder import Int, Pointer, Value, convert
@@ -181,12 +182,17 @@ class Product(NamedTuple):
 def row_tiles(rows: Value, tallest: int) -> Iterator[tuple[Value, int]]:
     """Build a loop's body for each tile height: the tallest while it fits, then powers of two.
 
-    Yields the tile's first row and its height.
+    Yields the tile's first row and its height. A tile of 2 waits for its loads, so 8 rows are never 6 and 2.
     """
     b = rows.builder
     row = b.var(0)
+
+    def fits(height: int) -> Value:
+        left = rows - row.value
+        return (left >= height) & left.ne(8) if height == 6 else left >= height
+
     for height in (tallest, *(height for height in (4, 2, 1) if height < tallest)):
-        with b.loop_while(lambda: row.value + height <= rows):  # noqa: B023 (it is called at once)
+        with b.loop_while(partial(fits, height)):
             yield row.value, height
             row.value += height
 
