@@ -35,6 +35,11 @@ class Isa:
         return self.is_x86 and self.vector_bytes >= 32
 
     @property
+    def looks_up_bytes(self) -> bool:
+        """Whether one instruction shuffles the bytes of a whole register, and zeroes those under a mask."""
+        return self.vector_bytes == 64 and self._has("avx512vbmi")
+
+    @property
     def converts_bfloat16(self) -> bool:
         return self.vector_bytes == 64 and self._has("avx512bf16")
 

@@ -97,13 +97,23 @@ def _fills_registers(value: Value) -> bool:
 
 
 def _from_bfloat16(value: Value) -> Value:
-    b, bits, lanes = value.builder, value.bitcast(UINT16), value.builder.isa.lanes(FLOAT32)
-    if not b.isa.has_masks(2) or not _fills_registers(value):
+    b, bits = value.builder, value.bitcast(UINT16)
+    if not b.isa.looks_up_bytes or not _fills_registers(value):
         return (convert(bits, UINT32) << 16).bitcast(FLOAT32)
-    # One masked shuffle does for a widening and a shift.
-    spaced = [index for lane in range(lanes) for index in (lanes, lane)]
-    parts = [part.shuffle(spaced, b.const(0, UINT16, lanes)) for part in bits.parts(lanes)]
-    return concatenate(parts).bitcast(FLOAT32)
+    return concatenate([_spaced(part) for part in bits.parts(b.isa.lanes(FLOAT32))])
+
+
+def _spaced(halves: Value) -> Value:
+    """One masked shuffle does for a widening and a shift. LLVM's choice is three steps on Intel's cores."""
+    b, lanes = halves.builder, halves.lanes
+    operands = [
+        concatenate([halves, b.undefined(UINT16, lanes)]).ir,
+        b.vector([byte // 4 * 2 + byte % 2 for byte in range(4 * lanes)], UINT8).ir,
+        b.const(int("1100" * lanes, 2), UINT64).ir,
+    ]
+    signature = ir.FunctionType(llvm_type(FLOAT32, lanes), [x.type for x in operands])
+    call = b.ir.asm(signature, "vpermb $1, $2, $0 {$3} {z}", "=v,v,v,^Yk", operands, side_effect=False)
+    return Value(b, call, FLOAT32, lanes)
 
 
 def _to_bfloat16(single: Value) -> Value:

@@ -221,11 +221,14 @@ class _RowsEmitter(Emitter):
             places = (self._element(operand, replace(x, row=x.row + rows_ahead)) for x in spans)
             return [line for place in places for line in self.lines(operand, place, spans[0].lanes)]
 
-        if sweep == 1:
+        # One sweep cannot keep the lines of both in flight, so loads give way to stores.
+        late = recipe.depth if recipe.stores_at(Level.ELEMENT) else 1
+        if sweep and sweep in (1, late):
             values, buffered = recipe.sweeps[0]
-            for load in (recipe.body[value] for value in values if value not in buffered):
-                for line in lines(load.slot, self._prefetch_rows) if load.op is Op.LOAD else ():
-                    line.prefetch(level=2)
+            with self.b.when(self.b.select(self._prefetches_stores, late, 1).eq(sweep)):
+                for load in (recipe.body[value] for value in values if value not in buffered):
+                    for line in lines(load.slot, self._prefetch_rows) if load.op is Op.LOAD else ():
+                        line.prefetch(level=2)
         if sweep == recipe.depth - 1:
             with self.b.when(self._prefetches_stores):
                 for operand in recipe.stores_at(Level.ELEMENT):
