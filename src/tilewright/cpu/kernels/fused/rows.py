@@ -89,17 +89,22 @@ class _RowsEmitter(Emitter):
         reductions = self.recipe.reductions(sweep)
         if sweep == 0:
             self._prefetch_picked_rows()
-        together = self.recipe.unroll(sweep) if self.recipe.is_short else 1
-        with self._staging(sweep), self.b.loop(0, self.row_count, together) as first:
-            # Past the block's end its last row is taken again, which changes nothing.
-            rows = [first, *(self.b.minimum(first + n, self.row_count - 1) for n in range(1, together))]
-            for row, totals in zip(rows, self._sweep_rows(sweep, segment, rows), strict=True):
-                for position, total in enumerate(totals):
-                    self._tile_row(position, row).store(total)
+        with self._staging(sweep):
+            for rows in self._each_group(self.recipe.unroll(sweep) if self.recipe.is_short else 1):
+                for row, totals in zip(rows, self._sweep_rows(sweep, segment, rows), strict=True):
+                    for position, total in enumerate(totals):
+                        self._tile_row(position, row).store(total)
         for position, reduction in enumerate(reductions):
             dtype, combine = self.recipe.body[reduction].dtype, self.combiner(reduction)
             vectors = [self._tile_row(position, row).load(dtype, self.lanes) for row in range(self.lanes)]
             self.partial(reduction, position, segment, 0).store(_reduce_each(vectors, combine))
+
+    def _each_group(self, together: int) -> Iterator[list[Value]]:
+        """Build a loop's body for so many of the block's rows at a time, and one for those left over."""
+        done: Int = 0
+        for count in dict.fromkeys((together, 1)):
+            with self.b.loop(done, done := self.row_count & -count, count) as first:
+                yield [first + n for n in range(count)]
 
     @contextmanager
     def _staging(self, sweep: int) -> Iterator[None]:
@@ -131,7 +136,7 @@ class _RowsEmitter(Emitter):
 
         def compute(first: _Span, streams: Value | None = None) -> None:
             spans = [replace(first, row=row) for row in rows]
-            # All are loaded before any is stored, as a row that is taken twice may be written in place.
+            # All are loaded first, since LLVM would not move a load past a store.
             vectors = [self._vector(values, buffered, *pair) for pair in zip(broadcasts, spans, strict=True)]
             is_live = None if first.count is None else b.first_lanes(first.count, lanes)
             for span, known, own in zip(spans, vectors, totals[first.lanes], strict=True):
