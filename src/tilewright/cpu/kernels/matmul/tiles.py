@@ -10,7 +10,7 @@ from typing import TypeAlias
 from tilewright.cpu.builder import Pointer, Value, Var, convert, reduce_lanes
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.matmul.panels import Format, each_span
+from tilewright.cpu.kernels.matmul.panels import Format, Span, each_span
 from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.views import Matrices, Product, row_tiles
 from tilewright.cpu.machine import CACHE_LINE_BYTES
@@ -21,6 +21,7 @@ from tilewright.ir.packing import PANEL_COLUMNS, WORD
 _MAX_TILE_ROWS = 8
 # Past the head of a row, the hardware has noticed the stream.
 _ROW_HEAD_BYTES = 256
+_A_AHEAD_BYTES = 2 * CACHE_LINE_BYTES
 
 _Sums: TypeAlias = dict[tuple[int, int], Var[Value]]  # by row and vector
 _Prefetcher: TypeAlias = Callable[[Pointer, DType], None]  # is shown each line of b that a tile loads
@@ -60,6 +61,9 @@ class Tiles:
 
     Unless the parameter `is_large` is 0, the heads of a's next rows and the tile's place in the result are
     prefetched, whatever else it `fetches`.
+
+    A whole panel of b flushes L1. So where it `fetches` for those, a tile goes in *turns* of a cache line of
+    a. Each turn asks L2 for a later line of a, and for a row of c, since all of c at once would stall the loads.
     """
 
     terms: Terms
@@ -77,6 +81,12 @@ class Tiles:
     @property
     def decodes(self) -> bool:
         return isinstance(self.b, Format) and self.b.word_terms > self.terms.per_word
+
+    @property
+    def _turn_terms(self) -> int | None:
+        is_long = self.fetches in (Fetch.NEXT_PANEL, Fetch.NEXT_ROWS)
+        has_groups = isinstance(self.b, Format) and self.b.has_scales
+        return CACHE_LINE_BYTES // self.terms.a.itemsize if is_long and not has_groups else None
 
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
@@ -97,9 +107,9 @@ class Tiles:
                         columns=whole.columns - column,
                     )
                     with b.when(is_large & whole.is_final.ne(0)):
-                        for index in range(height):
-                            for line in self._lines(tile.c.at(row=index).base, self.result):
-                                line.prefetch(for_write=True)
+                        turns = whole.depth // self._turn_terms if self._turn_terms else 0
+                        with b.loop(turns, height) as index:
+                            self._prefetch_result(tile.c, index)
                     sums = self._multiply(frame, tile, column, starts, prefetch)
                     with b.when(whole.has_addend):
                         addend = whole.addend.at(matrix=matrix, row=row, column=column)
@@ -133,6 +143,10 @@ class Tiles:
             for row in range(height):
                 (a.at(row=row).base + offset).prefetch(level=2)
 
+    def _prefetch_result(self, c: Matrices, row: Value) -> None:
+        for line in self._lines(c.at(row=row).base, self.result):
+            line.prefetch(for_write=True)
+
     def _start(self, a_row: Pointer, depth: Value) -> Value:
         """What a row's sums start from: 0, less what `Terms.b_word` will add to them."""
         b, terms = depth.builder, self.terms
@@ -153,16 +167,24 @@ class Tiles:
         a_rows = [tile.a.at(row=row).base.opaque() for row in range(len(starts))]
         a_offset = b.var(0)
 
+        def begin_turn(term: Value) -> None:
+            if self._turn_terms is None:
+                return
+            self._prefetch_result(tile.c, b.minimum(term // self._turn_terms, len(a_rows) - 1))
+            for a_row in a_rows:
+                (a_row + (a_offset.value + _A_AHEAD_BYTES)).prefetch()
+                if self.fetches is Fetch.NEXT_ROWS:
+                    (a_row + (a_offset.value + tile.a.row_stride * len(a_rows))).prefetch(level=2)
+
         def add_term(totals: _Sums, b_vectors: Sequence[Value]) -> None:
-            if self.fetches is Fetch.NEXT_ROWS:
-                with b.when((a_offset.value & CACHE_LINE_BYTES - 1).eq(0), likely=False):
-                    for a_row in a_rows:
-                        (a_row + (a_offset.value + tile.a.row_stride * len(a_rows))).prefetch(level=2)
             for row, a_row in enumerate(a_rows):
                 element = (a_row + a_offset.value).load(terms.word).splat(self.lanes)
                 for vector, b_vector in enumerate(b_vectors):
                     totals[row, vector].value = terms.add(totals[row, vector].value, element, b_vector)
-            a_offset.value += tile.a.column_stride * terms.per_word
+            # Hidden from LLVM, which would step each row's address instead.
+            a_offset.value = (
+                b.pointer_at(a_offset.value + tile.a.column_stride * terms.per_word).opaque().address
+            )
 
         def load(line: Pointer, dtype: DType, is_masked: bool) -> list[Value]:
             prefetch(line, dtype)
@@ -172,42 +194,44 @@ class Tiles:
                 for i, x in enumerate(places)
             ]
 
-        if isinstance(self.b, Format):
-            dtype = WORD if self.decodes else terms.word
-            self._add_panel(frame, self.b, tile, column, sums, add_term, lambda x: load(x, dtype, False))
+        turn_terms = b.as_value(self._turn_terms or tile.depth)
+        if isinstance(form := self.b, Format):
+            first, dtype = column & PANEL_COLUMNS - 1, WORD if self.decodes else terms.word
+            span_terms = frame.param("span_terms") if form.has_scales else turn_terms
+            with each_span(form, tile.b.at(column=column - first).base, tile.depth, span_terms) as span:
+                begin_turn(span.first)
+                self._add_span(span, first, sums, add_term, lambda line: load(line, dtype, False))
             return sums
         b_row = Var(tile.b.at(column=column).base)
-        with b.loop(0, tile.depth, terms.per_word):
-            loaded = load(b_row.value, self.b, b.isa.has_masks(self.b.itemsize))
-            add_term(sums, [terms.b_word(convert(vector, terms.word)) for vector in loaded])
-            b_row.value += tile.b.row_stride
+        with b.loop(0, tile.depth, turn_terms) as term:
+            begin_turn(term)
+            with b.loop(0, b.minimum(turn_terms, tile.depth - term), terms.per_word):
+                loaded = load(b_row.value, form, b.isa.has_masks(form.itemsize))
+                add_term(sums, [terms.b_word(convert(vector, terms.word)) for vector in loaded])
+                b_row.value += tile.b.row_stride
         return sums
 
-    def _add_panel(
+    def _add_span(
         self,
-        frame: Frame,
-        form: Format,
-        tile: Product,
-        column: Value,
+        span: Span,
+        first_column: Value,
         sums: _Sums,
         add_term: Callable[[_Sums, Sequence[Value]], None],
         load: Callable[[Pointer], list[Value]],
     ) -> None:
-        b, first = frame.builder, column & PANEL_COLUMNS - 1
-        columns = [first + vector * self.lanes for vector in range(self.vectors)]
-        span_terms = frame.param("span_terms") if form.has_scales else tile.depth
-        with each_span(form, tile.b.at(column=column - first).base, tile.depth, span_terms) as span:
-            totals = {x: Var(b.const(0, self.sums, self.lanes)) for x in sums} if form.scales_sums else sums
-            with span.lines(first) as (term, line):
-                if self.decodes:
-                    factors = [span.factors(x, at, term) for x, at in zip(load(line), columns, strict=True)]
-                    for b_vectors in zip(*factors, strict=True):
-                        add_term(totals, [convert(x, self.sums) for x in b_vectors])
-                else:
-                    add_term(totals, [self.terms.b_word(word) for word in load(line)])
-            for (row, vector), total in totals.items() if form.scales_sums else ():
-                scales = span.scales(columns[vector], self.lanes)
-                sums[row, vector].value = b.fma(total.value, scales, sums[row, vector].value)
+        b, form = first_column.builder, span.form
+        columns = [first_column + vector * self.lanes for vector in range(self.vectors)]
+        totals = {x: Var(b.const(0, self.sums, self.lanes)) for x in sums} if form.scales_sums else sums
+        with span.lines(first_column) as (term, line):
+            if self.decodes:
+                factors = [span.factors(x, at, term) for x, at in zip(load(line), columns, strict=True)]
+                for b_vectors in zip(*factors, strict=True):
+                    add_term(totals, [convert(x, self.sums) for x in b_vectors])
+            else:
+                add_term(totals, [self.terms.b_word(word) for word in load(line)])
+        for (row, vector), total in totals.items() if form.scales_sums else ():
+            scales = span.scales(columns[vector], self.lanes)
+            sums[row, vector].value = b.fma(total.value, scales, sums[row, vector].value)
 
     def _add(self, tile: Product, sums: _Sums) -> None:
         for (row, vector), total in sums.items():
