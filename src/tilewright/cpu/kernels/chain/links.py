@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tilewright.cpu.builder import Int, Pointer, Value
+from tilewright.cpu.kernels.chain.errands import Errands
 from tilewright.cpu.kernels.chain.middle import ROW_ARRAY_BYTES, BlockKeys, BlockRows, Form, Middle
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.views import Matrices, Origin, Product, Region
@@ -28,11 +29,13 @@ class Links:
             for slot in self.form.factors[1:]:
                 with b.loop(0, frame.param(f"pack{slot}_count")) as index:
                     _held_block(frame, slot, index)[0].store(b.const(-1))
-        with frame.nest("items", len(NEST_COLUMNS) + self.view_count).walk(frame.begin, frame.end) as fields:
+        items, following = frame.nest("items", len(NEST_COLUMNS) + self.view_count), b.var(frame.begin)
+        with items.walk(frame.begin, frame.end) as fields:
             item = _Item(frame, middle, fields)
+            following.value += 1
             for is_merging in b.either(merges):
                 if not is_merging:
-                    item.run()
+                    item.run(_Item(frame, middle, items.locate(following.value)))
                     continue
                 with b.loop(slab_bytes, frame.param("slabs") * slab_bytes, slab_bytes) as distance_bytes:
                     middle.merge(item.rows, distance_bytes)
@@ -63,12 +66,14 @@ class _Item:
         count = b.minimum(frame.param("block_rows"), frame.param("m") - row)
         self.rows = BlockRows(count, dict(enumerate(self._views)), arrays, sums)
 
-    def run(self) -> None:
+    def run(self, following: "_Item") -> None:
         frame, b, form, middle, rows = self._frame, self._frame.builder, self._form, self._middle, self.rows
         block_keys = frame.param("block_keys")
         stop = b.minimum(self._first_key + frame.param("slab_keys"), frame.param("n"))
         queries = self._fetch(form.factors[0], rows.count, frame.param("k"), self._origin)
         middle.begin(rows)
+        out, next_queries, next_values = self._views[0], *(following._views[x] for x in form.factors[::2])
+        errands = Errands([out, next_queries, next_values], rows.count, frame.param("d") * out.column_stride)
         for sweep in range(form.sweeps):
             with b.loop(self._first_key, stop, block_keys) as key:
                 keys = self._keys(key, count := b.minimum(block_keys, stop - key))
@@ -79,7 +84,7 @@ class _Item:
                         block = self._fetch_held(form.factors[1], frame.param("k"), count, column=key)
                         self._multiply("first", keys.scores, queries, block, keys.count, frame.param("k"))
                     if form.softmax:
-                        middle.weigh(rows, keys)
+                        middle.weigh(rows, keys, errands)
                     else:
                         middle.sweep(sweep, rows, keys)
                     if sweep == form.sweeps - 1:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilewright.cpu.builder import Pointer, Value, Var, concatenate, convert, fold, reduce_lanes
+from tilewright.cpu.kernels.chain.errands import Errands
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused import arithmetic
 from tilewright.cpu.kernels.fused.leaves import Site
@@ -179,7 +180,7 @@ class Middle:
                     (live if has_weight else stop).value = key + step if has_weight else key
         return b.minimum(live.value, keys.count)
 
-    def weigh(self, rows: BlockRows, keys: BlockKeys) -> None:
+    def weigh(self, rows: BlockRows, keys: BlockKeys, errands: Errands) -> None:
         """The online softmax: scores become exp(score - peak so far), and earlier sums follow the peak."""
         b, form = self.b, self.form
         assert form.softmax is not None
@@ -195,6 +196,7 @@ class Middle:
             with b.loop(0, keys.count, self.step_keys) as key:
                 weights = softmax_weight(self._load(keys.scores, row, key) - shift)
                 total.value += weights
+                errands.step()
                 self._store_weights(
                     keys.scores, row, key, _roughly_bfloat16(weights) if form.in_pairs else weights
                 )

@@ -62,8 +62,8 @@ class Tiles:
     Unless the parameter `is_large` is 0, the heads of a's next rows and the tile's place in the result are
     prefetched, whatever else it `fetches`.
 
-    A whole panel of b flushes L1. So where it `fetches` for those, a tile goes in *turns* of a cache line of
-    a. Each turn asks L2 for a later line of a, and for a row of c, since all of c at once would stall the loads.
+    A panel of a large product flushes L1, so there a tile goes in *turns* of a cache line of a. Each turn
+    prefetches a later line of a and one row of c, since asking for all of c at once would stall the loads.
     """
 
     terms: Terms
