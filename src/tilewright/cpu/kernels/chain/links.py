@@ -156,6 +156,6 @@ class _Item:
             whole_vectors = (rows + (self._middle.lanes - 1)) & -self._middle.lanes
             c, a, b, rows, columns = c.transposed, b.transposed, a.transposed, columns, whole_vectors
         addend = c if adds else c._replace(base=builder.pointer_at(0))
-        Product(c, a, b, addend, builder.const(1), rows, columns, depth, builder.const(0)).multiply(
+        Product(c, a, b, addend, c, builder.const(1), rows, columns, depth, builder.const(0)).multiply(
             self._frame, name
         )

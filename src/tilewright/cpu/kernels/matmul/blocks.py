@@ -75,6 +75,7 @@ class Blocks:
                 left.fetch(a_block, block.value, rows, depth, origin._replace(column=item["k"] + k)),
                 right.fetch(b_block, block.value, depth, columns, origin._replace(row=item["k"] + k)),
                 first_addend.where(k.eq(0), sums),
+                out.where(is_last & (out.column_stride <= self.sums.itemsize), sums),
                 *(matrices, rows, columns, depth, b.select(writes_out, 1, 0)),
             )
             product.multiply(frame, "kernel")

@@ -63,7 +63,7 @@ class Tiles:
     prefetched, whatever else it `fetches`.
 
     A panel of a large product flushes L1, so there a tile goes in *turns* of a cache line of a. Each turn
-    prefetches a later line of a and one row of c, since asking for all of c at once would stall the loads.
+    prefetches a later line of a and one row of the result, as all rows at once would stall the loads.
     """
 
     terms: Terms
@@ -102,6 +102,7 @@ class Tiles:
                 with b.loop(whole.first_column, whole.columns, self.vectors * self.lanes) as column:
                     tile = whole._replace(
                         c=whole.c.at(matrix=matrix, row=row, column=column),
+                        home=whole.home.at(matrix=matrix, row=row, column=column),
                         a=a,
                         b=whole.b.at(matrix=matrix),
                         columns=whole.columns - column,
@@ -109,7 +110,7 @@ class Tiles:
                     with b.when(is_large & whole.is_final.ne(0)):
                         turns = whole.depth // self._turn_terms if self._turn_terms else 0
                         with b.loop(turns, height) as index:
-                            self._prefetch_result(tile.c, index)
+                            self._prefetch_result(tile, index)
                     sums = self._multiply(frame, tile, column, starts, prefetch)
                     with b.when(whole.has_addend):
                         addend = whole.addend.at(matrix=matrix, row=row, column=column)
@@ -143,8 +144,8 @@ class Tiles:
             for row in range(height):
                 (a.at(row=row).base + offset).prefetch(level=2)
 
-    def _prefetch_result(self, c: Matrices, row: Value) -> None:
-        for line in self._lines(c.at(row=row).base, self.result):
+    def _prefetch_result(self, tile: Product, row: Value) -> None:
+        for line in self._lines(tile.home.at(row=row).base, self.result):
             line.prefetch(for_write=True)
 
     def _start(self, a_row: Pointer, depth: Value) -> Value:
@@ -170,7 +171,7 @@ class Tiles:
         def begin_turn(term: Value) -> None:
             if self._turn_terms is None:
                 return
-            self._prefetch_result(tile.c, b.minimum(term // self._turn_terms, len(a_rows) - 1))
+            self._prefetch_result(tile, b.minimum(term // self._turn_terms, len(a_rows) - 1))
             for a_row in a_rows:
                 (a_row + (a_offset.value + _A_AHEAD_BYTES)).prefetch()
                 if self.fetches is Fetch.NEXT_ROWS:

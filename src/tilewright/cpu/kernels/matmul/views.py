@@ -104,12 +104,14 @@ class Product(NamedTuple):
 
     `addend` has the dtype of the sums. So has `c`, unless `is_final` is non-zero: then it is the
     result itself. The rows of `c` and `addend` have no gaps. `addend` may be `c` itself, or null.
+    `home` is only for prefetching: where the result will go, if `c` is a stop on its way.
     """
 
     c: Matrices
     a: Matrices
     b: Matrices
     addend: Matrices
+    home: Matrices
     matrices: Value
     rows: Value
     columns: Value
@@ -130,12 +132,13 @@ class Product(NamedTuple):
                     self._replace(first_column=full).pass_to(frame, f"{name}_edge{index}")
 
     def pass_to(self, frame: Frame, helper: str) -> None:
-        frame.call(helper, [*self.c, *self.a, *self.b, *self.addend, *map(frame.builder.as_value, self[4:])])
+        views = (word for view in self[:5] for word in view)
+        frame.call(helper, [*views, *map(frame.builder.as_value, self[5:])])
 
     @classmethod
     def received(cls, frame: Frame) -> "Product":
-        c, a, b, addend = (Matrices.received(frame, position) for position in range(4))
-        return cls(c, a, b, addend, *_numbers(frame, 4, 6))
+        c, a, b, addend, home = (Matrices.received(frame, position) for position in range(5))
+        return cls(c, a, b, addend, home, *_numbers(frame, 5, 6))
 
     @property
     def has_addend(self) -> Value:
