@@ -114,6 +114,8 @@ def softmax_in(work: Chain, *, rounds_weights: bool = False) -> Softmax | None:
         return None
     (score,) = body[peak].args
     forms: list[_Form] = []
+    # Weights will be rounded otherwise than is written, which only a result as narrow can hide.
+    narrow = [middle.result_dtype] if rounds_weights else [work.inner_dtype(OUT), work.out.dtype]
 
     def form_of(op: Op, position: int, value: int) -> _Form:
         """A 0 that is chosen in place of a weight is a multiple of it."""
@@ -127,9 +129,7 @@ def softmax_in(work: Chain, *, rounds_weights: bool = False) -> Softmax | None:
             forms.append(_ROW)
         else:
             rule = (op, *(form_of(op, *pair) for pair in enumerate(args)))
-            # Weights will be rounded otherwise than is written, which only a result as narrow can hide.
-            narrow = middle.result_dtype if rounds_weights else work.inner_dtype(OUT)
-            is_precise = dtype == sums or (op is Op.CAST and dtype == narrow != FLOAT32)
+            is_precise = dtype == sums or (op is Op.CAST and dtype in narrow and dtype != FLOAT32)
             forms.append(_RULES.get(rule, _OTHER) if is_precise else _OTHER)
     weights = [middle.results[0], *(body[total].args[0] for total in totals)]
     is_softmax = all(body[x].op is Op.SUM for x in totals) and all(forms[x] is _WEIGHT for x in weights)

@@ -317,3 +317,17 @@ def test_staged_keys_and_values_serve_later_rows(l2_bytes, held, plan_for):
     plan_for(caches=Caches(2 << 10, l2_bytes, 1 << 20), threads=1)
     plan = check(attend, *floats((3, 300, 16), (3, 300, 16), (3, 300, 16), (3, 1, 16)))
     assert plan.tiling["held_blocks"] == held
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_rounded_weights_take_one_sweep_only_if_the_result_is_as_narrow(dtype):
+    """As under PyTorch, the result is rounded after a change of layout, and so by an epilogue."""
+
+    def by_token(q, k, v):
+        weights = softmax(q @ k.mT).astype(BFLOAT16)
+        return np.matmul(weights, v, dtype=np.float32).swapaxes(0, 1).reshape(40, -1).astype(dtype)
+
+    q, v = tw.spec((2, 40, 16), "float32"), tw.spec((2, 40, 16), "bfloat16")
+    seen = notes(tw.plan(tw.fuse(by_token), q, q, v))
+    assert "chain: applied" in seen
+    assert ("online_softmax: applied" in seen) == (dtype == "bfloat16")
