@@ -324,10 +324,23 @@ def test_rounded_weights_take_one_sweep_only_if_the_result_is_as_narrow(dtype):
     """As under PyTorch, the result is rounded after a change of layout, and so by an epilogue."""
 
     def by_token(q, k, v):
-        weights = softmax(q @ k.mT).astype(BFLOAT16)
-        return np.matmul(weights, v, dtype=np.float32).swapaxes(0, 1).reshape(40, -1).astype(dtype)
+        weights = softmax(q @ k.mT).astype(BFLOAT16).astype(np.float32)
+        return (weights @ v).swapaxes(0, 1).reshape(40, -1).astype(dtype)
 
-    q, v = tw.spec((2, 40, 16), "float32"), tw.spec((2, 40, 16), "bfloat16")
-    seen = notes(tw.plan(tw.fuse(by_token), q, q, v))
+    seen = notes(tw.plan(tw.fuse(by_token), *[tw.spec((2, 40, 16), "float32")] * 3))
     assert "chain: applied" in seen
     assert ("online_softmax: applied" in seen) == (dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("l2_bytes", [1 << 15, 1 << 20])
+@pytest.mark.parametrize("strides", [(100_000, 0, 300, 1), (0, 0, 2, 1)], ids=["dense", "sliding"])
+def test_a_staged_mask_serves_later_heads(strides, l2_bytes, plan_for):
+    """In the sliding mask, blocks of different sizes start at one address."""
+    plan_for(caches=Caches(32 << 10, l2_bytes, 32 << 20), threads=1)
+    q, k, v = floats((2, 3, 70, 16), (2, 3, 150, 16), (2, 3, 150, 16))
+    mask = np.lib.stride_tricks.as_strided(
+        random_floats((200_000,), np.float32, 1) > 0, (2, 1, 70, 150), strides
+    )
+    assert_close(
+        tw.plan(tw.attention, q, k, v, mask, template="queries")(q, k, v, mask), reference(q, k, v, mask)
+    )

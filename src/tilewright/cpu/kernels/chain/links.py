@@ -26,7 +26,7 @@ class Links:
         b, middle = frame.builder, Middle(frame, self.form)
         merges, slab_bytes = frame.param("merges").ne(0), frame.param("slab_bytes")
         with b.when(~frame.resumes):
-            for slot in self.form.factors[1:]:
+            for slot in (*self.form.factors[1:], *self.form.staged):
                 with b.loop(0, frame.param(f"pack{slot}_count")) as index:
                     _held_block(frame, slot, index)[0].store(b.const(-1))
         items, following = frame.nest("items", len(NEST_COLUMNS) + self.view_count), b.var(frame.begin)
@@ -44,7 +44,7 @@ class Links:
 
 
 def _held_block(frame: Frame, slot: int, index: Int) -> tuple[Pointer, Matrices]:
-    """One of a view's blocks in scratch memory, and the word before it that says what it holds."""
+    """One of a view's blocks in scratch memory, and the two words before it that say what it holds."""
     name = f"pack{slot}"
     start = frame.scratch + frame.param(f"{name}_offset") + frame.param(f"{name}_pitch") * index
     return start, Matrices.with_strides(start + TAG_BYTES, frame.table(f"{name}_strides"))
@@ -70,7 +70,7 @@ class _Item:
         frame, b, form, middle, rows = self._frame, self._frame.builder, self._form, self._middle, self.rows
         block_keys = frame.param("block_keys")
         stop = b.minimum(self._first_key + frame.param("slab_keys"), frame.param("n"))
-        queries = self._fetch(form.factors[0], rows.count, frame.param("k"), self._origin)
+        queries = self._fetch_queries()
         middle.begin(rows)
         out, next_queries, next_values = self._views[0], *(following._views[x] for x in form.factors[::2])
         errands = Errands([out, next_queries, next_values], rows.count, frame.param("d") * out.column_stride)
@@ -81,7 +81,7 @@ class _Item:
                 with b.when(keys.count > 0):
                     # A single block of scores is still there from the sweep before.
                     with b.when(stop > (block_keys if sweep else 0)):
-                        block = self._fetch_held(form.factors[1], frame.param("k"), count, column=key)
+                        block = self._fetch_factor(form.factors[1], frame.param("k"), count, column=key)
                         self._multiply("first", keys.scores, queries, block, keys.count, frame.param("k"))
                     if form.softmax:
                         middle.weigh(rows, keys, errands)
@@ -89,7 +89,7 @@ class _Item:
                         middle.sweep(sweep, rows, keys)
                     if sweep == form.sweeps - 1:
                         self._add_values(
-                            self._fetch_held(form.factors[2], count, frame.param("d"), row=key), keys
+                            self._fetch_factor(form.factors[2], count, frame.param("d"), row=key), keys
                         )
 
     def finish(self) -> None:
@@ -102,7 +102,7 @@ class _Item:
     def _keys(self, key: Value, count: Value) -> BlockKeys:
         views = {slot: view.at(column=key) for slot, view in enumerate(self._views)}
         for slot in self._form.staged:
-            views[slot] = self._fetch(slot, self.rows.count, count, self._origin, column=key)
+            views[slot] = self._fetch_mask(slot, key, count)
         frame = self._frame
         scores = Matrices.with_strides(
             frame.scratch + frame.param("scores_offset"), frame.table("scores_strides")
@@ -116,28 +116,39 @@ class _Item:
             "second", self.rows.sums, keys.scores, values, self._frame.param("d"), keys.count, adds=True
         )
 
-    def _fetch(self, slot: int, rows: Value, columns: Value, origin: Origin, **start: Value) -> Matrices:
-        """A block of a view where it lies or, if it has a helper, in scratch memory."""
-        frame, name, src = self._frame, f"pack{slot}", self._views[slot].at(**start)
+    def _fetch_queries(self) -> Matrices:
+        """Like the two below, it gives a block where it lies or, if it has a helper, in scratch memory."""
+        frame, slot = self._frame, self._form.factors[0]
+        name, src, one = f"pack{slot}", self._views[slot], frame.builder.const(1)
         is_packed, (_, packed) = frame.param(name).ne(0), _held_block(frame, slot, 0)
         with frame.builder.when(is_packed):
-            Region(packed, src, frame.builder.const(1), rows, columns, origin).pass_to(frame, name)
+            Region(packed, src, one, self.rows.count, frame.param("k"), self._origin).pass_to(frame, name)
         return packed.where(is_packed, src)
 
-    def _fetch_held(self, slot: int, rows: Value, columns: Value, **start: Value) -> Matrices:
-        """The same for keys or values, which the thread may have staged for an earlier block of rows."""
-        frame, name, src = self._frame, f"pack{slot}", self._views[slot].at(**start)
-        b, (key,) = frame.builder, start.values()
-        tag, packed = _held_block(
-            frame, slot, key // frame.param("block_keys") % frame.param(f"{name}_count")
-        )
-        is_packed, wanted = frame.param(name).ne(0), self._origin.number * frame.param("n") + key
-        with b.when(is_packed & tag.load().ne(wanted)):
-            row, column = (b.as_value(start.get(axis, 0)) for axis in ("row", "column"))
-            origin = self._origin._replace(row=row, column=column)
-            Region(packed, src, b.const(1), rows, columns, origin).pass_to(frame, name)
-            tag.store(wanted)
-        return packed.where(is_packed, src)
+    def _fetch_factor(self, slot: int, rows: Value, columns: Value, **start: Value) -> Matrices:
+        """Keys or values, which the thread may have staged for an earlier block of rows."""
+        b, (key,), src = self._frame.builder, start.values(), self._views[slot].at(**start)
+        row, column = (b.as_value(start.get(axis, 0)) for axis in ("row", "column"))
+        region = Region(src, src, b.const(1), rows, columns, self._origin._replace(row=row, column=column))
+        return self._held(slot, region, self._origin.number, key // self._frame.param("block_keys"))
+
+    def _fetch_mask(self, slot: int, key: Value, count: Value) -> Matrices:
+        """Any view that the middle loads, which the thread may have staged for an earlier head."""
+        frame, src = self._frame, self._views[slot].at(column=key)
+        region = Region(src, src, frame.builder.const(1), self.rows.count, count, self._origin)
+        before = self._origin.row // frame.param("block_rows") * frame.param("key_blocks")
+        return self._held(slot, region, src.base.address, before + key // frame.param("block_keys"))
+
+    def _held(self, slot: int, region: Region, matrix: Value, block: Value) -> Matrices:
+        """`matrix` and `block`, its number within that, tell this region of the view from any other."""
+        frame, name = self._frame, f"pack{slot}"
+        tag, packed = _held_block(frame, slot, block % frame.param(f"{name}_count"))
+        is_packed = frame.param(name).ne(0)
+        with frame.builder.when(is_packed & (tag.load().ne(block) | tag.word(1).load().ne(matrix))):
+            region._replace(dst=packed).pass_to(frame, name)
+            tag.store(block)
+            tag.word(1).store(matrix)
+        return packed.where(is_packed, region.src)
 
     def _multiply(
         self,

@@ -22,7 +22,7 @@ from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.mapreduce import Level
 from tilewright.ir.ops import ACCESSES, REDUCTIONS, Op
-from tilewright.ir.sizes import at_most, minimum, typical
+from tilewright.ir.sizes import at_most, minimum, same, typical
 from tilewright.passes.optimisations import Outcome
 
 _MAX_DEPTH = 1024  # a block of queries, and one of sums, must stay in L2
@@ -75,6 +75,7 @@ def plan_chain(work: Chain, machine: Machine, options: Options) -> CpuKernel:
         "sums_strides": (0, *sums[:2]),
         "block_rows": template.block_rows,
         "block_keys": block_keys,
+        "key_blocks": ceil_div(work.n, block_keys),
         "keys_in_values_row": 1 if template.terms[1].in_matrices else template.terms[1].per_word,
         "slab_keys": slab_keys,
         "slabs": slabs,
@@ -168,19 +169,20 @@ def _scratch(
 ) -> tuple[dict[str, Param], int]:
     """The parameters of all that lies in scratch memory after `end_bytes`, and where it ends."""
     staged = dict(template.staged)
+    counts = {slot: held_blocks for slot in work.factors[1:] if slot in staged}
     for slot in form.staged:
         dtype, lanes = work.views[slot].dtype, machine.isa.lanes(form.sums)
         pack = packer(work, slot, dtype, machine, transposes=template.across, lanes=lanes)
         staged[slot] = pack.helper, template.block(block_keys, dtype.itemsize)
+        if any(same(stride, 0) for stride in work.views[slot].batch_strides[-1:]):  # heads share it
+            blocks = ceil_div(work.m, template.block_rows) * ceil_div(work.n, block_keys)
+            counts[slot] = _all_or_one(blocks, staged[slot][1].size_bytes, machine, 0.5 / len(form.staged))
     scores = template.block(block_keys, form.sums.itemsize)
     params: dict[str, Param] = {"scores_offset": end_bytes, "scores_strides": (0, *scores[:2])}
     end_bytes += scores.size_bytes
     for slot in (*work.factors, *form.staged):
         name, (helper, block) = f"pack{slot}", staged.get(slot, (0, Block()))
-        count, pitch_bytes = (
-            held_blocks if slot in work.factors[1:] and helper else 1,
-            TAG_BYTES + block.size_bytes,
-        )
+        count, pitch_bytes = counts.get(slot, 1), TAG_BYTES + block.size_bytes
         params |= {
             name: helper,
             f"{name}_offset": end_bytes,
@@ -193,12 +195,17 @@ def _scratch(
 
 
 def _held_blocks(work: Chain, template: Template, block_keys: int, machine: Machine) -> int:
-    """How many staged blocks of keys a thread keeps for later rows: all, if they fit, and otherwise one."""
+    """How many staged blocks of keys a thread keeps for later rows."""
     size_bytes = sum(template.staged[x][1].size_bytes for x in work.factors[1:] if x in template.staged)
     if not typical(size_bytes) or typical(work.m) <= template.block_rows:
         return 1
-    most = min(machine.caches.l2_bytes // 2, _MAX_HELD_BYTES // machine.threads) // typical(size_bytes)
-    blocks = ceil_div(work.n, block_keys)
+    return _all_or_one(ceil_div(work.n, block_keys), size_bytes, machine)
+
+
+def _all_or_one(blocks: int, size_bytes: int, machine: Machine, share: float = 1) -> int:
+    """Blocks are used in a cycle, so holding only some would spare no staging."""
+    room_bytes = share * min(machine.caches.l2_bytes // 2, _MAX_HELD_BYTES // machine.threads)
+    most = int(room_bytes) // typical(size_bytes)
     return minimum(blocks, most) if typical(blocks) <= most else 1
 
 
