@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
@@ -60,3 +60,14 @@ def publish(name: str, text: str) -> None:
     if not count:
         raise LookupError(f"{PAGE} has no {start} marker")
     PAGE.write_text(page)
+
+
+def show(name: str, lines: Iterable[str], *, is_published: bool) -> None:
+    """Print a table as its rows are measured, and put it on the page if that is wanted."""
+    print(f"\n{name}\n")
+    table = []
+    for row in lines:
+        print(row, flush=True)
+        table.append(row)
+    if is_published:
+        publish(name, "\n".join(table))

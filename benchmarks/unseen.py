@@ -2,23 +2,26 @@
 
 import argparse
 import multiprocessing
+import os
 import random
-import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 
+from benchmarks import tables
 from benchmarks.harness import keep_freed_memory
 from benchmarks.models import MINILM, SMOLLM, Model, load
 
-_PROMPT_TOKENS, _NEW_TOKENS = 256, 64
 _SHAPE_COUNT = 60
 
 
@@ -35,12 +38,16 @@ def _tokens(*shape: int) -> dict[str, torch.Tensor]:
 
 @contextmanager
 def _stopwatch() -> Iterator[Counter[str]]:
-    """Adds up the seconds in compiled graphs, and in the native calls and the compilations among those."""
+    """Adds up the seconds in compiled graphs, and in the native calls and the compilations among those.
+
+    The ranges that an earlier process has planned are hidden from this one.
+    """
+    from tilewright.cpu import backend
     from tilewright.cpu.jit import code_cache
     from tilewright.cpu.runtime.native import Runtime
     from tilewright.torch_backend.caching import StoredGraph
 
-    seconds, bind = Counter[str](), Runtime.bind
+    seconds, bind, kept, salt = Counter[str](), Runtime.bind, backend.kept, os.urandom(8)
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: object) -> object:
@@ -55,40 +62,49 @@ def _stopwatch() -> Iterator[Counter[str]]:
         mock.patch.object(StoredGraph, "__call__", timed("graphs", StoredGraph.__call__)),
         mock.patch.object(Runtime, "bind", lambda *args: timed("native", bind(*args))),
         mock.patch.object(code_cache, "get", timed("machine code", code_cache.get)),
+        mock.patch.object(backend, "kept", lambda name, plan: kept((name, salt), plan)),
     ):
         yield seconds
 
 
-def generation(options: dict[str, object]) -> None:
-    """Each request has lengths that no earlier one had, and is then repeated."""
+def _twice(spent: Counter[str], calls: Iterable[Sequence[Callable[[], object]]]) -> list[tuple[float, float]]:
+    """Each new request, and at once its known twin, so that the machine's moods fall on both alike.
+
+    For either kind, the seconds in all and those in our Python. Neither counts the making of machine code.
+    """
+    totals = np.zeros((2, 2))
+    for pair in calls:
+        for total, call in zip(totals, pair, strict=True):
+            spent.clear()
+            total += _seconds(call), spent["graphs"] - spent["native"]
+            total -= spent["machine code"]
+    return totals.tolist()  # type: ignore[no-any-return]
+
+
+def generation(options: dict[str, object]) -> Iterator[str]:
+    """The second row enters a new range of lengths, and so is planned."""
     model = load(SMOLLM)
+    step = torch.compile(model, backend="tilewright", options=options)
 
-    def decode(step: Callable[..., Any], prompt_tokens: int, count: int) -> tuple[float, float]:
-        """For each token, the seconds in all, and those in our Python."""
+    def decoders(prompt_tokens: int) -> list[Callable[[], object]]:
         prompt, cache = _tokens(1, prompt_tokens)["input_ids"], transformers.DynamicCache(config=model.config)
-        logits = model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
-        spent.clear()
-        start = time.perf_counter()
-        for _ in range(count):
-            logits = step(logits.argmax(-1), past_key_values=cache, use_cache=True).logits
-        elapsed = time.perf_counter() - start - spent["machine code"]
-        return elapsed / count, (spent["graphs"] - spent["native"] - spent["machine code"]) / count
+        model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        token = _tokens(1, 1)["input_ids"]
+        return [partial(step, token, past_key_values=x, use_cache=True) for x in (cache, deepcopy(cache))]
 
+    yield "| SmolLM2's lengths | New, tokens a second | Known | Ratio | Our Python a token: new | Known |"
+    yield "|---|---:|---:|---:|---:|---:|"
     with _stopwatch() as spent:
-        ours = torch.compile(model, backend="tilewright", options=options)
-        decode(ours, 8, 4)
-        eager, _ = decode(model, _PROMPT_TOKENS, _NEW_TOKENS // 4)
-        print(f"Eager PyTorch: {1 / eager:.1f} tokens a second\n")
-        print("| Lengths | New, tokens a second | Known | Ratio | Our Python a token: new | Known |")
-        print("|---|---:|---:|---:|---:|---:|")
-        for first in range(_PROMPT_TOKENS, _PROMPT_TOKENS + 3 * _NEW_TOKENS, _NEW_TOKENS):
-            (new, new_python), (known, python) = (decode(ours, first, _NEW_TOKENS) for _ in range(2))
-            rates = f"{1 / new:.1f} | {1 / known:.1f} | {known / new:.2f}"
-            pythons = f"{new_python * 1e3:.2f} ms | {python * 1e3:.2f} ms"
-            print(f"| {first} to {first + _NEW_TOKENS - 1} | {rates} | {pythons} |", flush=True)
+        _twice(spent, [decoders(8)] * 2 + [decoders(100)])  # Dynamo captures one length, and then any
+        for first, last in ((128, 191), (192, 383)):
+            count = last + 1 - first
+            (new, new_python), (known, python) = _twice(spent, [decoders(first)] * count)
+            rates = f"{count / new:.1f} | {count / known:.1f} | {known / new:.3f}"
+            pythons = f"{new_python / count * 1e3:.2f} ms | {python / count * 1e3:.2f} ms"
+            yield f"| {first} to {last} | {rates} | {pythons} |"
 
 
-def sentences(options: dict[str, object]) -> None:
+def sentences(options: dict[str, object]) -> Iterator[str]:
     """Three short requests come before: Dynamo captures fixed sizes, then any length, then any batch."""
     shapes = [(batch, length) for batch in (1, 2, 4, 8) for length in range(8, 129)]
     requests = [_tokens(*shape) for shape in random.Random(0).sample(shapes, _SHAPE_COUNT)]
@@ -96,13 +112,11 @@ def sentences(options: dict[str, object]) -> None:
         model = torch.compile(load(MINILM), backend="tilewright", options=options)
         for shape in ((1, 5), (1, 6), (3, 7)):
             model(**_tokens(*shape))
-        spent.clear()
-        first, *later = (_seconds(lambda: [model(**x) for x in requests]) for _ in range(4))
-    first, again = first - spent["machine code"], statistics.median(later)
+        (first, _), (again, _) = _twice(spent, ([partial(model, **x)] * 2 for x in requests))
     eager = _seconds(lambda: [load(MINILM)(**x) for x in requests])
-    print(f"| First pass over {_SHAPE_COUNT} shapes | Later pass | Ratio | Eager PyTorch |")
-    print("|---:|---:|---:|---:|")
-    print(f"| {first * 1e3:.0f} ms | {again * 1e3:.0f} ms | {first / again:.2f} | {eager * 1e3:.0f} ms |")
+    yield f"| MiniLM's first pass over {_SHAPE_COUNT} shapes | Second pass | Ratio | Eager PyTorch |"
+    yield "|---:|---:|---:|---:|"
+    yield f"| {first * 1e3:.0f} ms | {again * 1e3:.0f} ms | {first / again:.2f} | {eager * 1e3:.0f} ms |"
 
 
 def _first_call_seconds(model: Model, backend: str, options: dict[str, object]) -> float:
@@ -113,16 +127,17 @@ def _first_call_seconds(model: Model, backend: str, options: dict[str, object]) 
     return _seconds(lambda: torch.compile(module, backend=backend, **settings)(**request))
 
 
-def restart(options: dict[str, object]) -> None:
+def restart(options: dict[str, object]) -> Iterator[str]:
     """A first call in a new process, after another process has filled the caches."""
-    print("| Model | Dynamo alone | Tilewright | Ratio |\n|---|---:|---:|---:|")
+    yield "| A second process's first call | Dynamo alone | Tilewright | Ratio |"
+    yield "|---|---:|---:|---:|"
     for model in (MINILM, SMOLLM):
         seconds = {}
         for backend in ("tilewright", "eager", "tilewright"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 seconds[backend] = process.submit(_first_call_seconds, model, backend, options).result()
         ours, dynamo = seconds.values()
-        print(f"| {model} | {dynamo:.2f} s | {ours:.2f} s | {ours / dynamo:.2f} |", flush=True)
+        yield f"| {model} | {dynamo:.2f} s | {ours:.2f} s | {ours / dynamo:.2f} |"
 
 
 def main() -> None:
@@ -131,12 +146,15 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--freeze", action="store_true")
     parser.add_argument("--weights", choices=("int8", "int4"))
+    parser.add_argument("--write", action="store_true", help="put the tables in docs/performance.md")
     arguments = parser.parse_args()
+    options = {"freeze": arguments.freeze or bool(arguments.weights), "weights": arguments.weights}
+    if arguments.write and options["freeze"]:
+        parser.error("--write publishes the default options")
     keep_freed_memory()
     torch.set_grad_enabled(False)
     for name in arguments.cases:
-        print(f"\n{name}\n")
-        cases[name]({"freeze": arguments.freeze or bool(arguments.weights), "weights": arguments.weights})
+        tables.show(name, cases[name](options), is_published=arguments.write)
 
 
 if __name__ == "__main__":

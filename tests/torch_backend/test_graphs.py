@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import tilewright as tw
 from tilewright.compiler.pipeline import Stages
+from tilewright.ir.sizes import dims_of
 from tilewright.torch_backend import eligibility, record, translation
 
 
@@ -263,6 +264,34 @@ def test_strides_that_tracing_got_wrong_are_planned_for(compiled):
     run = compiled(lambda x: transposed_copy(x) * 2, dynamic=True)
     for x in (torch.randn(3, 4), torch.randn(5, 6)):
         assert_close(run(x), x * 2)
+
+
+def test_a_fixed_tensor_is_checked_on_every_call(compiled):
+    is_transposed = iter([False, False, True, False, True])
+
+    @torch.library.custom_op("tilewright_tests::fickle_copy", mutates_args=())
+    def fickle_copy(x: torch.Tensor) -> torch.Tensor:
+        return x.T.clone(memory_format=torch.contiguous_format).T if next(is_transposed) else x.clone()
+
+    fickle_copy.register_fake(torch.empty_like)
+    run = compiled(lambda x: fickle_copy(x) * 2)
+    for x in torch.randn(5, 3, 4):
+        assert_close(run(x), x * 2)
+
+
+def test_symbols_are_one_dimension_until_they_differ(compiled, plans):
+    def grown(*caches):
+        return [torch.cat([x, x[:1] * 2]) for x in caches]
+
+    run = compiled(grown)
+    for lengths in [(6, 6, 6), (7, 7, 7), (8, 8, 9), (9, 9, 9), (9, 8, 8), (7, 8, 9)]:
+        caches = [torch.randn(n, 4) for n in lengths]
+        for x in caches:
+            torch._dynamo.mark_dynamic(x, 0)
+        assert_close(run(*caches), grown(*caches))
+    counts = [len(dims_of([x.layout for x in program.buffers])) for program in plans]
+    assert counts == sorted(counts)
+    assert set(counts) == {1, 2, 3}
 
 
 def test_sizes_that_depend_on_data(compiled):

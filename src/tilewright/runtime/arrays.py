@@ -171,10 +171,10 @@ def allocator(
         dtype = getattr(torch, layout.dtype.name, None)
         if not isinstance(dtype, torch.dtype):
             raise ArgumentTypeError(f"the result would be a tensor, and torch has no dtype {layout.dtype}")
-        make = partial(
-            _empty_tensor, partial(torch.empty_strided, dtype=dtype, device=npu or torch.device("cpu"))
-        )
-        arguments: tuple[Any, ...] = layout.shape, _element_strides(layout)
+        # Inductor's allocator for the CPU goes past the dispatcher, which takes most of a small call's time.
+        empty = partial(_empty_on, npu) if npu else torch._C._dynamo.guards._empty_strided_cpu
+        make = _empty_tensor
+        arguments: tuple[Any, ...] = empty, layout.shape, _element_strides(layout), dtype
     elif at_most(layout.nbytes, _ALIGN_FROM_BYTES - 1):
         make, arguments = np.empty, (layout.shape, layout.dtype)
     else:
@@ -189,9 +189,13 @@ def _element_strides(layout: Layout) -> tuple[int, ...]:
     return tuple(stride // layout.dtype.itemsize for stride in layout.strides)
 
 
-def _empty_tensor(empty: Callable[..., Array], shape: Shape, strides: Sequence[int]) -> Array:
+def _empty_on(npu: Device, shape: Shape, strides: Sequence[int], dtype: object) -> Array:
+    return sys.modules["torch"].empty_strided(shape, strides, dtype=dtype, device=npu)
+
+
+def _empty_tensor(empty: Callable[..., Array], shape: Shape, strides: Sequence[int], dtype: object) -> Array:
     try:
-        return empty(shape, strides)
+        return empty(shape, strides, dtype)
     except RuntimeError as error:
         raise MemoryError(str(error)) from None
 

@@ -3,16 +3,18 @@
 A model has hundreds, so each question is asked of all of them by one `map`, with no Python in between.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from operator import attrgetter
 from typing import TypeAlias, cast
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from tilewright.compiler.family import Sizes
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.program import Scalar
-from tilewright.ir.sizes import MAX_DIM, Pattern
+from tilewright.ir.sizes import MAX_DIM, Dim, Pattern, Size, dims_of, substituted
+from tilewright.runtime.linking import picker
 from tilewright.torch_backend.listing import NodeType, TensorType
 
 Statics: TypeAlias = tuple[Scalar | None, ...]  # a call's numbers, with None for those that plans do not see
@@ -21,24 +23,57 @@ _kind = attrgetter("dtype", "is_cpu")
 
 
 class Signature:
-    """A region's inputs on the CPU as they were traced, with a dimension for each symbol."""
+    """A region's inputs on the CPU as they were traced, with a dimension for each symbol.
 
-    def __init__(self, traced: Sequence[NodeType], positions: Collection[int]) -> None:
+    `twins` maps a symbol to another whose dimension it shares.
+    """
+
+    def __init__(
+        self, traced: Sequence[NodeType], positions: Collection[int], twins: Mapping[Dim, Dim] | None = None
+    ) -> None:
+        self._traced, self._positions, self._twins = traced, positions, twins or {}
+        if twins:
+            traced = substituted(traced, {dim: Size.of(twin) for dim, twin in twins.items()})
         tensors = [x for x in traced if type(x) is TensorType]
         numbers = [None if i in positions else x for i, x in enumerate(traced[len(tensors) :])]
         if str in map(type, numbers):
             raise UnsupportedError("a number is no size")
         self.layouts = tuple(x.layout for x in tensors)
         self.numbers = cast(Statics, tuple(numbers))
-        self._kinds = [(x.dtype, True) for x in tensors]
-        shapes, strides = tuple(x.shape for x in tensors), tuple(x.strides for x in tensors)
+        varies = [bool(dims_of(x)) for x in self.layouts]
+        self._pick_fixed, self._pick_varying = (
+            picker([i for i, x in enumerate(varies) if x is wanted]) for wanted in (False, True)
+        )
+        self._fixed, varying = self._pick_fixed(tensors), self._pick_varying(tensors)
+        self._are_like_the_latest: Callable[..., bool] = lambda *fixed: False
+        self._kinds = [(x.dtype, True) for x in varying]
+        shapes, strides = tuple(x.shape for x in varying), tuple(x.strides for x in varying)
         self._pattern = Pattern((self.numbers, shapes, strides))
+
+    def narrowed(self, sizes: Sizes, earlier: "Signature | None") -> "Signature":
+        """With one dimension for the symbols that are equal at these sizes, and were so in `earlier`.
+
+        Dynamo gives each tensor of a KV cache a length of its own, which would make like layers unlike.
+        """
+        firsts: dict[Hashable, Dim] = {}
+        twins = {
+            dim: firsts.setdefault((size, earlier and earlier._twins.get(dim, dim)), dim)
+            for dim, size in zip(self._pattern.dims, sizes, strict=True)
+        }
+        return self if len(firsts) == len(twins) else Signature(self._traced, self._positions, twins)
 
     def match(self, tensors: Sequence[torch.Tensor], numbers: Statics) -> Sizes | None:
         """The dimensions' values, if the call is as it was traced."""
-        if [*map(_kind, tensors)] != self._kinds:
+        fixed, varying = self._pick_fixed(tensors), self._pick_varying(tensors)
+        if not self._are_like_the_latest(*fixed):
+            if not all(map(_has_type, fixed, self._fixed)):
+                return None
+            # It compares a model's parameters in C++, ten times as fast, and keeps none of them alive.
+            guards = TensorGuards(*fixed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._are_like_the_latest = guards.check
+        if [*map(_kind, varying)] != self._kinds:
             return None
-        actual = numbers, (*map(torch.Tensor.size, tensors),), (*map(torch.Tensor.stride, tensors),)
+        actual = numbers, (*map(torch.Tensor.size, varying),), (*map(torch.Tensor.stride, varying),)
         if (sizes := self._pattern.match(actual)) is not None:
             return sizes
         sizes = self._pattern.read(actual)
@@ -47,6 +82,11 @@ class Signature:
         *expected, strides = self._pattern.expected(*sizes)
         is_alike = tuple(expected) == actual[:2] and all(map(_are_alike, actual[1], actual[2], strides))
         return sizes if is_alike else None
+
+
+def _has_type(tensor: torch.Tensor, traced: TensorType) -> bool:
+    has_shape = _kind(tensor) == (traced.dtype, True) and tensor.shape == traced.shape
+    return has_shape and _are_alike(traced.shape, tensor.stride(), traced.strides)
 
 
 def _are_alike(shape: Sizes, strides: Sizes, others: Sizes) -> bool:

@@ -1,6 +1,6 @@
 """Running a compiled graph. A region is planned when it first meets a range of sizes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
@@ -102,7 +102,8 @@ class Region:
         is_moving = [backend.is_host and is_position(x) for x in inputs if not tensors_of(x)]
         self._positions = [i for i, moves in enumerate(is_moving) if moves]
         self._signature: Signature | None = None
-        self._plans = Table[_Plans]()  # under None those for the signature, and by their keys any others
+        self._narrowest: Signature | None = None  # that covers the calls so far
+        self._plans = Table[_Plans]()  # by their signatures, or else by their calls' keys
         if backend.is_host:
             with suppress(UnsupportedError, ArgumentError):  # then every size has plans of its own
                 self._signature = Signature([x.meta["val"] for x in inputs], self._positions)
@@ -137,18 +138,25 @@ class Region:
         self, tensors: Sequence[torch.Tensor], statics: Statics, scalars: tuple[Scalar, ...]
     ) -> tuple["_Plans", Sizes]:
         """Tracing is sometimes wrong about the strides that an operator of PyTorch's gives."""
-        signature = self._signature
-        if signature is not None and (sizes := signature.match(tensors, statics)) is not None:
-            if (plans := self._plans.get(None)) is None:
-                plans = self._add(
-                    None, Request(signature.layouts, statics=signature.numbers, scalars=scalars)
-                )
-            return plans, sizes
+        for signature in self._signatures_for(tensors, statics):
+            if (sizes := signature.match(tensors, statics)) is not None:
+                if (plans := self._plans.get(signature)) is None:
+                    request = Request(signature.layouts, statics=signature.numbers, scalars=scalars)
+                    plans = self._add(signature, request)
+                return plans, sizes
         key = (repr(statics), *take_in(tensors)[1])  # the text tells 1 from 1.0 and True
         if (plans := self._plans.get(key)) is None:
             layouts = tuple(map(layout_of, tensors))
             plans = self._add(key, Request(layouts, statics=statics, scalars=scalars, npu=self._npu))
         return plans, ()
+
+    def _signatures_for(self, tensors: Sequence[torch.Tensor], statics: Statics) -> Iterator[Signature]:
+        """The one that has served so far, and then one that also covers this call."""
+        if narrowest := self._narrowest:
+            yield narrowest
+        if self._signature and (sizes := self._signature.match(tensors, statics)) is not None:
+            narrowest = self._narrowest = self._signature.narrowed(sizes, narrowest)
+            yield narrowest
 
     def _add(self, key: Hashable, request: Request) -> "_Plans":
         backend, options = (

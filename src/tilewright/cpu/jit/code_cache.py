@@ -1,10 +1,12 @@
 """Machine code by name: from memory, else from disk, else compiled."""
 
+import gc
 import json
 import os
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,14 +56,33 @@ def get(
         entry = disk_cache.read(key)
         _counts["compilations" if entry is None else "disk_hits"] += 1
         if entry is None:
-            module, param_names = build()
-            entry = json.dumps(param_names).encode() + b"\n" + llvm.object_file(module)
+            with _collector_paused():
+                entry = _entry_of(*build())
             disk_cache.write(key, entry)
         names, image = entry.split(b"\n", 1)
         code = _loaded[name, isa] = Code(_loader.load(image, symbols), json.loads(names))
         if len(_loaded) > MAX_LOADED:
             _loaded.popitem(last=False)
         return code
+
+
+def _entry_of(module: Module, param_names: Sequence[str]) -> bytes:
+    return json.dumps(param_names).encode() + b"\n" + llvm.object_file(module)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """So that a module's many objects die young.
+
+    Those that outlive two collections bring on a full one, which takes half a second beside PyTorch.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def cache_info() -> CacheInfo:
