@@ -55,22 +55,26 @@ def test_one_compiled_kernel_serves_several_tilings(chip, tmp_path):
     tilings = set()
     for number, (batch, m, n, k) in enumerate([(6, 70, 50, 40), (4, 75, 90, 50), (2, 80, 60, 35)]):
         a, b = operand((batch, m, k), "float16", 1), operand((batch, k, n), "float16", 2)
-        tilings.add(str(check(chip, tmp_path / str(number), a, b, template="broadcast_batch").tiling))
+        tiling = {"base_m": 32, "base_n": 16 + 16 * number, "base_k": 16, "l1_k": 32}
+        plan = check(chip, tmp_path / str(number), a, b, template="broadcast_batch", tiling=tiling)
+        tilings.add(str(plan.tiling))
     assert (len(set(map(host_model.kernels_object, tmp_path.iterdir()))), len(tilings)) == (1, 3)
 
 
 @both_chips
 @pytest.mark.parametrize(
-    ("a_shape", "b_shape", "note"),
+    ("a_shape", "b_shape", "template", "note"),
     [
-        ((1, 3, 60, 64), (5, 3, 64, 60), "stays in"),
-        ((40, 2000), (2000, 40), "chunks"),
-        ((3, 1, 50), (3, 50, 33), ""),
+        ((1, 3, 60, 64), (5, 3, 64, 60), "shared_batch", "stays in"),
+        ((40, 2000), (2000, 40), "broadcast_batch", "chunks"),
+        ((3, 1, 50), (3, 50, 33), None, ""),
     ],
     ids=["shared operand", "long k", "one row"],
 )
-def test_other_schedules(chip, a_shape, b_shape, note, tmp_path):
-    plan = check(chip, tmp_path, operand(a_shape, "float16", 1), operand(b_shape, "float16", 2))
+def test_other_schedules(chip, a_shape, b_shape, template, note, tmp_path):
+    plan = check(
+        chip, tmp_path, operand(a_shape, "float16", 1), operand(b_shape, "float16", 2), template=template
+    )
     assert note in str(plan)
 
 
