@@ -107,7 +107,8 @@ class _ChainKernel:
         bench = Bench(k, band_rows, max(form.tile_n, width), form.precision)
         bench.declare_scalars(form.formulas, form.scalar_count)
         is_direct = k.chip.has_direct_paths
-        inbox = Inbox(k, bench) if form.is_split or not is_direct else None
+        row_bytes = max(form.tile_n * form.scores_dtype.itemsize, width * FLOAT32.itemsize)
+        inbox = Inbox(k, bench, row_bytes) if form.is_split or not is_direct else None
         relay = None if is_direct else inbox
         self._channels = channels = _Channels(
             SumsChannel(k, "scores", 0, form.scores_dtype, tile_m, form.tile_n, 2, relay),

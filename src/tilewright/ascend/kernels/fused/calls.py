@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.ascend.ir.expr import Scalar, ceil_div, labelled, minimum
+from tilewright.ascend.ir.expr import Scalar, ceil_div, constant, labelled, minimum
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
@@ -189,8 +189,13 @@ class Calls:
             reduce_repeat(dst, source.tensor, node.detail, tile.lanes, tile.lines, source.line_step)
             return
         totals = _View(partial, line_step=LANES // BLOCK_LANES, group_step=0)
-        duplicate(partial, node.detail.identity(FLOAT32), tile.lines * LANES)
-        self._strided(combiner(node.detail), [totals, source, totals], tile.lanes, accumulates=True)
+        combine, lanes = combiner(node.detail), tile.lanes
+        if (constant(lanes) or 0) >= 2 * LANES:
+            self._strided(combine, [totals, source, source._replace(tensor=source.at(0, 1))], LANES)
+            source, lanes = source._replace(tensor=source.at(0, 2)), lanes - 2 * LANES
+        else:
+            duplicate(partial, node.detail.identity(FLOAT32), tile.lines * LANES)
+        self._strided(combine, [totals, source, totals], lanes, accumulates=True)
         reduce_repeat(dst, partial, node.detail, LANES, tile.lines)
 
     def fold(self, dst: Tensor, node: Node, blocks: Tensor) -> None:

@@ -92,7 +92,7 @@ class VectorSide:
         self.factors: dict[str, FactorChannel] = {}
         if epilogue := maps.formulas[OUT]:
             dtype = epilogue.work.views[epilogue.names.index("sums")].dtype
-            inbox = None if maps.direct_slots else Inbox(k, bench)
+            inbox = None if maps.direct_slots else Inbox(k, bench, widths[OUT] * dtype.itemsize)
             self.results = SumsChannel(
                 k, "results", OUT, dtype, l1["m"], widths[OUT], maps.direct_slots or 2, inbox
             )

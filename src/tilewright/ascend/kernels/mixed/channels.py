@@ -99,11 +99,13 @@ class _Channel:
 
 
 class Inbox:
-    """Two slots in UB for bands that come from GM, of any dtype."""
+    """Two slots in UB for bands that come from GM, of any dtype, whose rows take up to `row_bytes`."""
 
-    def __init__(self, k: Builder, bench: Bench) -> None:
+    def __init__(self, k: Builder, bench: Bench, row_bytes: int) -> None:
         self._k, self._turn = k, k.var("inbox_turn")
-        self._buffer = bench.buffer("inbox", FLOAT32, bench.room(Form.FULL), slots=2)
+        self._buffer = bench.buffer(
+            "inbox", FLOAT32, bench.room(Form.FULL, row_bytes // FLOAT32.itemsize), slots=2
+        )
 
     def load(self, source: Tensor, count: Expr) -> Tensor:
         self._k.assign(self._turn, 1 - self._turn)
@@ -181,20 +183,21 @@ class FactorChannel(_Channel):
         dtype: DType,
         count: Expr,
         slots: int,
-        l1_slots: int,
+        spare_slots: int,
     ) -> None:
-        """`l1_slots` is for tiles that come by way of GM."""
+        """By way of GM, a tile also takes `spare_slots` in L1, and a band as many in UB."""
         self._is_direct = k.chip.has_direct_paths
         super().__init__(
             k, name, number, slots, (Core.VECTOR, Pipe.MTE3), Pipe.MTE1 if self._is_direct else Pipe.MTE2
         )
-        self._outbox = bench.buffer(f"{name}_band", dtype, bench.room(Form.FULL), slots=2)
+        band_slots = 2 if self._is_direct else spare_slots
+        self._outbox = bench.buffer(f"{name}_band", dtype, bench.room(Form.FULL), slots=band_slots)
         self._band_turn = k.var(f"{name}_band_turn")
         if self._is_direct:
             self._tile = k.buffer(f"{name}_l1", dtype, count, memory=Memory.L1, slots=slots).slot(self._turn)
         else:
             self._tile = self._slots_in_gm(name, dtype, count)
-            self._l1 = Ring(k, f"{name}_l1", dtype, count, Memory.L1, l1_slots)
+            self._l1 = Ring(k, f"{name}_l1", dtype, count, Memory.L1, spare_slots)
 
     @contextlib.contextmanager
     def sending(self, rows: Span, columns: Expr, pitch: Scalar, l1_rows: Expr) -> Iterator[Tensor]:
