@@ -1,5 +1,6 @@
 """Products of 8-bit factors, and products whose prologues and epilogues run on the vector cores."""
 
+import host_model
 import ml_dtypes
 import numpy as np
 import pytest
@@ -69,6 +70,32 @@ def test_w8a8_is_one_launch(tiling, target):
     plan = tw.plan(w8a8, *args, target=small(target), tiling=tiling)
     assert templates(plan) == ["mixed"]
     assert_close(plan(*args), expected)
+
+
+def dequantising(scale, dtype):
+    return tw.fuse(lambda *args: (integer_product(*args).astype(np.float32) * scale * 0.3).astype(dtype))
+
+
+@both_chips
+@pytest.mark.parametrize("batch", [(), (5,)])
+def test_fixpipe_applies_constant_scales(batch, target, tmp_path):
+    a, b, bias = args = codes(*batch, 37, 100), codes(*batch, 100, 70), np.arange(70, dtype=np.int32) * 999
+    scale, dtype = floats(70, dtype="f4") / 99, "bfloat16" if batch and target == "ascend950" else "float16"
+    plan = tw.plan(dequantising(scale, dtype), *args, target=small(target), tiling=None if batch else TILES)
+    assert [kernel.launch.program.core for kernel in plan.kernels] == ["cube"]
+    expected = (np.matmul(*wide(a, b)) + bias) * scale * 0.3
+    assert_close(plan(*args), expected)
+    if not batch:
+        host_model.passes(plan.export(tmp_path, args, expected=expected))
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype", "options"),
+    [(0.1, "bfloat16", {}), (0.1, "float16", {"precision": "exact"}), (np.inf, "float16", {})],
+)
+def test_what_fixpipe_cannot_scale_goes_to_the_vector_cores(scale, dtype, options):
+    args = codes(5, 32), codes(32, 16), np.zeros(16, np.int32)
+    assert tw.plan(dequantising(scale, dtype), *args, target="ascend910b", **options).template == "mixed"
 
 
 @both_chips

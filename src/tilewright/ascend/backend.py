@@ -31,6 +31,7 @@ from tilewright.ascend.kernels.matmul.mapping import TEMPLATE as MIXED_TEMPLATE
 from tilewright.ascend.kernels.matmul.mapping import check_maps
 from tilewright.ascend.kernels.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
 from tilewright.ascend.kernels.matmul.planner import plan_matmul
+from tilewright.ascend.kernels.matmul.scaling import ScaledMatmul
 from tilewright.ascend.kernels.matmul.staging import stage_product
 from tilewright.ascend.kernels.matmul.tiling import FIELDS as MATMUL_FIELDS
 from tilewright.ascend.model.timing.l2 import L2
@@ -48,7 +49,7 @@ from tilewright.runtime.linking import link_in_python, picker, undone_on_error
 from tilewright.runtime.tensors import Device
 
 _OWN_NAMES: dict[type, Collection[str]] = {
-    Matmul: (*MATMUL_TEMPLATES, MIXED_TEMPLATE, *MATMUL_FIELDS),
+    **dict.fromkeys((Matmul, ScaledMatmul), (*MATMUL_TEMPLATES, MIXED_TEMPLATE, *MATMUL_FIELDS)),
     **dict.fromkeys((Chain, CausalChain), (chains.TEMPLATE, *chains.FIELDS)),
     MapReduce: (*FUSED_TEMPLATES, *FUSED_FIELDS),
     Picks: INDEXED_TEMPLATES,

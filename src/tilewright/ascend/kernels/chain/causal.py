@@ -10,14 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ascend.kernels.mixed.maps import without_idle_views
+from tilewright.ascend.kernels.mixed.maps import constant_matrix, without_idle_views
 from tilewright.ir.chain import Chain
 from tilewright.ir.dtypes import BOOL, FLOATS
 from tilewright.ir.mapreduce import ancestry
 from tilewright.ir.ops import Op
 from tilewright.ir.products import Map
 from tilewright.ir.sizes import at_most, dims_of, same
-from tilewright.runtime.arrays import bytes_at
 
 _Affine: TypeAlias = tuple[int, int, int]
 """The factors of the row and of the column, and a constant."""
@@ -129,12 +128,7 @@ class _Finder:
         op, dtype, _, args, slot = self._body[value]
         if op is Op.CAST and dtype in FLOATS:
             return self._table(args[0]) if self._body[args[0]].dtype in FLOATS else None
-        view = self._work.views[slot]
-        if op is not Op.LOAD or view.buffer not in self._weights or dims_of(view) or any(view.batch_strides):
-            return None
-        low, high = view.byte_range
-        memory = bytes_at(self._weights[view.buffer], low, high)
-        return np.ndarray(view.shape[-2:], dtype, memory, view.offset_bytes - low, view.strides[-2:])
+        return constant_matrix(self._work.views[slot], self._weights) if op is Op.LOAD else None
 
 
 def _diagonal_of(kept: NDArray[np.bool_]) -> int | None:

@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tilewright.ascend.chips import Memory, Pipe
+from tilewright.ascend.chips import BLOCK_BYTES, Memory, Pipe
 from tilewright.ascend.ir.expr import Const, Expr, align_up, ceil_div, constant, labelled
 from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.kernels.mixed.channels import FactorChannel
 from tilewright.ascend.kernels.rings import Ring, Span, declare, each
 from tilewright.ascend.language.builder import Builder
-from tilewright.ascend.language.isa.cube_dma import nd2nz
+from tilewright.ascend.language.isa.cube_dma import copy_to_l1, nd2nz
 from tilewright.ascend.language.isa.cube_loads import (
     BIAS_BURST_BYTES,
     load_bias,
@@ -21,10 +21,11 @@ from tilewright.ascend.language.isa.cube_loads import (
     load_data_3d,
     load_data_with_transpose,
 )
+from tilewright.ascend.language.isa.fixpipe import SCALES_PER_BURST
 from tilewright.ascend.language.isa.fractals import FRACTAL_BYTES, FRACTAL_ROWS, fractal_width, square_side
 from tilewright.ascend.language.isa.mmad import ORDERED_FROM_FRACTALS
 from tilewright.ascend.language.isa.sync import pipe_barrier
-from tilewright.ir.dtypes import FLOAT32, INT32
+from tilewright.ir.dtypes import FLOAT32, INT32, UINT64
 
 
 class Keeper:
@@ -259,3 +260,17 @@ class BiasFeed:
         table = self._table.advance()
         load_bias(table, self._l1.tensor[columns.start], align_up(columns.size, self._burst))
         return table
+
+
+class ScaleFeed:
+    """An item's part of Fixpipe's table, in L1."""
+
+    def __init__(self, k: Builder, n: Expr, l1_n: Expr, slots: int) -> None:
+        self._gm = k.input("scales", UINT64, align_up(n, SCALES_PER_BURST))
+        self.l1 = Ring(k, "scales_l1", UINT64, l1_n, Memory.L1, slots)
+        self._keeper = Keeper(k, "scales")
+
+    def fetch(self, item: Expr, columns: Span) -> None:
+        blocks = align_up(columns.size, SCALES_PER_BURST) // (BLOCK_BYTES // UINT64.itemsize)
+        with self._keeper.refresh(self.l1, item) as dst:
+            copy_to_l1(dst, self._gm[columns.start], blocks)

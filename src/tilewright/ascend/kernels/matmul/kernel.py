@@ -16,7 +16,7 @@ from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.kernels.copy.words import deal, unravel
 from tilewright.ascend.kernels.fused.lowering import scalar_name
-from tilewright.ascend.kernels.matmul.feeds import BiasFeed, Extents, FactorForm, Feed, accumulate
+from tilewright.ascend.kernels.matmul.feeds import BiasFeed, Extents, FactorForm, Feed, ScaleFeed, accumulate
 from tilewright.ascend.kernels.matmul.tiling import Slots, Tile, Tiling
 from tilewright.ascend.kernels.matmul.vectors import Maps, VectorSide, place_ports
 from tilewright.ascend.kernels.rings import Ring, Span, declare, each, spans
@@ -54,6 +54,7 @@ class Form(NamedTuple):
     l0_has_batches: bool
     stores_each_matrix: bool
     hf32: bool
+    is_scaled: bool
     maps: Maps | None
     widths: tuple[int, int, int]
     """If there are maps, the most columns of a tile of the result, of a and of b, as they lie in GM."""
@@ -98,6 +99,7 @@ def _form(name: str, tiling: Tiling, axes: list[int]) -> Form:
         l0_has_batches=l0.batches > 1,
         stores_each_matrix=not _is_pitch(product.out.batch_strides[group_axis]),
         hf32=product.hf32,
+        is_scaled=bool(product.scales),
         maps=product.maps and product.maps._replace(direct_slots=tiling.direct_slots),
         widths=tiling.widths if product.maps else (0, 0, 0),
     )
@@ -112,7 +114,7 @@ def _parameters(tiling: Tiling, axes: list[int]) -> dict[str, Any]:
     product, l1, l0, group_axis = tiling.product, tiling.l1, tiling.l0, tiling.group_axis
     values: dict[str, Any] = {"m": product.m, "n": product.n, "k": product.k, "items": tiling.items}
     values |= {"a_run": tiling.runs[0], "b_run": tiling.runs[1], "bias_run": tiling.bias_run}
-    values["panel"] = tiling.panel
+    values |= {"scales_run": tiling.bias_run, "panel": tiling.panel}
     for level, tile in (("l1", l1), ("l0", l0)):
         values |= {f"{level}_{field}": size for field, size in tile._asdict().items()}
     by_axis = {"a_step": tiling.steps(0), "b_step": tiling.steps(1), "out_step": tiling.out_steps()}
@@ -196,6 +198,7 @@ class _Kernel:
             self._bias = BiasFeed(
                 k, form.bias_dtype, l1["n"], l0["n"], form.slots.bias_l1, form.slots.bias_table
             )
+        self._scales = ScaleFeed(k, self._total["n"], l1["n"], form.slots.bias_l1) if form.is_scaled else None
         self._sums_size = labelled("sums_matrix", l0["m"] * l0["n"])
         self._sums = Ring(
             k,
@@ -230,8 +233,9 @@ class _Kernel:
         k, form, l0 = self._k, self._form, self._l0
         if not form.is_chunked:
             self._fetch(item, Span(Const(0), self._total["k"]))
-        if self._bias is not None:
-            self._bias.fetch(item.number, item.columns)
+        for row in (self._bias, self._scales):
+            if row is not None:
+                row.fetch(item.number, item.columns)
         with (
             spans(k, "batch", item.batches, l0["group"], several=form.splits_group) as batches,
             spans(k, "column", item.columns.size, l0["n"], several=form.b.is_split) as columns,
@@ -331,6 +335,7 @@ class _Kernel:
             columns=columns.size,
             src_rows=sums_rows,
             dst_row_pitch=self._out_pitch,
+            scale=self._scales.l1.tensor[columns.start] if self._scales else None,
         )
         if form.l0_has_batches and not form.stores_each_matrix:
             pitch = self._sums_size // FRACTAL_ROWS**2

@@ -94,12 +94,17 @@ def with_bias_in_epilogue(work: Matmul) -> Matmul:
 
 
 def check_maps(work: Matmul, chip: Chip, options: Options) -> None:
-    """A prologue that narrows its factor is always taken, though staging may run it as a step of its own."""
+    """An epilogue that Fixpipe might compute, and a prologue that narrows its factor, are taken on trust.
+
+    Staging may yet run them as steps of their own.
+    """
     if work.packing:
         raise Ineligible("the cube takes no packed weights")
     simple = simplified(work, options)
     for operand, formula in simple.maps:
-        if formula == work.map_on(operand):
+        if operand == OUT and formula.input_dtype == INT32 and formula.result_dtype in _HALVES:
+            check_chip(chip, options, TEMPLATE, FIELDS)
+        elif formula == work.map_on(operand):
             check_own_map(simple, operand, chip, options)
 
 

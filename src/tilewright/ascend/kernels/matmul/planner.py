@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
+import numpy as np
+
 from tilewright.ascend.chips import Chip, Core
 from tilewright.ascend.kernels.fused.lowering import scalar_name
-from tilewright.ascend.kernels.kernel import Argument, AscendKernel
+from tilewright.ascend.kernels.kernel import Argument, AscendKernel, Table
 from tilewright.ascend.kernels.matmul.iter_batch import broadcast_axes, iter_batch, iter_batch_broadcast
 from tilewright.ascend.kernels.matmul.kernel import launch
 from tilewright.ascend.kernels.matmul.mapping import TEMPLATE as MIXED
@@ -46,6 +48,7 @@ def _plan(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
     planned, product = launch(template, tiling), tiling.product
     scratch, workspace_bytes = lay_out_scratch(planned.binding)
     arguments: dict[str, Argument] = {**product.windows, **scratch}
+    arguments["scales"] = Table(np.frombuffer(product.scales, np.uint64))
     return AscendKernel(
         template=template,
         tiling=_report(template, tiling),
@@ -128,6 +131,8 @@ def _notes(tiling: Tiling, work: Matmul) -> Iterator[str]:
     names = ("b", "a") if is_swapped else ("a", "b")
     if product.hf32:
         yield "the factors are rounded to HF32"
+    if product.scales:
+        yield "Fixpipe dequantises the sums, with scales of 11 bits"
     if product.maps:
         parts = (
             f"the epilogue, whose sums come {'from L0C' if tiling.direct_slots else 'by way of GM'}",

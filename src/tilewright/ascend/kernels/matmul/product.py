@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tilewright.ascend.chips import Chip, Core
 from tilewright.ascend.kernels.kernel import Window
 from tilewright.ascend.kernels.matmul.feeds import padding_unit
+from tilewright.ascend.kernels.matmul.scaling import ScaledMatmul
 from tilewright.ascend.kernels.matmul.vectors import Maps
 from tilewright.ascend.kernels.mixed.ports import place
 from tilewright.ascend.language.isa.fixpipe import MAX_OUT_PITCH
@@ -53,6 +54,8 @@ class Product:
     """The name and the view of each of the maps' ports."""
     hf32: bool = False
     """Whether its float32 factors are rounded to HF32."""
+    scales: bytes = b""
+    """Fixpipe's table, if it dequantises the sums."""
 
     @classmethod
     def of(cls, work: Matmul) -> Product | None:
@@ -63,7 +66,8 @@ class Product:
             return None
         if work.bias and not bias:
             return None
-        return cls(work.batch or (1,), work.k, out, a, b, bias, work.inner_dtype(A))
+        scales = work.table if isinstance(work, ScaledMatmul) else b""
+        return cls(work.batch or (1,), work.k, out, a, b, bias, work.inner_dtype(A), scales=scales)
 
     @property
     def core(self) -> Core:
@@ -129,8 +133,8 @@ def folded_products(work: Matmul) -> list[Product]:
 
 
 def orientations(work: Matmul) -> list[Matmul]:
-    """The work and its transpose. A bias must stay a row."""
-    return [work] if work.bias else [work, work.transposed()]
+    """The work and its transpose. A bias must stay a row, and so must scales."""
+    return [work] if work.bias or isinstance(work, ScaledMatmul) else [work, work.transposed()]
 
 
 def _first_row(matrices: View) -> View:

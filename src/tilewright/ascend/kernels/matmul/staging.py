@@ -11,6 +11,7 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.matmul.mapping import (
     FIXPIPE_DTYPES,
     PART_DEPTH,
+    TEMPLATE,
     check_own_map,
     converting,
     cube_dtype,
@@ -20,6 +21,7 @@ from tilewright.ascend.kernels.matmul.mapping import (
     with_map,
 )
 from tilewright.ascend.kernels.matmul.product import as_product, fits_bias_table, is_one_row, is_readable
+from tilewright.ascend.kernels.matmul.scaling import as_scaled
 from tilewright.ascend.kernels.mixed.maps import with_tabulated_iotas, without_idle_views
 from tilewright.ascend.language.isa.dma import max_gm_gap_bytes
 from tilewright.ir.axes import Axis, merge_axes, shared_axes
@@ -56,6 +58,13 @@ class _Stager:
         self.draft, self._chip, self._options = draft, chip, options
 
     def add_product(self, work: Matmul) -> None:
+        options = self._options
+        scaled = options.template != TEMPLATE and as_scaled(
+            work, self.draft.weights, self._chip, options.precision
+        )
+        if scaled and as_product(scaled) and (not work.bias or fits_bias_table(work, work.bias, self._chip)):
+            self.draft.steps.append(scaled)
+            return
         work = self._with_more_maps(work)
         for operand in (A, B):
             if reason := self._objection(work, operand):

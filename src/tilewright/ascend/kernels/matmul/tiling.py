@@ -13,7 +13,7 @@ from tilewright.ascend.kernels.matmul.product import Product
 from tilewright.ascend.kernels.mixed.formulas import MOST_BAND_WIDTH, width_unit
 from tilewright.ascend.language.isa.cube_loads import BIAS_BURST_BYTES
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS
-from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.dtypes import FLOAT32, UINT64
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.sizes import at_most, same
 
@@ -161,8 +161,9 @@ class Tiling:
             burst = BIAS_BURST_BYTES // bias.dtype.itemsize
             bias_bytes = bias_slots * (self.l1.n + burst - FRACTAL_ROWS) * bias.dtype.itemsize
             table_bytes = round_up(l0.n, burst) * FLOAT32.itemsize
+        scales_bytes = bias_slots * self.l1.n * UINT64.itemsize if self.product.scales else 0
         return Slots(
-            *self._l1_slots(chip.l1_bytes - bias_bytes),
+            *self._l1_slots(chip.l1_bytes - bias_bytes - scales_bytes),
             bias_l1=bias_slots,
             a_l0=min(2, chip.l0a_bytes // self.factor_bytes(0, l0)),
             b_l0=min(2, chip.l0b_bytes // self.factor_bytes(1, l0)),

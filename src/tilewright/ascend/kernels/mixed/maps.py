@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.ascend.chips import ASCEND910B, Chip, Memory
 from tilewright.ascend.kernels.iota import tabulate_iotas
@@ -18,6 +21,9 @@ from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.ops import ACCESSES, Op
 from tilewright.ir.products import Map, Products
 from tilewright.ir.program import Draft
+from tilewright.ir.sizes import dims_of
+from tilewright.ir.view import View
+from tilewright.runtime.arrays import bytes_at
 
 P = TypeVar("P", bound=Products)
 _MOST_VALUES = 64
@@ -80,3 +86,12 @@ def with_tabulated_iotas(work: P, draft: Draft, chip: Chip) -> P:
         return Map(done.body, done.stores, done.constants)
 
     return replace(_with_each_map(work, tabulated), views=views)
+
+
+def constant_matrix(view: View, weights: Mapping[int, Any]) -> NDArray[Any] | None:
+    """Its values, if they are known now and all batches share them."""
+    if view.buffer not in weights or dims_of(view) or any(view.batch_strides):
+        return None
+    low, high = view.byte_range
+    memory = bytes_at(weights[view.buffer], low, high)
+    return np.ndarray(view.shape[-2:], view.dtype, memory, view.offset_bytes - low, view.strides[-2:])

@@ -22,7 +22,7 @@ from tilewright.ascend.language.isa.dma import gm_cost
 from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS, require_disjoint
 from tilewright.ascend.language.isa.units import UsesUnitFlags
 from tilewright.ascend.language.tracing import current, emitter
-from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from tilewright.ir.integers import round_up
 
 MAX_OUT_PITCH = 2**32 - 1
@@ -39,8 +39,18 @@ _MODES = {
 }
 _SCALE_BITS = np.uint32(0xFFFFE000)
 """A scale keeps 10 bits of its fraction (随路量化.md)."""
-_SCALES_PER_BURST = 16
+SCALES_PER_BURST = 16
 """A table of scales leaves L1 in multiples of 128 B (CopyDeqTensorToFbuf)."""
+
+
+def dequantises_to(dtype: DType, chip: Chip) -> bool:
+    return dtype == FLOAT16 or (dtype == BFLOAT16 and chip.architecture == 3510)
+
+
+def nearest_scales(values: NDArray[Any]) -> NDArray[np.float32]:
+    """Those that Fixpipe holds exactly. Left to itself, it would cut the other bits off."""
+    bits, half_step = values.astype(np.float32).view(np.uint32), (~_SCALE_BITS + 1) // 2
+    return np.where(np.isfinite(values), ((bits + half_step) & _SCALE_BITS).view(np.float32), np.nan)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +107,7 @@ class Fixpipe(UsesUnitFlags, MayBeAtomic):
         self.require_memory(self.remote_memory or Memory.GM, "dst")
         self.require_memory(Memory.L0C, "src")
         self.require_support(chip.has_direct_paths or not self.remote_memory, chip, "to UB: use GM")
-        is_known = bool(self._mode) and (self.is_arch3510 or "QS322" not in self._mode)
+        is_known = bool(self._mode) and (self.scale is None or dequantises_to(self.dst.dtype, chip))
         scaling = (
             " with a scale" if self.scale is not None else " without a scale" * (self.src.dtype != FLOAT32)
         )
@@ -148,7 +158,7 @@ class Fixpipe(UsesUnitFlags, MayBeAtomic):
         return (
             reading(a.src, a.rows * FRACTAL_ROWS, matrices, (whole, column_bytes), needs=needs),
             reading(last, rest, matrices, (a.rows, ACCUMULATOR_ROW_BYTES), needs=needs),
-            *([reading(a.scale, round_up(a.columns, _SCALES_PER_BURST), needs=None)] if has_table else []),
+            *([reading(a.scale, round_up(a.columns, SCALES_PER_BURST), needs=None)] if has_table else []),
             *self._destinations(a),
         )
 
