@@ -52,6 +52,7 @@ def _totals(values: NDArray, bins: NDArray) -> NDArray:
     return totals
 
 
+PEERS = ("NumPy", "PyTorch")
 AWKWARD = [
     _row("a.T * 2 [2048, 2048]", lambda a: a.T * 2, _floats(2048, 2048)),
     _row("a.T + b [2048, 2048]", lambda a, b: a.T + b, _floats(2048, 2048), _floats(2048, 2048)),

@@ -20,6 +20,9 @@ TITLES = {
     "narrow": "Narrow matmul",
     "attention": "Attention",
     "fused": "Fused norms",
+    "awkward": "Awkward layouts",
+    "programs": "NumPy programs",
+    "indexed": "Indexing in PyTorch",
     "models": "Whole models",
 }
 

@@ -105,6 +105,7 @@ def _recommend(batch: int, is_ragged: bool) -> Workload:
     )
 
 
+PEERS = ("PyTorch", "Inductor")
 INDEXED = [
     *(
         Row(f"{name} of a 4 KiB row, cache of {size_mib} MiB", partial(_cache_write, write, size_mib))

@@ -94,6 +94,7 @@ def _write_row(mebibytes: int) -> Workload:
     return Workload({**workload.contenders, "Inductor": inductor}, workload.check)
 
 
+PEERS = ("NumPy", "Inductor")
 PROGRAMS = [
     Row("Llama, 3M weights, 32 tokens", partial(_llama, Config())),
     Row("Llama, 24M weights, 32 tokens", partial(_llama, Config(288, 6, 6, 6, 32000, 256))),
