@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from arm_support import emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from product_support import check, floats, notes, widened
@@ -9,7 +10,7 @@ from support import BFLOAT16, EXHAUSTIVE, assert_close, fenced, random_floats, s
 
 import tilewright as tw
 from tilewright.cpu.host import Caches
-from tilewright.cpu.isa import runnable_isas
+from tilewright.cpu.isa import NEON, runnable_isas
 from tilewright.ir.chain import Mask
 
 TEMPLATES = ["queries", "keys"]
@@ -344,3 +345,17 @@ def test_a_staged_mask_serves_later_heads(strides, l2_bytes, plan_for):
     assert_close(
         tw.plan(tw.attention, q, k, v, mask, template="queries")(q, k, v, mask), reference(q, k, v, mask)
     )
+
+
+@pytest.mark.parametrize(("template", "n"), [("queries", 150), ("keys", 1100)])
+def test_a_chain_with_maps_runs_on_arm_under_an_emulator(template, n, plan_for, tmp_path):
+    def attend(q, k, v, bias, scales, gate):
+        return softmax(q @ (k * scales).mT + bias) @ v * np.tanh(gate)
+
+    plan_for(NEON)
+    arrays = floats((2, 21, 10), (2, n, 10), (2, n, 7), (21, n), (n, 1), (2, 21, 7))
+    arrays[3][:, n // 2 :] = -np.inf
+    plan = tw.plan(tw.fuse(attend), *arrays, template=template)
+    (kernel,), (step,) = plan.kernels, plan._schedule.program.steps
+    result = emulate(kernel, [np.zeros_like(arrays[-1]), *(arrays[x] for x in step.buffers[1:])], tmp_path)
+    assert_close(result, attend(*widened(arrays)))
