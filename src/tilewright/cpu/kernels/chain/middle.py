@@ -184,6 +184,7 @@ class Middle:
         """The online softmax: scores become exp(score - peak so far), and earlier sums follow the peak."""
         b, form = self.b, self.form
         assert form.softmax is not None
+        is_rough = form.in_pairs and len(form.results) == 1  # no total is stored
         for row in self._each_row(rows):
             evaluate = self._along_row(rows, row, keys, [form.softmax.score])
             peak, total = (Var(b.const(x, form.sums, UNROLL * self.lanes)) for x in (-math.inf, 0))
@@ -194,7 +195,7 @@ class Middle:
                 peak.value = b.maximum(score, peak.value)
             shift = self._widened(self._raise_peak(rows, row, self._narrowed(peak.value, b.maximum)))
             with b.loop(0, keys.count, self.step_keys) as key:
-                weights = softmax_weight(self._load(keys.scores, row, key) - shift)
+                weights = softmax_weight(self._load(keys.scores, row, key) - shift, is_rough=is_rough)
                 total.value += weights
                 errands.step()
                 self._store_weights(

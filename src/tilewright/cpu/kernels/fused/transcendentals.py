@@ -124,15 +124,17 @@ def _exp2_tail(power: int) -> Fraction:
     return exp2_series(power + 1)
 
 
-def softmax_weight(x: Value) -> Value:
+def softmax_weight(x: Value, *, is_rough: bool) -> Value:
     """exp(x) for a softmax, whose x is at most 0. A float32 is within 2e-7 of a peak's weight, which is 1.
 
-    What would be subnormal is 0, since multiplying by it is slow on many processors.
+    If it `is_rough`, it is within 3e-4 of itself, a tenth of what rounding it to bfloat16 adds. What would be
+    subnormal is 0, since multiplying by it is slow on many processors.
     """
     if x.dtype != FLOAT32:
         return exp(x)
     b, n = x.builder, round_product(x, float(1 / LN2))
-    grown = horner(b.fma(x, float(1 / LN2), -n.real), [1.0, *economised(_exp2_tail, -0.5, 0.5, 4)])
+    tail = economised(_exp2_tail, -0.5, 0.5, 2 if is_rough else 4)
+    grown = horner(b.fma(x, float(1 / LN2), -n.real), [1.0, *tail])
     is_zero = x < _LEAST_NORMAL_EXPONENT
     if _has_scale_instruction(x):
         return scale(b.select(is_zero, 0.0, grown), n)
