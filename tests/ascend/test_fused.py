@@ -264,7 +264,7 @@ def test_pitfalls(target):
     np.testing.assert_array_equal(tw.softmax(masked, target=target), np.exp(masked))
     long = random_floats((2, 150000), BFLOAT16)
     plan = check(lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True), long, target=target)
-    assert plan.template == "split"
+    assert plan.template == "shared"
 
 
 @on_both

@@ -189,3 +189,9 @@ def test_random_chains(data):
         return a
 
     check(function, a, b, chip=data.draw(st.sampled_from(SMALL)))
+
+
+@on_small
+def test_both_words_of_an_int64_come_in_one_copy(chip):
+    plan = tw.plan(tw.fuse(lambda x: x > 5), tw.spec(100_000, "int64"), target=chip)
+    assert 800_000 < plan.profile().traffic["gm_to_ub"] < 820_000

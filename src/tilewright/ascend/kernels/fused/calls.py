@@ -205,14 +205,20 @@ class Calls:
         vector.muls(dst, blocks, 1.0, Repeats(self.tile.lines, 1, (0, 0), (1, 0)))
 
     def reduce_lines(self, dst: Tensor, node: Node) -> None:
-        """Fold the last half of the lines onto the first until one is left, which is a pairwise sum."""
-        k, source, width = self.k, tensor(node.args[0], self.places), self.tile.width
-        left = k.var("left", self.tile.lines)
-        with k.while_(left > 1):
-            half = k.let("half", left // 2)
-            combiner(node.detail)(source, source, source[(left - half) * width], half * width)
-            k.assign(left, left - half)
-        vector.muls(dst, source, 1.0, width)
+        source, (lines, _, width) = tensor(node.args[0], self.places), self.tile
+        fold_lines(self.k, node.detail, dst, source, lines, width, width)
+
+
+def fold_lines(
+    k: Builder, reduction: Op, dst: Tensor, source: Tensor, lines: Scalar, width: Scalar, lanes: Scalar
+) -> None:
+    """Fold the last half of the lines onto the first until one is left, which is a pairwise sum."""
+    left = k.var("left", lines)
+    with k.while_(left > 1):
+        half = k.let("half", left // 2)
+        combiner(reduction)(source, source, source[(left - half) * width], half * width)
+        k.assign(left, left - half)
+    vector.muls(dst, source, 1.0, lanes)
 
 
 def _signed(bits: int) -> int:

@@ -15,8 +15,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from tilewright.ascend.ir.expr import Expr
+from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ir.axes import Axis
 from tilewright.ir.dtypes import DType
+from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import Level, MapReduce
 from tilewright.ir.ops import REDUCTIONS, Op
 from tilewright.ir.sizes import Size
@@ -122,6 +124,11 @@ class Geometry:
     @property
     def outer_rows(self) -> int:
         return math.prod(axis.extent for axis in self.kept[:-1])
+
+    @property
+    def most_tiles(self) -> int:
+        """How many cores can work without sharing a row."""
+        return self.work.rows if self.along_rows else self.outer_rows * ceil_div(self.lanes, LANES)
 
     @property
     def needs_whole_rows(self) -> bool:

@@ -153,8 +153,8 @@ def in_words(work: MapReduce) -> MapReduce:
     views, slots, body = list[View](), list[int](), list[Instruction]()
     for slot, view in enumerate(work.views):
         slots.append(len(views))
-        lower = view._replace(dtype=INT32 if slot < work.write_count else UINT32)
-        views += [lower, view._replace(dtype=INT32).moved(INT32.itemsize)] if is_wide[slot] else [view]
+        lower = view._replace(dtype=INT32)
+        views += [lower, lower.moved(INT32.itemsize)] if is_wide[slot] else [view]
 
     def add(op: Op, dtype: DType, level: Level, *args: int, slot: int = 0) -> int:
         body.append(Instruction(op, dtype, level, args, slot))
@@ -167,8 +167,8 @@ def in_words(work: MapReduce) -> MapReduce:
             own_slot = slots[slot] if op is Op.LOAD else slot
             renamed.append(add(op, dtype, level, *(renamed[arg] for arg in args), slot=own_slot))
             continue
-        loads = (add(Op.LOAD, views[word].dtype, level, slot=word) for word in (slots[slot], slots[slot] + 1))
-        low, high = (add(Op.CAST, INT64, level, load) for load in loads)
+        low, high = (add(Op.LOAD, INT32, level, slot=word) for word in (slots[slot], slots[slot] + 1))
+        low, high = (add(Op.CAST, INT64, level, word) for word in (add(Op.CAST, UINT32, level, low), high))
         whole = add(Op.ADD, INT64, level, low, add(Op.LEFT_SHIFT, INT64, level, high, word_bits))
         renamed.append(add(Op.CAST, dtype, level, whole))
     stores = []

@@ -2,11 +2,13 @@
 
 Cores share out the tiles of the kept axes. In the `map` template they share the chunks of the swept axis too.
 A `resident` tile holds whole rows, and is swept as often as the reductions need. In `split`, each sweep is a
-loop that streams the rows through UB in chunks.
+loop that streams the rows through UB in chunks. `shared` is `split` with several cores for each tile, which
+take a part of its chunks each and meet after every sweep.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -18,18 +20,18 @@ from tilewright.ascend.ir.expr import Const, Expr, Scalar, align_up, ceil_div, l
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.copy.words import deal, unravel
-from tilewright.ascend.kernels.fused.calls import combiner
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.lowering import Lowering
 from tilewright.ascend.kernels.fused.operands import Port
 from tilewright.ascend.kernels.fused.tiles import Places, Style, Tile, tensor
+from tilewright.ascend.kernels.fused.totals import Exchange, Total
 from tilewright.ascend.kernels.fused.traffic import Traffic
 from tilewright.ascend.kernels.fused.values import Values
 from tilewright.ascend.language.builder import Builder
-from tilewright.ascend.language.isa.rearrange import duplicate
-from tilewright.ir.dtypes import FLOAT32, INT64
-from tilewright.ir.ops import Op
+from tilewright.ir.dtypes import INT64
+
+IN_CHUNKS = ("split", "shared")
 
 
 class Recipe(NamedTuple):
@@ -58,7 +60,8 @@ class Built:
         self.functions = kernel.values.functions
         self.slots = [port.operand.slot for port in dict.fromkeys(kernel.ports.values())]
         self.tables = kernel.traffic.tables
-        """What its GM tensors are: these operands, and then these tables."""
+        self.scratch = kernel.exchange and kernel.exchange.scratch.storage
+        """What its GM tensors are: these operands, then these tables, and then any scratch."""
         self.repeats_broadcast = kernel.values.repeats_broadcast
 
     @functools.cached_property
@@ -89,11 +92,11 @@ class _Kernel:
         self.swept = list(k.param("swept", length=len(geometry.swept)))
         self.tile_kept, self.tile_swept = k.param("tile_kept"), k.param("tile_swept")
         self.tile_lines: Expr | None = k.param("tile_lines") if geometry.within_row else None
-        self.flush_period = k.param("flush_period") if recipe.is_cascaded else Const(0)
+        self.flush_period = k.param("flush_period") if recipe.is_cascaded else None
         self.unit = lane_unit(self.flow)
         whole_lines = not recipe.splits_lanes and not recipe.style.is_padded
         self.ports: dict[int, Port] = {}
-        is_read_once = recipe.template != "split"
+        is_read_once = recipe.template not in IN_CHUNKS
         for operand in geometry.operands:
             if not (weave := geometry.weaves[operand.slot]).phases[operand.slot]:
                 port = Port(k, geometry, operand, is_read_once=is_read_once, takes_whole_lines=whole_lines)
@@ -126,6 +129,10 @@ class _Kernel:
             self.chunk_counts[-2] = labelled("line_tiles", ceil_div(self.swept[-2], self.tile_lines))
         self.chunks = labelled("chunks", _product(self.chunk_counts))
         self.buffers = self._declare_buffers()
+        self.exchange: Exchange | None = None
+        if recipe.template == "shared":
+            reductions = sum(node.op is Prim.REDUCE for node in self.needed)
+            self.exchange = Exchange(k, reductions, largest.elems(geometry.kept_form))
 
     def _tile(self, kept: Expr, swept: Expr, lines: Expr | None) -> Tile:
         across, lanes = (kept, swept) if self.geometry.along_rows else (swept, kept)
@@ -138,7 +145,7 @@ class _Kernel:
 
     def _declare_buffers(self) -> dict[Node, Tensor]:
         """A buffer for each operand and each cached value. What DMA refills as others work has two slots."""
-        is_split, buffers = self.recipe.template == "split", {}
+        is_split, buffers = self.recipe.template in IN_CHUNKS, {}
         uncached = self.flow.ancestry(self.stores, self.cached.__contains__)
         for node in self.needed:
             is_load = node.op is Prim.LOAD and bool(node.form)
@@ -165,7 +172,11 @@ class _Kernel:
 
     def _never_changes(self, node: Node) -> bool:
         """Whether a core produces a cached node, or what only such a node reads, just once."""
-        return node.is_streamed and self.recipe.template != "split" and not self._moving_coordinates([node])
+        return (
+            node.is_streamed
+            and self.recipe.template not in IN_CHUNKS
+            and not self._moving_coordinates([node])
+        )
 
     @property
     def _deals_chunks(self) -> bool:
@@ -190,14 +201,18 @@ class _Kernel:
             *self.chunk_counts[-1:] * self._deals_chunks,
             k.let("kept_tiles", ceil_div(self.kept[-1], self.tile_kept)),
         ]
-        self.first, stop = deal(k, k.let("tiles", _product(self.counts)))
+        if self.exchange:
+            self.first = k.let("first", k.block_index // self.exchange.parts)
+            stop = self.first + 1
+        else:
+            self.first, stop = deal(k, k.let("tiles", _product(self.counts)))
         with k.loop("index", self.first, stop) as self.index:
             coordinates, self.turn = unravel(k, self.index, self.counts), self.index
             self.corner = dict(enumerate(coordinates[:outer]))
             self.kept_count = self._enter_axis("kept", outer, coordinates[-1], self.tile_kept, self.kept[-1])
             swept = self._enter_swept(coordinates[outer]) if self._deals_chunks else self.tile_swept
             self._enter_tile(self.kept_count, swept, self.tile_lines)
-            if self.recipe.template == "split":
+            if self.recipe.template in IN_CHUNKS:
                 self._split()
             else:
                 self._resident()
@@ -264,14 +279,19 @@ class _Kernel:
             self.values.compute(row_values, later=[*sweep, *later])
             if sweep:
                 self._sweep(sweep)
-        self._store(row_stores)
+        with self.k.when(self.exchange.part == 0) if self.exchange else contextlib.nullcontext():
+            self._store(row_stores)
 
     def _sweep(self, roots: list[Node]) -> None:
         """One loop over the chunks of the tile's rows."""
         k, values, outer_tile = self.k, self.values, self.values.tile
         stores = [node for node in roots if node in self.stores]
-        totals = {node: _Total(self, node) for node in roots if node.op is Prim.REDUCE}
-        with k.loop("chunk", self.chunks) as chunk, values.scope():
+        totals = {node: Total(k, values, node, self.flush_period) for node in roots if node.op is Prim.REDUCE}
+        part, parts = (self.exchange.part, self.exchange.parts) if self.exchange else (0, 1)
+        with (
+            k.loop("chunk", self.chunks * part // parts, self.chunks * (part + 1) // parts) as chunk,
+            values.scope(),
+        ):
             *outer, inner = unravel(k, chunk, self.chunk_counts)
             outer_corner, self.turn = dict(self.corner), chunk
             self.corner.update(enumerate(outer, len(self.kept)))
@@ -287,7 +307,12 @@ class _Kernel:
                 total.add(tensor(node, values.places), values.tile.elems(node.form), chunk)
             self._store(stores)
         values.tile, self.turn, self.corner = outer_tile, self.index, outer_corner
-        values.places.update((node, total.finish()) for node, total in totals.items())
+        finished = {node: total.finish() for node, total in totals.items()}
+        if self.exchange and finished:
+            self.exchange.combine(
+                finished, outer_tile.lines if self.geometry.along_rows else outer_tile.lanes
+            )
+        values.places.update(finished)
         values.places.update((node, values.homes[node]) for node in self.refreshed if not node.is_streamed)
 
     def _refresh_chunk(self, roots: list[Node], chunk: Expr) -> None:
@@ -305,36 +330,6 @@ class _Kernel:
         if of_rows := [node for node in due if not node.is_streamed]:
             self._refresh("R", chunk == 0, of_rows)
         self.refreshed.update(due)
-
-
-class _Total:
-    """A reduction over the chunks so far."""
-
-    def __init__(self, kernel: _Kernel, node: Node) -> None:
-        self._k, self._period = kernel.k, kernel.flush_period
-        self._combine, self._identity = combiner(node.detail), node.detail.identity(FLOAT32)
-        self._count = kernel.values.tile.elems(node.form)
-        levels = 2 if kernel.recipe.is_cascaded and node.detail is Op.SUM else 1
-        self._levels = [kernel.values.buffer(f"{node.detail}_total", node) for _ in range(levels)]
-        for level in self._levels:
-            duplicate(level, self._identity, self._count)
-
-    def add(self, part: Tensor, count: Expr, chunk: Expr) -> None:
-        recent, *older = self._levels
-        self._combine(recent, recent, part, count)
-        if older:
-            with self._k.when((chunk + 1) % self._period == 0):
-                self._flush()
-                duplicate(recent, self._identity, self._count)
-
-    def _flush(self) -> None:
-        recent, older = self._levels
-        self._combine(older, older, recent, self._count)
-
-    def finish(self) -> Tensor:
-        if len(self._levels) > 1:
-            self._flush()
-        return self._levels[-1]
 
 
 def _product(factors: Iterable[Scalar]) -> Expr:

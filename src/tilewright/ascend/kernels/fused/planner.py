@@ -10,12 +10,13 @@ from typing import NamedTuple
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused.flow import Prim
 from tilewright.ascend.kernels.fused.geometry import Geometry
+from tilewright.ascend.kernels.fused.kernel import IN_CHUNKS
 from tilewright.ascend.kernels.fused.lowering import Lowering, scalar_name
 from tilewright.ascend.kernels.fused.operands import place
 from tilewright.ascend.kernels.fused.registers import MAX_OPERATIONS
-from tilewright.ascend.kernels.fused.shortlist import shortlist
+from tilewright.ascend.kernels.fused.shortlist import sharers, shortlist
 from tilewright.ascend.kernels.fused.tiling import FIELDS, Search, Tiled
-from tilewright.ascend.kernels.kernel import AscendKernel, Table
+from tilewright.ascend.kernels.kernel import AscendKernel, Scratch, Table
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vf.builder import RegisterError
 from tilewright.ir.backend import Options
@@ -31,6 +32,7 @@ TEMPLATES = {
     "map": "cores share out the tiles of both axes",
     "resident": "a tile holds whole rows, which are read once",
     "split": "rows are streamed through UB in chunks, once for each sweep",
+    "shared": "several cores stream a part of the same rows each, and meet after each sweep",
 }
 _ESTIMATE_MARGIN = 1.05
 _NO_TEMPLATE = (ArgumentError, UnsupportedError)
@@ -45,6 +47,7 @@ class _Limits:
     to_cache: str
     to_registers: str
     is_split: bool = False
+    shares_rows: bool = False
 
     def check_merge(self, work: MapReduce, survivor: int, duplicate: int) -> None:
         """A buffer of the chunk loop does not outlive that loop, nor a register its VF.
@@ -108,6 +111,9 @@ def plan_map_reduce(work: MapReduce, chip: Chip, options: Options) -> AscendKern
             variants += _with_and_without_vfs(geometry, limits, options)
         except _NO_TEMPLATE as refusal:
             refusals.append(refusal)
+        if options.template is None and not options.tiling and sharers(geometry, chip) > 1:
+            with contextlib.suppress(*_NO_TEMPLATE):
+                variants += _with_and_without_vfs(geometry, replace(limits, shares_rows=True), options)
     if not variants:
         raise refusals[0]
     return _kernel(_fastest(variants))
@@ -160,8 +166,15 @@ def _fastest(variants: list[_Variant]) -> _Variant:
     return close[0] if len(close) == 1 else min(close, key=lambda v: v.tiled.launch.profile().time_us)
 
 
-def _require_eligible(template: str, geometry: Geometry) -> None:
-    if len(geometry.swept) > 1 + geometry.within_row:
+def _require_eligible(template: str, geometry: Geometry, limits: _Limits) -> None:
+    if template == "shared":
+        if not any(instruction.op in REDUCTIONS for instruction in geometry.work.body):
+            raise Ineligible("nothing is reduced")
+        if 2 * highest(geometry.most_tiles) > limits.chip.vector_cores:
+            raise Ineligible("there are rows for over half of the cores")
+    elif limits.shares_rows:
+        raise Ineligible("it leaves cores idle, and is slower in the model")
+    elif len(geometry.swept) > 1 + geometry.within_row:
         if template != "split":
             raise Ineligible(f"a row has {len(geometry.swept)} axes")
     elif template == "map" and geometry.needs_whole_rows:
@@ -172,11 +185,11 @@ def _require_eligible(template: str, geometry: Geometry) -> None:
 
 def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Variant:
     def plan(template: str) -> tuple[Optimised, Lowering, Tiled]:
-        _require_eligible(template, geometry)
-        is_split = template == "split"
-        optimised = optimise(
-            geometry.work, replace(limits, is_split=is_split), options.disable, in_chunks=is_split
-        )
+        _require_eligible(template, geometry, limits)
+        is_split = template in IN_CHUNKS
+        own = replace(limits, is_split=is_split)
+        own = replace(own, to_cache="each core has one tile") if template == "shared" else own
+        optimised = optimise(geometry.work, own, options.disable, in_chunks=is_split)
         cached = (*optimised.cached, *optimised.cached_per_row)
         lowering = Lowering(
             replace(geometry, work=optimised.work),
@@ -200,7 +213,7 @@ def _plan_variant(geometry: Geometry, limits: _Limits, options: Options) -> _Var
 
 def _kernel(variant: _Variant) -> AscendKernel:
     geometry = variant.lowering.flow.geometry
-    work, tiled = geometry.work, variant.tiled
+    work, tiled, scratch = geometry.work, variant.tiled, variant.tiled.built.scratch
     scalars = sum(instruction.op is Op.SCALAR for instruction in work.body)
     plain = ["arithmetic is in plain vector calls"] if variant.limits.to_registers else []
     lanes = "along a row" if geometry.along_rows else "across the rows"
@@ -221,7 +234,9 @@ def _kernel(variant: _Variant) -> AscendKernel:
         arguments=(
             *(place(geometry, slot).window for slot in tiled.built.slots),
             *(Table(offsets.values(tiled.launch.tiling)) for offsets in tiled.built.tables),
+            *([Scratch()] if scratch else []),
         ),
+        workspace_bytes=tiled.launch.binding.places[scratch].size_bytes if scratch else 0,
         scalars=tuple(map(scalar_name, range(scalars))),
         notes=[
             f"{TEMPLATES[tiled.template]}; lanes run {lanes}",

@@ -12,8 +12,8 @@ from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ir.axes import Axis
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.mapreduce import MapReduce, sweeps_before
-from tilewright.ir.ops import Op
-from tilewright.ir.sizes import representative, typical
+from tilewright.ir.ops import REDUCTIONS, Op
+from tilewright.ir.sizes import highest, representative, typical
 
 # Rough costs in cycles, which only have to tell a good geometry from one that is several times worse.
 _LINE_CYCLES = 20
@@ -66,12 +66,21 @@ def _is_swept_from_gm(geometry: Geometry) -> bool:
     return len(geometry.swept) > 1 + geometry.within_row or typical(geometry.work.row_elems) > 2 * _TILE_ELEMS
 
 
+def sharers(geometry: Geometry, chip: Chip) -> int:
+    """How many cores could share each tile's rows, and have enough work to be worth meeting for."""
+    work, tiles = geometry.work, geometry.most_tiles
+    if not any(instruction.op in REDUCTIONS for instruction in work.body):
+        return 1
+    elems = typical(work.rows * work.row_elems // tiles)
+    return max(1, min(chip.vector_cores // highest(tiles), elems // _TILE_ELEMS))
+
+
 def rough_cycles(geometry: Geometry, chip: Chip) -> float:
     geometry = representative(geometry)
     work, lanes, cores = geometry.work, geometry.lanes, chip.vector_cores
     lines = min(geometry.lines, LANES if geometry.within_row else _TILE_LINES)
     if geometry.needs_whole_rows:
-        cores = min(cores, work.rows if geometry.along_rows else geometry.outer_rows * ceil_div(lanes, LANES))
+        cores = min(cores, geometry.most_tiles * sharers(geometry, chip))
     if geometry.along_rows and not geometry.within_row:
         lines = min(lines, ceil_div(work.rows, cores))
     elements = math.prod(axis.extent for axis in geometry.axes)

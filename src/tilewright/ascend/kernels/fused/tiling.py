@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.ir.expr import evaluate
 from tilewright.ascend.kernels.fused.flow import Prim
-from tilewright.ascend.kernels.fused.kernel import Built, Recipe, lane_unit
+from tilewright.ascend.kernels.fused.kernel import IN_CHUNKS, Built, Recipe, lane_unit
 from tilewright.ascend.kernels.fused.lowering import ROW_LENGTH, Lowering
 from tilewright.ascend.kernels.fused.operands import place
 from tilewright.ascend.kernels.fused.tiles import UNROLL, Style
@@ -22,6 +22,7 @@ from tilewright.ascend.language.isa.dma import MAX_ROWS
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vector import MAX_REPEAT_STRIDE, MAX_REPEATS
 from tilewright.ascend.launch import Launch
+from tilewright.ir.axes import trips
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.integers import ceil_div, round_down, round_up
 from tilewright.ir.sizes import Size, at_most, divides, highest, maximum, minimum, same, typical
@@ -86,6 +87,8 @@ class Search:
         names = ("tile_kept", "tile_swept") if geometry.along_rows else ("tile_swept", "tile_kept")
         self._names = ("tile_lines", "tile_swept") if geometry.within_row else names
         """Of the lines and of the lanes, in the tiling data."""
+        self._parts = 1
+        """How many cores share a tile's rows, under the template that lets them."""
         self._forced = forced
         self._check_forced()
 
@@ -122,6 +125,8 @@ class Search:
     def _best_on(self, cores: int) -> Tiled:
         """Large tiles save overhead, and small ones fill the pipeline sooner: halve them while that gains."""
         best = None
+        if self._template == "shared":
+            self._parts = max(1, cores // highest(self._geometry.most_tiles))
         for shape in self._shapes(cores):
             tiled = self._tiled(shape, cores)
             if best is not None and tiled.time_us >= best.time_us:
@@ -145,19 +150,26 @@ class Search:
 
     def _shape(self, elems: int, cores: int) -> Shape:
         """A tile of about so many elements, which leaves the cores equal work and no sliver at an end."""
-        geometry = self._geometry
-        cores = ceil_div(cores, geometry.outer_rows)
+        geometry, cuts = self._geometry, self._cuts()
+        cores = ceil_div(
+            self._chip.vector_cores if self._template == "shared" else cores, geometry.outer_rows
+        )
         forced_lines, forced_lanes = map(self._forced.get, self._names)
-        lanes = forced_lanes or self._lanes(elems, cores)
+        lanes = forced_lanes or self._lanes(elems, cores, cuts)
         lines_are_rows = geometry.along_rows and not geometry.within_row
         if self._template == "resident" and not lines_are_rows:
             return Shape(geometry.lines, lanes)
         most_lines = min(self._max_lines, elems // round_up(highest(lanes), self._unit))
         return Shape(
-            forced_lines or _even(geometry.lines, most_lines, 1, cores if lines_are_rows else 1), lanes
+            forced_lines or _even(geometry.lines, most_lines, 1, cores if lines_are_rows else cuts), lanes
         )
 
-    def _lanes(self, elems: int, cores: int) -> int:
+    def _cuts(self) -> int:
+        """In how many pieces tiles must cut the row's axes that they span, for all cores to share it."""
+        outer = self._geometry.swept[: -1 - self._geometry.within_row]
+        return ceil_div(self._parts, typical(trips(outer)))
+
+    def _lanes(self, elems: int, cores: int, cuts: int) -> int:
         geometry, template = self._geometry, self._template
         lines, lanes = geometry.lines, geometry.lanes
         if not geometry.along_rows:
@@ -165,10 +177,11 @@ class Search:
             return _even(lanes, min(most, self._max_lanes), LANES, cores)
         if template == "resident":
             return lanes
-        if template == "split":
+        if template in IN_CHUNKS:
             share = typical(lines if geometry.within_row else ceil_div(lines, cores))
             most = min(elems, max(_GOOD_CHUNK_LANES, elems // share))
-            return _even(lanes, min(most, self._max_lanes), _CHUNK_UNIT)
+            cuts = ceil_div(cuts, typical(lines)) if geometry.within_row else cuts
+            return _even(lanes, min(most, self._max_lanes), _CHUNK_UNIT, cuts)
         cores_per_row = minimum(maximum(1, cores // lines), ceil_div(lanes, _MIN_TILE_ELEMS))
         return _even(lanes, min(elems, self._max_lanes), _CHUNK_UNIT, cores_per_row)
 
@@ -193,7 +206,7 @@ class Search:
             self._template,
             style,
             splits_lanes=not same(lanes, geometry.lanes),
-            is_cascaded=self._template == "split" and highest(self._chunks(shape)) > _MAX_SERIAL_CHUNKS,
+            is_cascaded=self._template in IN_CHUNKS and highest(self._chunks(shape)) > _MAX_SERIAL_CHUNKS,
             has_rooms=any(isinstance(extent, Size) for extent in shape),
         )
 
@@ -216,6 +229,8 @@ class Search:
             "most_lanes": highest(shape.lanes),
             "flush_period": math.isqrt(highest(self._chunks(shape))),
             **{node.detail: 0 for node in self._lowering.flow.nodes if node.op is Prim.PARAMETER},
+            "parts": self._parts,
+            "most_blocks": self._chip.vector_cores,
             **self._lowering.sizes,
             ROW_LENGTH: geometry.work.row_elems,
         }
@@ -253,6 +268,8 @@ class Search:
         built = self._build(self._recipe(shape))
         # No more blocks than it takes for none to have more tiles.
         blocks = self._forced.get("block_num") or ceil_div(tiles, ceil_div(tiles, cores))
+        if self._template == "shared":
+            blocks = tiles * self._parts
         launch = Launch(built.program, blocks, **self._tiling(shape, built))
         return Tiled(self._template, sizes, tiles, blocks, built, launch, launch.estimate_us())
 
