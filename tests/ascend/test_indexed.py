@@ -221,3 +221,15 @@ def test_random_layouts(data):
         return put(table, key, rows) if writes else table[key]
 
     check(function, table, index, rows, chip=data.draw(st.sampled_from(SMALL)))
+
+
+def test_an_export_checks_an_array_that_is_updated_and_not_returned(tmp_path):
+    def write(cache, positions, keys):
+        cache[positions] = keys
+        return keys * 2
+
+    cache, positions, keys = np.zeros((9, 16), np.float32), np.int32([7, 2]), np.ones((2, 16), np.float32)
+    plan = tw.plan(tw.fuse(write), cache, positions, keys, target="ascend950")
+    data = plan.export(tmp_path, (cache, positions, keys), expected=keys * 2) / "data"
+    for number, expected in enumerate([write(cache, positions, keys), cache]):
+        assert (data / f"output{number}.expected.bin").read_bytes() == expected.tobytes()

@@ -26,17 +26,20 @@ class Sample(NamedTuple):
 def take_sample(
     front_end: FrontEnd, request: Request, inputs: Sequence[Array], scalars: Sequence[Scalar], expected: Any
 ) -> Sample:
-    """If `expected` is None, the CPU target computes the results. The user's arrays are only read."""
+    """The CPU target computes what `expected` does not give. The user's arrays are only read."""
     given = [*map(_snapshot, inputs), *map(_blank, request.outs)]
     compiled = compile_request(front_end, request, backend_for("cpu"), Options())
     program = compiled.schedule.program
-    if expected is None:
+    updated = [buffer for buffer in program.with_role(Role.STATE) if buffer not in program.results]
+    arrays = given
+    if expected is None or updated:
         arrays = [_snapshot(array) for array in given]
         listing = compiled._replace(convention=compiled.convention._replace(pack_results=list))
         results = listing.executable(as_tensor=False).run(arrays, list(arrays), scalars)
-    else:
+    if expected is not None:
         results = _lay_out(expected, program, given)
-    return Sample(given, list(dict(zip(program.results, results, strict=True)).values()))
+    outputs = dict(zip(program.results, results, strict=True)) | {x: arrays[x] for x in updated}
+    return Sample(given, [outputs[buffer] for buffer in sorted(outputs)])
 
 
 def _lay_out(expected: Any, program: Program, given: Sequence[NDArray]) -> list[NDArray]:
