@@ -15,6 +15,7 @@ import tilewright as tw
 from tilewright import ascend as asc
 
 TARGETS = ("ascend950", "ascend910b")
+ATTENTION = ("mha", "gqa")
 MOST_ELEMENTS = 30_000
 BY_OPERATOR = [list(cases) for _, cases in groupby(outside_cases("cann_bench"), lambda case: case["op"])]
 CASES = [each for cases in BY_OPERATOR for each in sample(product(cases, TARGETS), 2)]
@@ -62,6 +63,8 @@ def reduced_inputs(case):
             inputs.append(None)
         elif case["op"] == "gather" and position:
             inputs.append(generator.integers(0, inputs[0].shape[case["attrs"]["dim"]], shape, dtype))
+        elif case["op"] in ATTENTION and position < 2:  # whole scores, which no 16-bit float rounds
+            inputs.append(generator.integers(-1, 2, shape).astype(dtype))
         elif dtype.kind in "iu":
             most = np.iinfo(dtype).max if case["op"] in ("arg_max", "maximum", "transpose") else 100
             inputs.append(generator.integers(-most * (dtype.kind == "i"), most, shape, dtype))
@@ -83,6 +86,8 @@ def check(case, target):
     ).kernels
     inputs, chip = reduced_inputs(case), asc.chip(target).derive(vector_cores=4, cube_cores=2)
     results = as_tuple(tw.plan(function, *inputs, target=chip)(*inputs))
+    if case["op"] in ATTENTION:
+        inputs = [x.astype(np.float64) for x in inputs]
     for result, expected in zip(results, as_tuple(formula(*inputs)), strict=True):
         if result.dtype.kind not in "iu":
             assert_close(result, expected)
