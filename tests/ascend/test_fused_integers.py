@@ -195,3 +195,17 @@ def test_random_chains(data):
 def test_both_words_of_an_int64_come_in_one_copy(chip):
     plan = tw.plan(tw.fuse(lambda x: x > 5), tw.spec(100_000, "int64"), target=chip)
     assert 800_000 < plan.profile().traffic["gm_to_ub"] < 820_000
+
+
+LONG_ROWS = [((31, 6007), 1), ((3, 401, 150), 1)]
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "rows"), sample([*product(SMALL, ["float16", "int32", "int64"], LONG_ROWS)], 1), ids=str
+)
+def test_argmax_of_long_rows_reads_them_once(chip, dtype, rows):
+    (shape, axis), is_float = rows, dtype == "float16"
+    x = np.round(random_floats(shape, np.float32) * 2).astype(dtype) * (1 if is_float else 2**27 + 1)
+    x[1, -1], x[2, 333:] = 30000 if is_float else np.iinfo(dtype).max, np.nan if is_float else 0
+    plan = check(lambda x: x.argmax(axis), x, chip=chip)
+    assert plan.kernels[0].template == "resident" and "segments" in str(plan)

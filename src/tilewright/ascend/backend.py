@@ -18,6 +18,7 @@ from tilewright.ascend.kernels.forcing import comparison
 from tilewright.ascend.kernels.fused.integers import not_built
 from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
 from tilewright.ascend.kernels.fused.planner import plan_map_reduce
+from tilewright.ascend.kernels.fused.segments import in_segments
 from tilewright.ascend.kernels.fused.staging import stage_operands
 from tilewright.ascend.kernels.fused.tiling import FIELDS as FUSED_FIELDS
 from tilewright.ascend.kernels.indexed.picks import Picks
@@ -95,7 +96,8 @@ class AscendBackend:
         draft = Draft.without_steps(program := draft.finish())
         for step in program.steps:
             if isinstance(step, MapReduce) and _kind(step) is MapReduce:
-                draft.steps += stage_operands(tabulate_iotas(step, draft, self.chip), draft, self.chip)
+                for part in in_segments(step, draft, self.chip):
+                    draft.steps += stage_operands(tabulate_iotas(part, draft, self.chip), draft, self.chip)
             else:
                 draft.steps.append(step)
         return draft.finish().without_idle_buffers()
