@@ -14,8 +14,7 @@ import os
 import re
 import runpy
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,49 +40,51 @@ class Result(NamedTuple):
     def over_roofline(self) -> float:
         return self.time_us / self.case["bound_us"][self.target]
 
+    @property
+    def is_of_floats(self) -> bool:
+        """Whether the vector cores alone take floats to floats."""
+        has_floats = all("float" in each[1] for each in self.case["inputs"] if each)
+        return has_floats and not re.search("quant|arg_max|mha|gqa", self.case["op"])
 
-def model(case: dict, function: Callable, target: str, **options: str) -> Result:
-    inputs = [each and tw.spec(tuple(each[0]), each[1]) for each in case["inputs"]]
-    plan = tw.plan(tw.fuse(function), *inputs, target=PARTS[target], **options)
-    return Result(case, target, plan.profile().time_us, len(plan.kernels))
+    def __str__(self) -> str:
+        figures = f"{self.time_us:8.1f} us {self.ratio:5.2f} x CANN {self.kernels} kernels"
+        return f"{self.case['id']:30} {self.target:10} {figures} {self.case['inputs'][0]}"
 
 
-def operator_table(folder: Path, only: str, *, lists_cases: bool, **options: str) -> Iterator[str]:
-    """A geometric mean that misses its target is in bold."""
+def modelled(folder: Path, only: str, **options: str) -> Iterator[Result]:
+    """Each case on each chip for which CANN has a time."""
     formula = runpy.run_path(str(folder / "cann_bench.py"))["formula"]
     cases = map(json.loads, (folder / "cann_bench.jsonl").read_text().splitlines())
-    results: defaultdict[str, list[Result]] = defaultdict(list)
-    refused: defaultdict[str, int] = defaultdict(int)
-    for case in cases:
-        if not re.search(only, case["id"]):
-            continue
+    for case in (case for case in cases if re.search(only, case["id"])):
+        inputs = [each and tw.spec(tuple(each[0]), each[1]) for each in case["inputs"]]
         for target in filter(case["cann_us"].__contains__, TARGETS):
-            try:
-                result = model(case, formula(case), target, **options)
-            except (tw.UnsupportedError, tw.TraceError):
-                refused[case["op"]] += 1
-                continue
-            results[case["op"]].append(result)
-            if lists_cases:
-                figures = f"{result.time_us:8.1f} us {result.ratio:5.2f} x CANN {result.kernels} kernels"
-                yield f"{case['id']:30} {target:10} {figures} {case['inputs'][0]}"
-    yield "| Operator | 950: cases | Mean | Worst | 910B: cases | Mean | Worst |\n|---|" + "---:|" * 6
-    means: defaultdict[str, list[float]] = defaultdict(list)
-    for op, each in results.items():
-        cells = [op]
+            plan = tw.plan(tw.fuse(formula(case)), *inputs, target=PARTS[target], **options)
+            yield Result(case, target, plan.profile().time_us, len(plan.kernels))
+
+
+def operator_table(results: Sequence[Result]) -> Iterator[str]:
+    """A geometric mean that misses its target is in bold."""
+    columns = "cases | Mean | Worst | Floats"
+    yield f"| Operator | 950: {columns} | 910B: {columns} |\n|---|" + "---:|" * 8
+    for op in [*dict.fromkeys(result.case["op"] for result in results), None]:
+        cells = [op or "All operators"]
         for target in TARGETS:
-            if not (ratios := [result.ratio for result in each if result.target == target]):
-                cells += ["0", "", ""]
-                continue
-            means[target].append(mean := statistics.geometric_mean(ratios))
-            cells += [str(len(ratios)), _marked(mean, MOST_RATIO), f"{max(ratios):.2f}"]
+            own = [x for x in results if x.target == target and op in (None, x.case["op"])]
+            mean, of_floats = (
+                _marked(_mean_over_operators(each), MOST_RATIO if op else 1) if each else ""
+                for each in (own, [x for x in own if x.is_of_floats])
+            )
+            cells += [str(len(own)), mean, f"{max(x.ratio for x in own):.2f}" if own else "", of_floats]
         yield f"| {' | '.join(cells)} |"
-    overall = (_marked(statistics.geometric_mean(means[t]), 1) if means[t] else "" for t in TARGETS)
-    yield f"| All operators | {' | '.join(f'| {mean} |' for mean in overall)} |"
-    everything = [result for each in results.values() for result in each]
-    under = [f"{r.case['id']} ({r.target}, {r.over_roofline:.2f})" for r in everything if r.over_roofline < 1]
+    under = [f"{x.case['id']} ({x.target}, {x.over_roofline:.2f})" for x in results if x.over_roofline < 1]
     yield f"\nUnder the roofline: {', '.join(under) or 'none'}."
-    yield f"Refused: {', '.join(f'{count} of {op}' for op, count in refused.items()) or 'none'}."
+
+
+def _mean_over_operators(results: Sequence[Result]) -> float:
+    return statistics.geometric_mean(
+        statistics.geometric_mean(x.ratio for x in results if x.case["op"] == op)
+        for op in {result.case["op"] for result in results}
+    )
 
 
 def _marked(ratio: float, most: float) -> str:
@@ -119,8 +120,12 @@ def main() -> None:
     if not (folder / "cann_bench.jsonl").is_file():
         parser.error("TILEWRIGHT_CASES must name a folder that holds cann_bench.jsonl")
     options = {"precision": arguments.precision} if arguments.precision else {}
-    for line in operator_table(folder, arguments.only, lists_cases=arguments.cases, **options):
-        print(line, flush=True)
+    results = []
+    for result in modelled(folder, arguments.only, **options):
+        results.append(result)
+        if arguments.cases:
+            print(result, flush=True)
+    print(*operator_table(results), sep="\n")
     profiles = [place / "operator-profiles.csv" for place in (folder, folder.parent / "ascend")]
     if re.search(arguments.only, "layer_norm") and (found := next(filter(Path.is_file, profiles), None)):
         print("", *layer_norm_table(found), sep="\n")
