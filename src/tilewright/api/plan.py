@@ -348,7 +348,9 @@ class Plan:
             raise ArgumentError(f"a profile is of one size: call profile({'=..., '.join(missing)}=...)")
         sizes = {dim: as_integers(dim.name, options.pop(dim.name))[0] for dim in self._family.dims}
         member = self._family.at(tuple(self._within_ranges(sizes).values()))
-        return self._backend.profile(member.compiled.schedule, sizes=sizes, **options)
+        state = self._op.state if isinstance(self._op, Model) else {}
+        tensors = dict(enumerate(state, len(self._request.inputs) - len(state)))
+        return self._backend.profile(member.compiled.schedule, sizes=sizes, tensors=tensors, **options)
 
     def export(
         self,

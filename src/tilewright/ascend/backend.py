@@ -35,6 +35,7 @@ from tilewright.ascend.kernels.matmul.planner import plan_matmul
 from tilewright.ascend.kernels.matmul.scaling import ScaledMatmul
 from tilewright.ascend.kernels.matmul.staging import stage_product
 from tilewright.ascend.kernels.matmul.tiling import FIELDS as MATMUL_FIELDS
+from tilewright.ascend.kernels.operators import by_operator
 from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile
 from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
@@ -147,7 +148,14 @@ class AscendBackend:
         pick = picker([position for position, x in enumerate(parameters) if x not in program.weights])
         return lambda *operands: linked(pick(operands), operands[sizes.stop :], operands[sizes])
 
-    def profile(self, schedule: Schedule, sizes: Mapping[Dim, int] = {}, **options: Any) -> Profile:
+    def profile(
+        self,
+        schedule: Schedule,
+        sizes: Mapping[Dim, int] = {},
+        tensors: Mapping[int, str] = {},
+        **options: Any,
+    ) -> Profile:
+        """`tensors` names the buffers that are a model's own."""
         schedule = _at(schedule, sizes)
         kernels = cast(tuple[AscendKernel, ...], schedule.kernels)
         names = [name for kernel in kernels for name in kernel.sample_data]
@@ -159,10 +167,11 @@ class AscendBackend:
             ("arena", buffer.offset_bytes) if buffer.role is Role.TEMPORARY else number
             for number, buffer in enumerate(schedule.program.buffers)
         ]
-        return Profile.chain(
+        whole = Profile.chain(
             kernel.profile(l2=l2, buffers=[places[number] for number in step.buffers], **options)
             for step, kernel in pairs
         )
+        return replace(whole, operators=by_operator(schedule, whole.launches, tensors))
 
     def source(self, schedule: Schedule, name: str, labels: Sequence[str] = ()) -> str:
         return project.source(job_of_schedule(schedule, self.chip, name, None, labels))

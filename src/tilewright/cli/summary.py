@@ -18,6 +18,8 @@ def summarise(analyses: Sequence[Analysis]) -> None:
     for analysis in analyses:
         if len(analysis.parts) > 1:
             show(_kernels(analysis))
+        if len(analysis.parts) > max(len(analysis.profile.operators), _KERNELS_SHOWN):
+            show(_operators(analysis))
     for analysis in analyses:
         print(f"{analysis.label}: {analysis.bottleneck.explanation}", *analysis.caveats, sep="\n  ")
 
@@ -61,4 +63,13 @@ def _kernels(analysis: Analysis) -> Table:
         )
     if rest := parts[_KERNELS_SHOWN:]:
         results.add_row("", f"{len(rest):,} more", *cost(sum(part.profile.time_us for part in rest)))
+    return results
+
+
+def _operators(analysis: Analysis) -> Table:
+    """For a model, whose layers repeat the same few kernels."""
+    results = table(f"{analysis.label}, by operator", ">Launches", ">Time", ">Share", "Operator")
+    for x in analysis.profile.operators:
+        share = units.share(x.time_us, analysis.profile.time_us)
+        results.add_row(f"{x.launches:,}", units.duration(x.time_us), share, str(x))
     return results

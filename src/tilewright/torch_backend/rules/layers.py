@@ -18,6 +18,11 @@ def _linear(c: Context, x: Tracer, weight: Tracer, bias: Maybe = None) -> Tracer
     return total.astype(c.dtype).reshape(x.shape[:-1] + weight.shape[:-1])
 
 
+@translates_exported("_int_mm")
+def _int_mm(c: Context, a: Tracer, b: Tracer) -> Tracer:
+    return a.astype(c.dtype) @ b.astype(c.dtype)
+
+
 @translates_exported("scaled_dot_product_attention")
 def _attention(
     c: Context,

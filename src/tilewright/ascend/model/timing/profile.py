@@ -37,6 +37,20 @@ class Track(NamedTuple):
     spans: Callable[[], list[Span]]
 
 
+class OperatorTime(NamedTuple):
+    """The launches of a plan that do the same work, as those of a model's layers do."""
+
+    work: str
+    template: str
+    tensors: tuple[str, ...]
+    """The model's own that they use, with * for a layer's number."""
+    launches: int
+    time_us: float
+
+    def __str__(self) -> str:
+        return f"{self.work} ({', '.join([self.template, *self.tensors])})"
+
+
 @dataclass(frozen=True)
 class Profile:
     """What the timing model predicts. Nothing in it is measured."""
@@ -66,6 +80,8 @@ class Profile:
     """A sentence for each way in which the kernel is unlike the runs that the model was checked against."""
     launches: tuple[Profile, ...] = field(default=(), repr=False, compare=False)
     """The profiles that `chain` joined. In a plan's, each finds in L2 what the one before it left."""
+    operators: tuple[OperatorTime, ...] = field(default=(), repr=False, compare=False)
+    """A plan's time by operator, the longest first."""
 
     @staticmethod
     def chain(profiles: Iterable[Profile]) -> Profile:
@@ -102,6 +118,12 @@ class Profile:
         }
         head = f"{self.time_us:.2f} us (modelled{'' if self.is_exact else ', extrapolated from a sample'})"
         lines = [f"  {name}: {', '.join(items)}" for name, items in rows.items() if items]
+        if len(self.launches) > 1 and self.operators:
+            lines.append(f"  {'us':>12} {'share':>6} {'launches':>8}  operator")
+            lines += [
+                f"  {x.time_us:12,.2f} {x.time_us / self.time_us:6.1%} {x.launches:8,}  {x}"
+                for x in self.operators
+            ]
         return "\n".join([head, *lines, *(f"  caveat: {caveat}" for caveat in self.caveats)])
 
 
