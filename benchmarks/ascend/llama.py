@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 import tilewright as tw
 from benchmarks.ascend.fusion import TARGETS
@@ -55,7 +55,7 @@ class W8A8Linear(nn.Module):
         self.register_buffer("weight", torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8))
         self.register_buffer("scale", torch.full((outputs,), inputs**-0.5 / 127))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).float()
         scale = rows.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
         sums = torch._int_mm((rows / scale).round().clamp(-128, 127).to(torch.int8), self.weight.T)
@@ -82,11 +82,9 @@ class Layer(nn.Module):
                 name, torch.zeros(batch, key_heads, context, config.depth, dtype=torch.bfloat16)
             )
 
-    def forward(
-        self, x: torch.Tensor, positions: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
-    ) -> torch.Tensor:
-        """`cos` and `sin` are those of the positions, as a model works them out once for all layers."""
-        _, heads, key_heads, _, context = self.config
+    def forward(self, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, is_written: Tensor) -> Tensor:
+        """A model works the last three out of the positions, once for all layers."""
+        heads, key_heads = self.config.heads, self.config.key_heads
         projected = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.config.depth))
         turning, v = projected.split([heads + key_heads, key_heads], -2)
         a, b = turning.float().chunk(2, -1)
@@ -98,18 +96,17 @@ class Layer(nn.Module):
         if x.shape[1] > 1:
             attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         else:
-            is_written = torch.arange(context, device=x.device) <= positions[:, None]
             attended = F.scaled_dot_product_attention(q, self.keys, self.values, is_written, enable_gqa=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
         return x + self.down(F.silu(gate) * up)
 
 
-def example(config: Config, workload: Workload) -> tuple[torch.Tensor, ...]:
+def example(config: Config, workload: Workload) -> tuple[Tensor, ...]:
     x = torch.randn(*workload, config.width, dtype=torch.bfloat16)
     positions = torch.arange(workload.tokens) + (config.context // 2) * (workload.tokens == 1)
     angles = positions[:, None] * 500_000.0 ** -torch.linspace(0, 1, config.depth // 2)
-    return x, positions, angles.cos(), angles.sin()
+    return x, positions, angles.cos(), angles.sin(), torch.arange(config.context)[None] <= positions[-1]
 
 
 def plan_without_data(config: Config, workload: Workload, target: str, *, is_quantised: bool) -> tw.Plan:

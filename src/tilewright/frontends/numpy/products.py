@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from tilewright.frontends.numpy.elementwise import common_dtype
 from tilewright.frontends.numpy.trace import Trace, traces
 from tilewright.frontends.numpy.tracer import Integers, Operand, Tracer
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32
+from tilewright.graph.nodes import Node
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.layout import as_axes, as_integers
 from tilewright.ir.matmul import product_shape
+from tilewright.ir.ops import Op
 
 
 @traces("matmul", "linalg.matmul")
 def _matmul(trace: Trace, a: Tracer, b: Tracer) -> Tracer:
     dtype = common_dtype(trace, a, b)
     if dtype.kind in "iu" and dtype.itemsize <= INT32.itemsize:  # the low bits are the same
-        left, right = (trace.nodes.cast(x.node, INT32) for x in (a, b))
+        left, right = (_integer_factor(trace, x.node) for x in (a, b))
         return Tracer(trace, trace.nodes.cast(trace.nodes.matmul(left, right, INT32), dtype), dtype)
     if dtype not in FLOATS:  # products have kernels for no other integers
         shape = product_shape(a.shape, b.shape)
@@ -26,6 +28,12 @@ def _matmul(trace: Trace, a: Tracer, b: Tracer) -> Tracer:
     widest = FLOAT64 if dtype == FLOAT64 else FLOAT32
     left, right = (x.node if x.dtype in FLOATS else trace.nodes.cast(x.node, widest) for x in (a, b))
     return Tracer(trace, trace.nodes.matmul(left, right, dtype), dtype)
+
+
+def _integer_factor(trace: Trace, node: Node) -> Node:
+    """A product widens int8 itself, so codes that are computed for it are stored in 8 bits."""
+    is_widened = node.op is Op.CAST and node.inputs[0].dtype == INT8 and node.dtype.kind == "i"
+    return node.inputs[0] if is_widened else trace.nodes.cast(node, INT32)
 
 
 @traces("tensordot", "linalg.tensordot")
