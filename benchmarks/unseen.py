@@ -96,7 +96,7 @@ def generation(options: dict[str, object]) -> Iterator[str]:
     yield "|---|---:|---:|---:|---:|---:|"
     with _stopwatch() as spent:
         _twice(spent, [decoders(8)] * 2 + [decoders(100)])  # Dynamo captures one length, and then any
-        for first, last in ((128, 191), (192, 383)):
+        for first, last in ((160, 223), (224, 287)):
             count = last + 1 - first
             (new, new_python), (known, python) = _twice(spent, [decoders(first)] * count)
             rates = f"{count / new:.1f} | {count / known:.1f} | {known / new:.3f}"

@@ -57,14 +57,10 @@ def tensor_address(tensor: Tensor) -> int:
     return address
 
 
-def real_addresses(tensors: Sequence[Tensor]) -> list[int]:
-    """The same for a model's hundreds, whose caller checks their devices, and that none is complex."""
+def real_addresses(tensors: Sequence[Tensor], *, are_plain: bool = False) -> list[int]:
+    """The same for a model's hundreds. Plain ones have classes and dispatch keys that passed before."""
     torch = sys.modules["torch"]
-    if (
-        {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
-        and not (torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0)
-        and not any(map(torch.Tensor.is_neg, tensors))
-    ):
+    if are_plain and not (torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0):
         try:
             addresses = [*map(torch.Tensor.data_ptr, tensors)]
         except RuntimeError:

@@ -1,12 +1,14 @@
 """Letting AOTAutograd's disk cache keep our graphs, so that a second process need not trace them again."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from operator import attrgetter
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._functorch import config
+from torch._inductor import codecache
 from torch._inductor.output_code import OutputCode
 
 from tilewright.runtime import disk_cache
@@ -49,10 +51,13 @@ class StoredGraph(OutputCode):  # type: ignore[misc]
 def cached_if_safe(module: fx.GraphModule, settings: Settings) -> Iterator[None]:
     """The key is made of the captured module, attributes included, and says nothing of the backend."""
     nodes = module.graph.nodes
-    is_cached = _IS_OPEN and len(nodes) >= _MIN_NODES and all(map(_is_told_by_its_text, nodes))
-    if is_cached:
-        module.tilewright = disk_cache.source_digest(*disk_cache.HOST_LAYERS), repr(settings)
-    with config.patch(_SWITCHES) if is_cached else nullcontext():
+    if not (_IS_OPEN and len(nodes) >= _MIN_NODES and all(map(_is_told_by_its_text, nodes))):
+        yield
+        return
+    module.tilewright = disk_cache.source_digest(*disk_cache.HOST_LAYERS), repr(settings)
+    # For the key's sake it would import Inductor's code generators, which takes longer than all the rest.
+    no_generators = mock.patch.object(codecache, "init_backend_registration", lambda: None, create=True)
+    with config.patch(_SWITCHES), no_generators:
         yield
 
 

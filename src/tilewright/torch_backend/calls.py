@@ -1,10 +1,6 @@
-"""What each call of a region has to find out about its arguments.
-
-A model has hundreds, so each question is asked of all of them by one `map`, with no Python in between.
-"""
+"""What each call of a region has to find out about its arguments. A model has hundreds."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from operator import attrgetter
 from typing import TypeAlias, cast
 
 import torch
@@ -18,8 +14,6 @@ from tilewright.runtime.linking import picker
 from tilewright.torch_backend.listing import NodeType, TensorType
 
 Statics: TypeAlias = tuple[Scalar | None, ...]  # a call's numbers, with None for those that plans do not see
-
-_kind = attrgetter("dtype", "is_cpu")
 
 
 class Signature:
@@ -40,13 +34,11 @@ class Signature:
             raise UnsupportedError("a number is no size")
         self.layouts = tuple(x.layout for x in tensors)
         self.numbers = cast(Statics, tuple(numbers))
-        varies = [bool(dims_of(x)) for x in self.layouts]
-        self._pick_fixed, self._pick_varying = (
-            picker([i for i, x in enumerate(varies) if x is wanted]) for wanted in (False, True)
-        )
-        self._fixed, varying = self._pick_fixed(tensors), self._pick_varying(tensors)
-        self._are_like_the_latest: Callable[..., bool] = lambda *fixed: False
-        self._kinds = [(x.dtype, True) for x in varying]
+        self._types = tensors
+        self._varies = [bool(dims_of(x)) for x in self.layouts]
+        self._pick_varying = picker([i for i, varies in enumerate(self._varies) if varies])
+        self._are_familiar: Callable[..., bool] = lambda *tensors: False
+        varying = self._pick_varying(tensors)
         shapes, strides = tuple(x.shape for x in varying), tuple(x.strides for x in varying)
         self._pattern = Pattern((self.numbers, shapes, strides))
 
@@ -64,15 +56,25 @@ class Signature:
 
     def match(self, tensors: Sequence[torch.Tensor], numbers: Statics) -> Sizes | None:
         """The dimensions' values, if the call is as it was traced."""
-        fixed, varying = self._pick_fixed(tensors), self._pick_varying(tensors)
-        if not self._are_like_the_latest(*fixed):
-            if not all(map(_has_type, fixed, self._fixed)):
-                return None
-            # It compares a model's parameters in C++, ten times as fast, and keeps none of them alive.
-            guards = TensorGuards(*fixed, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._are_like_the_latest = guards.check
-        if [*map(_kind, varying)] != self._kinds:
+        if not all(map(_has_type, tensors, self._types, self._varies)):
             return None
+        shapes, strides = (
+            [*map(_if_fixed, map(read, tensors), self._varies)]
+            for read in (torch.Tensor.size, torch.Tensor.stride)
+        )
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
+        self._are_familiar = guards.check
+        return self._sizes_of(tensors, numbers)
+
+    def recognise(self, tensors: Sequence[torch.Tensor], numbers: Statics) -> Sizes | None:
+        """The same, several times as fast, if these are like the latest that `match` was given.
+
+        Dynamo's guards compare classes, dispatch keys, dtypes and the fixed layouts. They hold no tensor.
+        """
+        return self._sizes_of(tensors, numbers) if self._are_familiar(*tensors) else None
+
+    def _sizes_of(self, tensors: Sequence[torch.Tensor], numbers: Statics) -> Sizes | None:
+        varying = self._pick_varying(tensors)
         actual = numbers, (*map(torch.Tensor.size, varying),), (*map(torch.Tensor.stride, varying),)
         if (sizes := self._pattern.match(actual)) is not None:
             return sizes
@@ -84,9 +86,15 @@ class Signature:
         return sizes if is_alike else None
 
 
-def _has_type(tensor: torch.Tensor, traced: TensorType) -> bool:
-    has_shape = _kind(tensor) == (traced.dtype, True) and tensor.shape == traced.shape
-    return has_shape and _are_alike(traced.shape, tensor.stride(), traced.strides)
+def _has_type(tensor: torch.Tensor, traced: TensorType, varies: bool) -> bool:
+    if tensor.dtype != traced.dtype or not tensor.is_cpu:
+        return False
+    shape = traced.shape
+    return varies or (tensor.shape == shape and _are_alike(shape, tensor.stride(), traced.strides))
+
+
+def _if_fixed(numbers: Sizes, varies: bool) -> Sequence[int | None]:
+    return [None] * len(numbers) if varies else [*numbers]
 
 
 def _are_alike(shape: Sizes, strides: Sizes, others: Sizes) -> bool:

@@ -111,20 +111,23 @@ class Region:
 
     def run(self, given: list[torch.Tensor], numbers: tuple[Scalar, ...]) -> Sequence[torch.Tensor]:
         tensors = self._pick(given)
+        scalars: tuple[Scalar, ...] = ()
+        statics: Statics = numbers
+        if self._positions:
+            scalars = tuple([numbers[i] for i in self._positions])
+            statics = tuple([None if i in self._positions else x for i, x in enumerate(numbers)])
+        signature = self._narrowest
+        sizes = None if signature is None else signature.recognise(tensors, statics)
         try:
-            addresses = real_addresses(tensors)
+            addresses = real_addresses(tensors, are_plain=sizes is not None)
         except (ArgumentError, ArgumentTypeError):  # autograd makes zeros and negations that have no memory
             if self._written:
                 return self._without_writes("a tensor is not in memory as it stands")([*given, *numbers])
             tensors = [x.clone() if x.is_neg() or x._is_zerotensor() else x for x in tensors]
             addresses = real_addresses(tensors)
         require_eager_mode()
-        scalars: tuple[Scalar, ...] = ()
-        statics: Statics = numbers
-        if self._positions:
-            scalars = tuple([numbers[i] for i in self._positions])
-            statics = tuple([None if i in self._positions else x for i, x in enumerate(numbers)])
-        plans, sizes = self._find(tensors, statics, scalars)
+        if sizes is None or (plans := self._plans.get(signature)) is None:
+            plans, sizes = self._find(tensors, statics, scalars)
         plan = plans.at(sizes)
         if self._written and shares_what_it_writes(addresses, plans.spans_bytes(*sizes), self._written):
             plan = self._without_writes("it shares memory with another tensor")
