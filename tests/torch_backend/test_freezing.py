@@ -141,6 +141,17 @@ def test_weights_are_those_that_quantize_gives(weights):
     assert sum(weights in runs.work for runs in report.kernels) == 2
 
 
+@torch.no_grad()
+def test_a_tied_embedding_keeps_eight_bits():
+    model = nn.Sequential(nn.Embedding(80, 64), nn.Linear(64, 64, bias=False), nn.Linear(64, 80, bias=False))
+    model[2].weight, tokens = model[0].weight, torch.tensor([3, 79, 0])
+    table, middle = (
+        torch.tensor(np.asarray(tw.quantize(layer.weight, codes)))
+        for layer, codes in zip(model, ("int8", "int4"), strict=False)
+    )
+    assert_close(frozen(model, weights="int4")(tokens), table[tokens] @ middle.T @ table.T, rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -20,6 +20,9 @@ BITS = {"int8": 8, "int4": 4}
 USUAL_GROUPS = {8: None, 4: 32}
 # A channel's one scale is stored again for every so many terms, so that a kernel can start at any of those.
 _WHOLE_CHANNEL_GROUP = 256
+# Among the many elements of an int8 channel, errors even out, and the smallest scale is as good as any.
+_TRIED_SCALES = {8: 0, 4: 5}
+_MAX_UNUSED_CODES = 0.9  # beyond a group's largest magnitude
 
 
 class Packed(NamedTuple):
@@ -70,20 +73,31 @@ def quantise(columns: _Array, bits: int, group: int | None) -> Packed:
 
 
 def _scales(grouped: _Array, bits: int, dtype: DType) -> _Array:
-    """A group's largest magnitude gets the most negative code, which has no positive twin, so a scale has
-    either sign. It is rounded away from 0, and then no element is over half a step from its code's value.
+    """A group's largest magnitude gets a negative code, as those reach further, so a scale has either sign.
+
+    None is so small that an element is over half a step from its code's value. Of the next few larger ones,
+    that with the least squared error wins.
     """
     high, low, half = grouped.max(-1), grouped.min(-1), 1 << bits - 1
     if not (np.isfinite(high).all() and np.isfinite(low).all()):
         raise ArgumentError("an array with NaN or infinity, or beyond float32's range, cannot be quantised")
-    sizes = np.maximum(np.maximum(high, -low) / (half + 0.5), np.minimum(high, -low) / (half - 0.5)).astype(
-        FLOAT32
-    )
+    peaks = np.maximum(high, -low)
+    sizes = np.maximum(peaks / (half + 0.5), np.minimum(high, -low) / (half - 0.5)).astype(FLOAT32)
     limits = (float(ml_dtypes.finfo(x).max) for x in (dtype, FLOAT32))  # type: ignore[no-untyped-call]
     largest = FLOAT32.type(min(limits) / half)
-    dropped = UINT32.type((1 << 24 - SCALE_PRECISIONS[bits]) - 1)
-    rounded = np.minimum(sizes.view(UINT32) + dropped, largest.view(UINT32)) & ~dropped
-    return np.asarray(np.where(high > -low, -rounded.view(FLOAT32), rounded.view(FLOAT32)))
+    last_bit = 1 << 24 - SCALE_PRECISIONS[bits]
+    least = np.minimum(sizes.view(UINT32) + (last_bit - 1), largest.view(UINT32)) & ~UINT32.type(last_bit - 1)
+    ceiling = np.minimum(peaks / (half - _MAX_UNUSED_CODES), largest)
+    best, best_error = least.view(FLOAT32), np.full_like(peaks, np.inf)
+    with np.errstate(all="ignore"):  # a group of zeros has NaN for its errors, and keeps its scale of 0
+        for number in range(_TRIED_SCALES[bits]):
+            scales = (least + number * last_bit).view(FLOAT32)
+            rests = grouped / scales[..., None]
+            rests -= np.rint(rests)
+            error = np.einsum("...i,...i", rests, rests) * (scales / peaks) ** 2
+            wins = (error < best_error) & (scales <= ceiling)
+            best, best_error = np.where(wins, scales, best), np.where(wins, error, best_error)
+    return np.asarray(np.where(high > -low, -best, best))
 
 
 def _packed(

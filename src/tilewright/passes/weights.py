@@ -4,7 +4,7 @@ A quantised constant has no elements in memory. What is no product computes thos
 look-up in a matrix that a product has packed, such as a tied embedding, so that it is not kept twice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewright.ir.backend import Backend, Options
 from tilewright.ir.bodies import BodyWriter, as_map_reduce, rewritten
 from tilewright.ir.choice import Ineligible
-from tilewright.ir.constants import Constant
+from tilewright.ir.constants import Constant, Store
 from tilewright.ir.dtypes import FLOAT32, FLOATS, INT32, INT64, DType
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.layout import Layout
@@ -29,6 +29,8 @@ from tilewright.passes.optimisations import Outcome
 
 # Narrower, a panel would be mostly padding.
 _MIN_PACKED_COLUMNS, _MIN_PACKED_TERMS = 48, 16
+# A tied embedding's errors reach the output undiluted. In int4, it makes a third of SmolLM2's divergence.
+_TABLE_BITS = 8
 
 
 class _Table(NamedTuple):
@@ -58,10 +60,16 @@ def prepare_weights(program: Program, backend: Backend, options: Options) -> Pro
     steps, narrow = list(program.steps), {}
     if backend.is_host:
         tables: list[_Table] = []
+        looked_up = {
+            constants[x.buffer].store
+            for step in steps
+            for x in step.views
+            if x.indirect and x.buffer in constants
+        }
         for number, step in enumerate(steps):
             if isinstance(step, Matmul):
                 own = options if number == len(steps) - 1 else options.unforced
-                steps[number] = _prepacked(step, constants, draft, backend, own, tables)
+                steps[number] = _prepacked(step, constants, draft, backend, own, tables, looked_up)
         narrow = _read_through_tables(steps, constants, tables)
     else:
         steps = [with_codes(x, constants, draft, options) if isinstance(x, Matmul) else x for x in steps]
@@ -78,6 +86,7 @@ def _prepacked(
     backend: Backend,
     options: Options,
     tables: list[_Table],
+    looked_up: Collection[Store],
 ) -> Matmul:
     """What it packs joins `tables`, if it can serve as one."""
 
@@ -93,6 +102,8 @@ def _prepacked(
     matrices = turned.b._replace(shape=(*turned.b.distinct.shape[:-2], turned.k, turned.n))
     factor = constants[matrices.buffer].viewed(matrices)
     bits = BITS[options.weights] if options.weights and factor.dtype in FLOATS else None
+    if bits and factor.store in looked_up:
+        bits = _TABLE_BITS
     try:
         if not isinstance(factor.store, Codes):
             _check_worth_packing(turned, bits, options)

@@ -98,6 +98,15 @@ def test_no_element_moves_by_more_than_half_a_step(dtype, group, levels):
     assert (quantised.shape, quantised.dtype) == (w.shape, w.dtype)
 
 
+def test_int4_errs_less_than_scaling_by_the_largest_element():
+    groups = floats((70, 512))[0].reshape(-1, 32)
+    scales = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1) / -8
+    plain = np.rint(groups / scales).clip(-8, 7) * scales
+    assert np.sum((np.asarray(tw.quantize(groups, "int4")) - groups) ** 2) < 0.95 * np.sum(
+        (plain - groups) ** 2
+    )
+
+
 @pytest.mark.parametrize(("dtype", "bits"), [("int8", 8.1), ("int4", 4.5)])
 def test_codes_are_never_widened_in_memory(dtype, bits):
     def tied(tokens, table):
