@@ -3,7 +3,8 @@
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias, TypeVar
+from itertools import chain
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from tilewright.cpu.builder import Module
 from tilewright.cpu.jit import code_cache, llvm
@@ -11,6 +12,7 @@ from tilewright.cpu.kernels.frame import ENTRY_POINT, Frame
 from tilewright.cpu.machine import Machine
 from tilewright.cpu.runtime.late import Entry, Operation, Record, Source
 from tilewright.cpu.runtime.native import runtime
+from tilewright.cpu.runtime.records import Base
 from tilewright.ir.backend import Launcher
 from tilewright.ir.errors import InternalError
 from tilewright.ir.sizes import pinned
@@ -56,6 +58,14 @@ class Stage:
     grain: int = 1
 
 
+class WeightStream(NamedTuple):
+    """An operand whose time is that of coming from memory, and whose items are read in turn."""
+
+    operand: int
+    items: int
+    item_bytes: int
+
+
 Call = TypeVar("Call", Stage, Helper)
 
 
@@ -77,6 +87,7 @@ class CpuKernel:
     shared_bytes: int = 0
     scalar_count: int = 0
     dumps: Sequence[tuple[str, Callable[[], str]]] = ()  # for `Plan.dump`
+    stream: WeightStream | None = None  # threads that wait in an earlier step prefetch it
 
     @property
     def workspace_bytes(self) -> int:
@@ -148,11 +159,15 @@ def link(
     stages = {key: kernel.stage_records(record) for key, kernel in kernels.items()}
     scratch_bytes = record.greatest([kernel.scratch_bytes for kernel in kernels.values()])
     shared_bytes = record.greatest([kernel.shared_bytes for kernel in kernels.values()])
-    plan = [arena_bytes, scratch_bytes, shared_bytes, len(steps)]
-    for kernel, sources in steps:
+    records, next_stream = [], record.table([0, 0, *Source(Base.NULL)])
+    for kernel, sources in reversed(steps):
         moved = zip(sources, [*kernel.offsets_bytes, *[0] * kernel.scalar_count], strict=True)
-        operands = record.table([x for source, own in moved for x in (source.word, source.addend + own)])
-        plan += len(sources), operands, len(kernel.stages), stages[id(kernel)]
+        places = [(source.word, source.addend + own) for source, own in moved]
+        operands = record.table([*chain(*places)])
+        records.append((len(sources), operands, len(kernel.stages), stages[id(kernel)], next_stream))
+        if stream := kernel.stream:
+            next_stream = record.table([stream.items, stream.item_bytes, *places[stream.operand]])
+    plan = [arena_bytes, scratch_bytes, shared_bytes, len(steps), *chain(*reversed(records))]
     return runtime().bind(record.finish(plan))
 
 

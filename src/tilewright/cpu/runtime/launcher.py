@@ -13,7 +13,16 @@ from tilewright.cpu.machine import PAGE_BYTES
 from tilewright.cpu.runtime import late
 from tilewright.cpu.runtime.objects import DATA_OFFSET, TYPE_OFFSET
 from tilewright.cpu.runtime.pool import CHUNKS_PER_THREAD, field, nanoseconds
-from tilewright.cpu.runtime.records import Base, Fault, Launch, Needs, Pool, StageRecord, StepRecord
+from tilewright.cpu.runtime.records import (
+    Base,
+    Fault,
+    Launch,
+    Needs,
+    Pool,
+    StageRecord,
+    StepRecord,
+    StreamRecord,
+)
 from tilewright.ir.dtypes import BOOL, FLOAT64, INT32, INT64
 
 LAUNCH_SYMBOL = "launch"
@@ -135,8 +144,14 @@ def _run_steps(plan: Pointer, workspace: Pointer, team: _Team) -> Value:
         places, stages = (step.word(x).load_pointer() for x in (StepRecord.OPERANDS, StepRecord.STAGES))
         with b.loop(0, step.word(StepRecord.OPERAND_COUNT).load()) as operand:
             operands.word(operand).store(late.read(places.word(2 * operand), workspace.word(1)))
+        stream = step.word(StepRecord.NEXT_STREAM).load_pointer()
+        ahead = {
+            Pool.STREAM_ITEMS: stream.word(StreamRecord.ITEMS).load(),
+            Pool.STREAM_ITEM_BYTES: stream.word(StreamRecord.ITEM_BYTES).load(),
+            Pool.STREAM_START: late.read(stream.word(StreamRecord.START), workspace.word(1)),
+        }
         with b.loop(0, step.word(StepRecord.STAGE_COUNT).load()) as stage, b.when(is_going()):
-            _run_stage(stages.word(stage * len(StageRecord)), operands, team)
+            _run_stage(stages.word(stage * len(StageRecord)), operands, team, ahead)
         number.value += 1
         with b.when(number.value < count), b.when((now := nanoseconds(b)) > deadline.value):
             with b.when(deadline.value.ne(0)):
@@ -146,7 +161,7 @@ def _run_steps(plan: Pointer, workspace: Pointer, team: _Team) -> Value:
     return status.value.ne(0)
 
 
-def _run_stage(stage: Pointer, operands: Pointer, team: _Team) -> None:
+def _run_stage(stage: Pointer, operands: Pointer, team: _Team, ahead: dict[Pool, Value]) -> None:
     b = stage.builder
     function, params, items, grain = (stage.word(word).load() for word in StageRecord)
     max_chunks = items // b.maximum(grain, 1)
@@ -169,7 +184,7 @@ def _run_stage(stage: Pointer, operands: Pointer, team: _Team) -> None:
             Pool.SCRATCH_BYTES: team.scratch_bytes,
             Pool.FLOAT_MODE: b.float_mode(),
         }
-        for word, value in job.items():
+        for word, value in (job | ahead).items():
             field(b, word).store(value)
         field(b, Pool.TEAM_SIZE).atomic_store(team_size)
         b.call("run_job", team.through_openmp)

@@ -7,11 +7,16 @@ It waits for chunks and never for workers, so one that is slow to wake delays no
 
 A claim is a compare-and-swap on a ticket of the claimant's own generation. Only a successful claim makes
 the job's record safe to use: the job cannot end before that chunk does.
+
+A member that waits, for the others or for its next ticket, prefetches the weights that it will read next. So
+memory stays busy while the last chunk ends, and while the caller runs small kernels alone.
 """
 
 import time
+from itertools import product
 
 from tilewright.cpu.builder import Builder, Int, Module, Pointer, Value
+from tilewright.cpu.machine import CACHE_LINE_BYTES, PAGE_BYTES
 from tilewright.cpu.runtime.records import POOL_BYTES, POOL_SYMBOL, SEAT_BYTES, TEAM_BYTES, Pool, Seat
 from tilewright.ir.dtypes import INT32
 
@@ -23,6 +28,10 @@ _CHUNK_BITS = 16
 _CHUNK_MASK = (1 << _CHUNK_BITS) - 1
 _GENERATION_SHIFT = 2 * _CHUNK_BITS
 _GENERATION_MASK = (1 << 31) - 1
+
+_MAX_AHEAD_BYTES = 512 << 10  # about what one core fetches before it stops spinning
+# The hardware keeps only so many lines of one page in flight, so a turn takes a little from each of several.
+_TURN_PAGES, _TURN_BYTES = 4, 256
 
 
 def emit_pool(module: Module) -> None:
@@ -99,6 +108,31 @@ def nanoseconds(b: Builder) -> Value:
     return timespec.load() * 1_000_000_000 + timespec.word(1).load()
 
 
+class _Waiting:
+    """What a member does between looks at a word. It may read a job's record late: any address will do."""
+
+    def __init__(self, b: Builder, member: Int) -> None:
+        items, item_bytes, start, team_size = (
+            field(b, word).atomic_load()
+            for word in (Pool.STREAM_ITEMS, Pool.STREAM_ITEM_BYTES, Pool.STREAM_START, Pool.TEAM_SIZE)
+        )
+        front, end = (items * x // b.maximum(team_size, 1) * item_bytes for x in (member, member + 1))
+        self._start, self._size_bytes = b.pointer_at(start) + front, b.minimum(end - front, _MAX_AHEAD_BYTES)
+        self._done_bytes = b.var(0)
+
+    def take_turn(self) -> None:
+        b, done_bytes = self._start.builder, self._done_bytes.value
+        for has_more in b.either(done_bytes < self._size_bytes):
+            if not has_more:
+                b.pause()
+                continue
+            lap = done_bytes & -_TURN_PAGES * PAGE_BYTES
+            first = self._start + lap + (done_bytes - lap) // _TURN_PAGES
+            for page, line in product(range(_TURN_PAGES), range(0, _TURN_BYTES, CACHE_LINE_BYTES)):
+                (first + page * PAGE_BYTES + line).prefetch(level=2)
+            self._done_bytes.value += _TURN_PAGES * _TURN_BYTES
+
+
 def _emit_worker(b: Builder) -> None:
     (member,) = b.arguments
     seat, served = _seat(b, member), b.var(0)
@@ -107,9 +141,9 @@ def _emit_worker(b: Builder) -> None:
         return seat.word(Seat.TICKET).atomic_load() >> _GENERATION_SHIFT
 
     with b.forever():
-        deadline = nanoseconds(b) + SPIN_NANOSECONDS
+        waiting, deadline = _Waiting(b, member), nanoseconds(b) + SPIN_NANOSECONDS
         with b.loop_while(lambda: generation().eq(served.value) & (nanoseconds(b) < deadline)):
-            b.pause()
+            waiting.take_turn()
         with b.when(generation().eq(served.value)):
             b.call("pthread_mutex_lock", seat.word(Seat.MUTEX))
             seat.word(Seat.ASLEEP).atomic_store(1)
@@ -146,9 +180,9 @@ def _emit_run_job(b: Builder) -> None:
     _deal(b, _seat(b, 0), generation)
     b.call("wake_children", 0)
     b.call("work", _seat(b, 0), 0, generation)
-    deadline = nanoseconds(b) + SPIN_NANOSECONDS
+    waiting, deadline = _Waiting(b, 0), nanoseconds(b) + SPIN_NANOSECONDS
     with b.loop_while(lambda: field(b, Pool.PENDING_CHUNKS).atomic_load().ne(0)):
-        b.pause()
+        waiting.take_turn()
         with b.when(nanoseconds(b) > deadline):  # a worker with a chunk may be waiting for this core
             b.call("sched_yield")
     b.finish()

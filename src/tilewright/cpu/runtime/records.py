@@ -40,6 +40,15 @@ class StepRecord(IntEnum):
     OPERANDS = 1  # address of a `Source` for each
     STAGE_COUNT = 2
     STAGES = 3
+    NEXT_STREAM = 4  # address of the `StreamRecord` of the next step that has one
+
+
+class StreamRecord(IntEnum):
+    """Memory that a stage's items read once, one after another. There may be none."""
+
+    ITEMS = 0
+    ITEM_BYTES = 1
+    START = 2  # a `Source`
 
 
 class StageRecord(IntEnum):
@@ -85,6 +94,9 @@ class Pool(IntEnum):
     SCRATCH = 40
     SCRATCH_BYTES = 41
     FLOAT_MODE = 42
+    STREAM_ITEMS = 43  # these three are of a later job's stream
+    STREAM_ITEM_BYTES = 44
+    STREAM_START = 45
     # Written by every thread.
     PENDING_CHUNKS = 48
     # A seat for each member of our own team, then one for each of OpenMP's.

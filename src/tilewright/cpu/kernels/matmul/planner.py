@@ -1,9 +1,10 @@
 """Choosing a template and a tiling for a `Matmul`."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
-from tilewright.cpu.kernels.kernel import CpuKernel
+from tilewright.cpu.kernels.kernel import CpuKernel, WeightStream
 from tilewright.cpu.kernels.matmul.axes import simplified
 from tilewright.cpu.kernels.matmul.blocking import choose_blocking
 from tilewright.cpu.kernels.matmul.formulas import cost_of
@@ -15,7 +16,7 @@ from tilewright.cpu.machine import Machine
 from tilewright.ir.backend import Options
 from tilewright.ir.choice import Ineligible, Ranking, choose_template
 from tilewright.ir.errors import UnsupportedError
-from tilewright.ir.matmul import Matmul
+from tilewright.ir.matmul import B, Matmul
 from tilewright.ir.products import OUT, Products
 from tilewright.ir.sizes import at_most, typical
 
@@ -108,7 +109,14 @@ def plan_matmul(work: Matmul, machine: Machine, options: Options) -> CpuKernel:
         scratch_bytes,
         slabs.count * slabs.stride_bytes,
         len(work.scalars),
+        stream=WeightStream(B, *_panels(work)) if recipe.reads_in_order else None,
     )
+
+
+def _panels(work: Matmul) -> tuple[int, int]:
+    """How many a packed b has in all its matrices, and the bytes of each."""
+    *counts, words = work.b.distinct.shape
+    return math.prod(counts), words * work.b.dtype.itemsize
 
 
 class _Candidate(NamedTuple):
