@@ -124,6 +124,28 @@ def test_the_bits_do_not_depend_on_the_threads(isa, plan_for):
         assert results[0] == results[1]
 
 
+@pytest.mark.parametrize("codes", [None, "int4"])
+def test_a_decoding_step_keeps_every_thread_busy(codes, set_threads):
+    """Each product offers its weights to the threads that wait before it, and attention is shared out too."""
+
+    def step(x, keys, values):
+        return tw.attention((x @ first.T).reshape(9, 1, 64), keys, values).reshape(1, 576) @ second.T
+
+    set_threads(2)
+    x, keys, values, first, second = floats((1, 576), (3, 300, 64), (3, 300, 64), (576, 576), (200, 576))
+    first, second = weight(first / 24, codes), weight(second, codes)
+    plan = tw.plan(tw.fuse(step), x, keys, values)
+    before, attention, after = plan.kernels
+    assert [x.stream.items * x.stream.item_bytes for x in (before, after)] == [
+        x.nbytes for x in plan._schedule.program.weights.values()
+    ]
+    assert attention.stages[0].items // attention.stages[0].grain >= 4
+    wide_x, wide_keys, wide_values, wide_first, wide_second = widened([x, keys, values, first, second])
+    weights = np.exp((wide_x @ wide_first.T).reshape(3, 3, 64) @ wide_keys.mT / 8)
+    mixed = weights / weights.sum(-1, keepdims=True) @ wide_values
+    assert_close(plan(x, keys, values), mixed.reshape(1, 576) @ wide_second.T)
+
+
 @on(NATIVE + BASES[:1])
 @pytest.mark.parametrize(("a_dtype", "b_dtype"), [("i1", "i1"), ("i1", "u1"), ("u1", "i1"), ("u1", "u1")])
 def test_extreme_bytes_are_exact(isa, a_dtype, b_dtype, plan_for):

@@ -1,6 +1,5 @@
 """Choosing a template and a tiling for a `Chain`. The order of its sums never depends on the thread count."""
 
-import math
 from functools import partial
 
 from tilewright.cpu.kernels.chain.links import NEST_COLUMNS, TAG_BYTES, Links
@@ -14,7 +13,7 @@ from tilewright.cpu.kernels.matmul.axes import with_fewest_batches, without_fals
 from tilewright.cpu.kernels.matmul.formulas import access_of, uniform_params
 from tilewright.cpu.kernels.matmul.planner import check_prologues, require_runnable
 from tilewright.cpu.kernels.matmul.staging import Block, packer, unpacker
-from tilewright.cpu.machine import Machine
+from tilewright.cpu.machine import CACHE_LINE_BYTES, Machine
 from tilewright.ir.axes import Axis
 from tilewright.ir.backend import Options
 from tilewright.ir.chain import Chain, Mask, Softmax, mask_in, softmax_in
@@ -30,7 +29,7 @@ _MAX_PLAIN_DEPTH, _MIN_PLAIN_KEYS = 128, 256
 _ONLINE_BLOCK_KEYS = 128
 _SWEPT_BLOCK_KEYS = 1024  # up to this many keys, each sweep finds the scores of the one before
 _ENOUGH_ITEMS = 64
-_MIN_SLAB_KEYS = 512
+_MIN_SLAB_KEYS, _MIN_DECODING_SLAB_KEYS = 512, 128
 _MAX_HELD_BYTES = 8 << 20  # by all threads together
 
 
@@ -56,9 +55,8 @@ def plan_chain(work: Chain, machine: Machine, options: Options) -> CpuKernel:
     form = _form(work, template, softmax, skips)
 
     blocks = work.batch_count * ceil_div(work.m, template.block_rows)
-    wanted = (
-        min(ceil_div(_ENOUGH_ITEMS, typical(blocks)), typical(work.n) // _MIN_SLAB_KEYS) if softmax else 1
-    )
+    most_slabs = typical(work.n) // (_MIN_SLAB_KEYS if template.across else _MIN_DECODING_SLAB_KEYS)
+    wanted = min(ceil_div(_ENOUGH_ITEMS, typical(blocks)), most_slabs) if softmax else 1
     slab_keys = round_up(ceil_div(work.n, wanted), block_keys) if wanted > 1 else work.n
     slabs = ceil_div(work.n, slab_keys) if wanted > 1 else 1
     sums = template.block(work.d, form.sums.itemsize)
@@ -90,10 +88,13 @@ def plan_chain(work: Chain, machine: Machine, options: Options) -> CpuKernel:
             Links(form, len(work.views)),
             {**params, "items": items, "merges": int(merges)},
             blocks * slab_count,
-            math.ceil(costs.GRAIN / item_cost),
+            max(1, round(costs.GRAIN / item_cost)),
         )
 
-    block_cost = template.cost * typical(work.batch_count * slab_keys) / typical(blocks) + 5 * costs.ITEM
+    # In a model, the weights have pushed the keys and values out of the caches since they were last read.
+    key_lines = typical(work.k + work.d) * work.keys.dtype.itemsize / CACHE_LINE_BYTES
+    key_cost = template.cost + key_lines * costs.UNORDERED_LINE
+    block_cost = key_cost * typical(work.batch_count * slab_keys) / typical(blocks) + 5 * costs.ITEM
     stages = [stage(slabs, block_cost, merges=False)]
     if wanted > 1:
         stages.append(stage(1, wanted * typical(kept_bytes) / 16, merges=True))

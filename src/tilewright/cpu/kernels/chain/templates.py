@@ -12,14 +12,14 @@ from tilewright.cpu.kernels.matmul.staging import Block, needs_staging, packer
 from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.tiles import Fetch, Tiles
 from tilewright.cpu.kernels.matmul.views import panel_columns
-from tilewright.cpu.machine import Machine
+from tilewright.cpu.machine import PAGE_BYTES, Machine
 from tilewright.ir.chain import Chain
 from tilewright.ir.dtypes import DType
 from tilewright.ir.integers import ceil_div, round_up
 from tilewright.ir.sizes import at_most, divides, same, typical
 
 _FEW_ROWS = 8
-_VALUE_ROWS_AHEAD = 8
+_MIN_VALUE_ROWS_AHEAD = 8
 
 
 class Template(NamedTuple):
@@ -111,7 +111,8 @@ def along_keys(work: Chain, block_keys: int, machine: Machine, is_exact: bool) -
         )
     key_dtype, value_dtype = (sums if slot in staged else work.views[slot].dtype for slot in (keys, values))
     first = MicroKernel(Helper(Dots(sums, key_dtype, sums, DOT_COLUMNS, prefetches=keys not in staged)))
-    ahead_bytes = PREFETCH_BYTES if values in staged else _VALUE_ROWS_AHEAD * work.values.row_stride
+    rows_ahead = max(_MIN_VALUE_ROWS_AHEAD, PAGE_BYTES // max(typical(work.d) * value_dtype.itemsize, 1))
+    ahead_bytes = PREFETCH_BYTES if values in staged else rows_ahead * work.values.row_stride
     params = {"b_ahead_bytes": ahead_bytes, "is_large": 0}
     second = tiles_for(Tiles(terms, value_dtype, sums, 1, lanes, False), params, work.d, isa)
 

@@ -18,7 +18,7 @@ from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.panels import Lookahead, Span
 from tilewright.cpu.kernels.matmul.views import Region
 from tilewright.ir.dtypes import FLOAT32, INT8, INT32, UINT8
-from tilewright.ir.packing import GROUP_UNIT, LINE_BYTES, WORD
+from tilewright.ir.packing import GROUP_UNIT, LINE_BYTES
 
 RECORD_TERMS = GROUP_UNIT
 _RECORD_BYTES = RECORD_TERMS * FLOAT32.itemsize  # as many as its floats take
@@ -61,8 +61,8 @@ class Digits:
         sums = {(vector, digit): Var(starts[digit]) for vector, digit in grid(vectors, digits)}
         record = Var(group)
         with span.lines(column, lines) as (_, line):
-            lookahead.advance(lines * width * WORD.itemsize)
             for vector in vectors:
+                lookahead.advance(lines * b.isa.vector_bytes)
                 places = (line + i * LINE_BYTES + vector * b.isa.vector_bytes for i in range(lines))
                 codes = [x for place in places for x in self._code_bytes(place.load(INT32, lanes))]
                 for digit in digits:

@@ -19,6 +19,7 @@ from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.terms import Terms
 from tilewright.cpu.kernels.matmul.views import Product, row_tiles
+from tilewright.cpu.machine import PAGE_BYTES
 from tilewright.ir.dtypes import DType
 
 DOT_COLUMNS = 4
@@ -40,6 +41,9 @@ class Dots:
 
     def emit(self, frame: Frame) -> None:
         b, whole = frame.builder, Product.received(frame)
+        # Memory is busy only with about a page on its way, so short columns are fetched several tiles ahead.
+        tile_bytes = b.maximum(whole.depth, 1) * (self.columns * self.b.itemsize)
+        ahead_bytes = whole.b.column_stride * self.columns * b.maximum(b.const(PAGE_BYTES) // tile_bytes, 1)
         with b.loop(0, whole.matrices) as matrix, b.loop(0, whole.columns, self.columns) as column:
             count = whole.columns - column if self.columns > 1 else None
             # Past the last column, the last is done again and not stored.
@@ -49,7 +53,7 @@ class Dots:
             ]
             for row, height in row_tiles(whole.rows, dot_rows(b.isa)):
                 a_rows = [whole.a.at(matrix=matrix, row=row + index).base for index in range(height)]
-                totals = [Var(_sum_each(sums)) for sums in self._multiply(whole, a_rows, b_columns)]
+                totals = [Var(_sum_each(x)) for x in self._multiply(whole, a_rows, b_columns, ahead_bytes)]
                 with b.when(whole.has_addend):
                     for index, total in enumerate(totals):
                         place = whole.addend.at(matrix=matrix, row=row + index, column=column).base
@@ -60,13 +64,12 @@ class Dots:
                         place.store(convert(total.value, dtype), count)
 
     def _multiply(
-        self, whole: Product, a_rows: Sequence[Pointer], b_columns: Sequence[Pointer]
+        self, whole: Product, a_rows: Sequence[Pointer], b_columns: Sequence[Pointer], ahead_bytes: Value
     ) -> list[list[Value]]:
         """For each row and column, a vector whose lanes add up to their dot product."""
         b = whole.depth.builder
         lanes, terms = b.isa.lanes(self.sums), Terms.plain(self.sums)
         sums = [[Var(b.const(0, self.sums, lanes)) for _ in b_columns] for _ in a_rows]
-        next_tile_bytes = whole.b.column_stride * self.columns
 
         def step(k: Int, count: Value | None) -> None:
             a_vectors = [(row + k * self.sums.itemsize).load(self.sums, lanes, count) for row in a_rows]
@@ -74,7 +77,7 @@ class Dots:
                 place = column + k * self.b.itemsize
                 b_vector = convert(place.load(self.b, lanes, count), self.sums)
                 if self.prefetches:
-                    (place + next_tile_bytes).prefetch(level=2)
+                    (place + ahead_bytes).prefetch(level=2)
                 for row_sums, a_vector in zip(sums, a_vectors, strict=True):
                     row_sums[index].value = terms.add(row_sums[index].value, a_vector, b_vector)
 
