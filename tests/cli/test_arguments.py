@@ -102,6 +102,7 @@ def test_views(cli, array, shape, strides):
         ("broadcast_to 1 torch.Size([2, 100])", [[2, 100]]),
         ("matmul 3x1x4x5 2x5x6 bias=6", [[3, 2, 4, 6]]),
         ("view_copy 20 2,3 1,2 0 30 2,3 3,1 4", [[20]]),
+        ("attention 4x5x8 2x7x8 2x7x6 mask=5x7:bool causal=true", [[4, 5, 6]]),
     ],
 )
 def test_other_arguments(cli, line, shapes):

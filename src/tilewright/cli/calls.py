@@ -20,11 +20,12 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.sizes import dims_of, substituted
 
 OPERATORS = (
-    *("broadcast_to", "tile", "contiguous", "copy", "view_copy", "matmul"),
+    *("broadcast_to", "tile", "contiguous", "copy", "view_copy", "matmul", "attention"),
     *("layer_norm", "rms_norm", "softmax", "log_softmax", "logsumexp", "rsqrt", "erf", "sigmoid"),
 )
 
-_ARRAY_PARAMETERS = {"x", "weight", "bias", "a", "b", "dst", "src", "out"}  # of those operators
+# Of those operators.
+_ARRAY_PARAMETERS = {"x", "weight", "bias", "a", "b", "q", "k", "v", "mask", "dst", "src", "out"}
 _KEYWORD = re.compile(r"([^\W\d]\w*)[=\N{FULLWIDTH EQUALS SIGN}](.*)", re.DOTALL)
 _PLANS_OWN = ("target", "template", "disable")
 
