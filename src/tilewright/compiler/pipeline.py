@@ -9,7 +9,7 @@ from tilewright.compiler.request import Request, lower_safely
 from tilewright.frontends.numpy.formulas import Traced
 from tilewright.graph.nodes import Graph
 from tilewright.graph.partition import partition
-from tilewright.graph.rewrites import fold_into_matmul, join_updates, sink_concatenates
+from tilewright.graph.rewrites import drop_true_conditions, fold_into_matmul, join_updates, sink_concatenates
 from tilewright.ir import verify
 from tilewright.ir.backend import Backend, Options, Schedule
 from tilewright.ir.constants import Constant
@@ -34,6 +34,7 @@ Left = TypeVar("Left", Graph, Program)
 
 GRAPH_PASSES = (
     fold_into_matmul,  # first: sinking would put slices between a product and its bias
+    drop_true_conditions,
     join_updates,
     sink_concatenates,
 )

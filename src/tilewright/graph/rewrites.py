@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tilewright.graph.nodes import Graph, Node, Nodes, spans
-from tilewright.ir.dtypes import FLOATS, INT32, working_dtype
+from tilewright.ir.dtypes import BOOL, FLOATS, INT32, INT64, working_dtype
 from tilewright.ir.ops import ELEMENTWISE, VIEWS, Op
 from tilewright.ir.sizes import Size, same
 from tilewright.ir.slices import Slice
@@ -44,10 +44,39 @@ def _stored(node: Node) -> Node | None:
         node.op is Op.CAST and working_dtype(node.inputs[0].dtype) == node.dtype
     ):
         node = node.inputs[0]
-    base = node
-    while base.op in VIEWS:
-        base = base.inputs[0]
-    return node if base.op in (Op.INPUT, Op.ARRAY) and node.dtype in (*FLOATS, INT32) else None
+    return node if _base(node).op in (Op.INPUT, Op.ARRAY) and node.dtype in (*FLOATS, INT32) else None
+
+
+def _base(node: Node) -> Node:
+    while node.op in VIEWS:
+        node = node.inputs[0]
+    return node
+
+
+def drop_true_conditions(graph: Graph) -> Graph:
+    """No position is negative. transformers asks, and so gives a mask of the keys an axis for the queries."""
+
+    def rule(nodes: Nodes, node: Node, is_private: Sequence[bool]) -> Node:
+        match node.op, node.inputs:
+            case Op.LESS_EQUAL, (low, x) if _is_all(low, 0) and _is_position(x):
+                return nodes.constant(True, BOOL, node.shape)
+            case Op.AND, (x, y) if node.dtype == BOOL and (_is_all(x, True) or _is_all(y, True)):
+                return y if _is_all(x, True) else x
+            case Op.WHERE, (condition, x, _) if _is_all(condition, True):
+                return x
+        return node
+
+    return graph.rewrite(rule) if any(node.op is Op.IOTA for node in graph.nodes) else graph
+
+
+def _is_all(node: Node, number: int) -> bool:
+    return (base := _base(node)).op is Op.CONSTANT and same(base.attribute, int(number))
+
+
+def _is_position(node: Node) -> bool:
+    while (node := _base(node)).op is Op.ADD and _is_all(node.inputs[1], 0):
+        node = node.inputs[0]
+    return node.op is Op.IOTA and node.dtype == INT64
 
 
 def join_updates(graph: Graph) -> Graph:
