@@ -15,6 +15,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import tilewright as tw
+from tilewright.torch_backend.functional import translatable
 
 
 class Function(torch.nn.Module):
@@ -140,6 +141,34 @@ def test_a_written_argument_changes_and_may_not_overlap_another(tmp_path):
             served(Pair((both := torch.ones(5))[1:], both[:4]))
 
 
+def assigns_in_turn(x, y):
+    x[1:, 2] = y[:3, 0].double()
+    before = x.sum()
+    x[0][::2] = x[2, 1:2]
+    return before, x[:, 2] + 1
+
+
+def reads_an_earlier_view(x, y):
+    flat = x.reshape(-1)
+    x[1] = y[0]
+    return flat * 2
+
+
+def assigns_to_a_temporary(x, y):
+    total = x + y
+    total[1] = y[0]
+    return total
+
+
+@pytest.mark.parametrize("function", [assigns_in_turn, reads_an_earlier_view, assigns_to_a_temporary])
+def test_plain_assignments_need_no_second_trace_and_the_others_are_right_too(function):
+    x, y = torch.randn(2, 4, 4)
+    mine, theirs = x.clone(), x.clone()
+    exported = torch.export.export(Function(function), (x.clone(), y.clone()))
+    assert (translatable(exported) is exported) == (function is assigns_in_turn)
+    assert_close((tw.plan(exported)(mine, y), mine), (function(theirs, y), theirs))
+
+
 def test_parameters_are_snapshots_and_may_be_quantised(tmp_path):
     model, x = torch.nn.Linear(256, 128).requires_grad_(False), torch.randn(3, 256)
     expected, exported = model(x), torch.export.export(model, (x,))
@@ -148,6 +177,18 @@ def test_parameters_are_snapshots_and_may_be_quantised(tmp_path):
     for (weights, plan), error, bits in zip(plans.items(), (1e-6, 0.01, 0.1), (32, 8, 4.5), strict=True):
         assert (reloaded(plan, tmp_path)(x) - expected).norm() < error * expected.norm(), weights
         assert (tmp_path / "plan.safetensors").stat().st_size < 256 * 128 * bits / 8 + 5000
+
+
+@pytest.mark.parametrize(("least", "is_dropped"), [(0, True), (1, False)])
+def test_a_condition_that_every_position_meets_is_dropped(least, is_dropped):
+    def masked(x, keep):
+        is_seen = (torch.arange(x.shape[0]) + 0)[:, None] >= least
+        return torch.where(is_seen & keep, x, 0) + torch.where(is_seen, x, 1)
+
+    x, keep = torch.randn(5, 7), torch.arange(7) % 3 > 0
+    plan = planned(masked, x, keep)
+    assert_close(plan(x, keep), masked(x, keep))
+    assert ("after drop_true_conditions: unchanged" not in plan.dump()) == is_dropped
 
 
 def test_every_missing_operator_is_named_with_its_line():

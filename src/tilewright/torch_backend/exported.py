@@ -28,23 +28,24 @@ from tilewright.ir.layout import Layout
 from tilewright.ir.sizes import MAX_DIM, Pattern, SizeNeeded, dim, pinned, sample
 from tilewright.runtime.arrays import NDArray, allocator, layout_of
 from tilewright.torch_backend.eligibility import DTYPES, aten
-from tilewright.torch_backend.rules import EXPORT_RULES, RULES, SIZE_RULES
+from tilewright.torch_backend.functional import (
+    IDLE,
+    SCATTERS,
+    TRANSLATED,
+    assignments,
+    is_known,
+    translatable,
+)
+from tilewright.torch_backend.rules import RULES, Context
 from tilewright.torch_backend.symbols import Symbols
 from tilewright.torch_backend.translation import value_of
 
-# What these assert was checked while tracing, or is among the ranges.
-_IDLE = (
-    aten._assert_tensor_metadata.default,
-    aten.sym_constrain_range.default,
-    aten.sym_constrain_range_for_size.default,
-)
-_TRANSLATED = {*RULES, *EXPORT_RULES, *SIZE_RULES}
 _TENSORS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
 def model_of(exported: ExportedProgram) -> Model:
     """Its parameters and buffers are copied: those that it writes as state, and the others as constants."""
-    program = _functional(exported)
+    program = translatable(exported)
     _refuse_obstacles(program)
     signature = _Signature(exported, program)
     front_end = _ExportedFrontEnd(program, signature)
@@ -59,30 +60,11 @@ def model_of(exported: ExportedProgram) -> Model:
     )
 
 
-def _functional(exported: ExportedProgram) -> ExportedProgram:
-    """Without in-place operators, and with those that have no rule spelt in others if PyTorch can."""
-    calls = [node.target for node in exported.graph.nodes if node.op == "call_function"]
-    if all(
-        _is_known(call) and not getattr(getattr(call, "_schema", None), "is_mutable", 0) for call in calls
-    ):
-        return exported
-    table = torch.export.default_decompositions()
-    for op in (*RULES, *EXPORT_RULES):
-        table.pop(op, None)
-    return exported.run_decompositions(table)
-
-
-def _is_known(target: object) -> bool:
-    """What is no operator is Python's arithmetic on sizes."""
-    is_operator = isinstance(target, torch._ops.OperatorBase)
-    return not is_operator or target in _TRANSLATED or target in (*_IDLE, aten._assert_scalar.default)
-
-
 def _refuse_obstacles(program: ExportedProgram) -> None:
     """All at once, so that the user need not find them one export at a time."""
     found: dict[str, fx.Node] = {}
     for node in program.graph.nodes:
-        if node.op == "call_function" and not _is_known(node.target):
+        if node.op == "call_function" and not is_known(node.target):
             found.setdefault(f"{node.target} is not translated", node)
         for tensor in pytree.tree_leaves(node.meta.get("val")):
             if isinstance(tensor, torch.Tensor) and tensor.dtype not in DTYPES:
@@ -208,31 +190,33 @@ class _ExportedFrontEnd:
             zip(self._graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
         )
         self._results = [node for node, spec in outputs if spec.kind is OutputKind.USER_OUTPUT]
-        writes = {spec.target: node for node, spec in outputs if spec.kind is not OutputKind.USER_OUTPUT}
+        placeholders = self._graph.find_nodes(op="placeholder")
+        inputs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        by_name = {
+            (spec.kind is InputKind.USER_INPUT, spec.target or x.name): x for x, spec in inputs.items()
+        }
+        # For each input that is written, the node that has its content in the end.
+        self._assignments = assignments(self._graph)
+        contents = {base: base for base in self._assignments.values()} | {
+            by_name[spec.kind is OutputKind.USER_INPUT_MUTATION, spec.target]: node
+            for node, spec in outputs
+            if spec.kind is not OutputKind.USER_OUTPUT
+        }
         self.state: dict[fx.Node, tuple[str, NDArray | Layout]] = {}
         self._constants: dict[fx.Node, Constant] = {}
         tensors, snapshots = program.state_dict | program.constants, dict[object, Constant]()
-        inputs = zip(
-            self._graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-        )
-        for node, spec in inputs:
-            if spec.kind not in _TENSORS or not (node.users or spec.target in writes):
+        for node, spec in inputs.items():
+            if spec.kind not in _TENSORS or not (node.users or node in contents):
                 continue
             tensor = tensors[spec.target].detach()
-            if tensor.is_meta or spec.target in writes:
+            if tensor.is_meta or node in contents:
                 self.state[node] = spec.target, _state_from(tensor)
                 continue
             if (place := (tensor.data_ptr(), layout_of(tensor))) not in snapshots:  # weights may be tied
                 snapshots[place] = Constant.of(contents_of(tensor.cpu()))
             self._constants[node] = snapshots[place]
-        names = [*(node.name for node in signature.slots), *(name for name, _ in self.state.values())]
-        first_state = len(signature.slots)
-        # The new content of each input that is written.
-        self.written: dict[int, fx.Node] = {
-            names.index(spec.target, 0 if spec.kind is OutputKind.USER_INPUT_MUTATION else first_state): node
-            for node, spec in outputs
-            if spec.kind is not OutputKind.USER_OUTPUT
-        }
+        self._inputs = [*signature.slots, *self.state]
+        self.written = {self._inputs.index(node): content for node, content in contents.items()}
 
     def __call__(self, request: Request) -> Traced:
         if request.outs:
@@ -242,13 +226,15 @@ class _ExportedFrontEnd:
 
     def _formula(self, trace: Trace) -> list[Tracer]:
         values: dict[fx.Node, Any] = {node: node.meta["val"] for node in self._signature.arguments}
-        for node, x in zip([*self._signature.slots, *self.state], trace.inputs, strict=True):
+        for node, x in zip(self._inputs, trace.inputs, strict=True):
             values[node] = x.shape[0] if isinstance(node.meta["val"], torch.SymInt) else x
         self._signature.check_guards(values)
         values |= {node: trace.lift(constant) for node, constant in self._constants.items()}
         for node in self._graph.nodes:
-            if node.op == "call_function" and node.target not in _IDLE:
+            if node.op == "call_function" and node.target not in IDLE:
                 values[node] = self._value_of(trace, node, values)
+            if node in self._assignments:
+                values[self._assignments[node]] = _after_assignment(trace, node, values)
         outputs = [node for node in (*self._results, *self.written.values()) if isinstance(node, fx.Node)]
         return [trace.lift(values[node]) for node in outputs]
 
@@ -259,7 +245,7 @@ class _ExportedFrontEnd:
                 raise self._signature.refusal(values, args[1])
             return None
         try:
-            if node.target in _TRANSLATED or node.target is operator.getitem:
+            if node.target in TRANSLATED or node.target is operator.getitem:
                 return value_of(trace, node, args, kwargs)
             return self._signature.evaluated(values, partial(node.target, *args, **kwargs))
         except InternalError:
@@ -272,6 +258,17 @@ class _ExportedFrontEnd:
         return self._out_spec.unflatten(
             [next(arrays) if isinstance(x, fx.Node) else x for x in self._results]
         )
+
+
+def _after_assignment(trace: Trace, write: fx.Node, values: Mapping[fx.Node, Any]) -> Tracer:
+    """The whole of the tensor that a `copy_` has written into."""
+    content: Tracer = values[write]
+    view, context = write.args[0], Context(trace, content.dtype)
+    while view.target in SCATTERS:
+        (base, *place), named = fx.map_arg((view.args, view.kwargs), values.__getitem__)
+        content = cast(Tracer, RULES[SCATTERS[view.target]](context, base, content, *place, **named))
+        view = view.args[0]
+    return content
 
 
 def _state_from(tensor: torch.Tensor) -> NDArray | Layout:

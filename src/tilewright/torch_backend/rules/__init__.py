@@ -2,6 +2,7 @@
 
 # Importing a module of rules registers them.
 from tilewright.torch_backend.rules import (  # noqa: F401
+    composites,
     convolution,
     indexing,
     layers,

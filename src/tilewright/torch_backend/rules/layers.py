@@ -3,11 +3,11 @@
 import math
 
 from tilewright.frontends.numpy import Tracer
-from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.layout import broadcast_shapes
 from tilewright.library.attention import Attention
 from tilewright.library.products import product
 from tilewright.library.traced import xp
+from tilewright.torch_backend.rules.composites import dropout
 from tilewright.torch_backend.rules.context import Context, Maybe, translates_exported
 
 
@@ -36,8 +36,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tracer:
-    if dropout_p:
-        raise UnsupportedError("dropout is for training: call model.eval() before exporting")
+    dropout(c, query, dropout_p, train=True)
     own_axes = 3 if enable_gqa else 2
     batch = broadcast_shapes(*(x.shape[:-own_axes] for x in (query, key, value)))
     query, key, value = (xp.broadcast_to(x, batch + x.shape[-own_axes:]) for x in (query, key, value))
