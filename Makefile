@@ -15,7 +15,7 @@ PYTHON_newest ?= 3.15
 RESOLUTION_oldest := lowest-direct
 RESOLUTION_newest := highest
 
-.PHONY: demo test quick floors test-oldest test-newest lint bench
+.PHONY: demo test quick floors test-oldest test-newest lint bench bench-serving
 
 demo: $(VENV)/installed-base
 	$(BIN)/tilewright demo
@@ -47,6 +47,11 @@ lint: $(VENV)/installed-dev
 # All classes, or some: make bench CLASSES="fused permute"
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks --write $(CLASSES)
+
+# OpenVINO brings a package that reports its use, and works without it.
+bench-serving: $(VENV)/installed-bench-serving
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	$(BIN)/python -m benchmarks.serving --write
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

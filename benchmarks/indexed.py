@@ -74,7 +74,7 @@ class Recommender(nn.Module):
         x = self.bottom(dense)
         pooled = [bag(indices[i], None if offsets is None else offsets[i]) for i, bag in enumerate(self.bags)]
         features = torch.stack([x, *pooled], 1)
-        products = (features @ features.mT)[:, self.pairs[0], self.pairs[1]]
+        products = (features @ features.transpose(1, 2))[:, self.pairs[0], self.pairs[1]]
         return self.top(torch.cat([x, products / x.shape[1]], 1)).sigmoid()
 
     def sample(

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -28,8 +27,8 @@ _ENCODERS = (
     "Recommender 16",
     "Recommender 1024",
 )
-_GGUF_TYPES = {"float32": "f32", "bfloat16": "bf16", "int8": "q8_0", "int4": "q4_0"}
-_SUFFIXES = {SAVED: ".safetensors", OPENVINO: ".xml", ONNX_RUNTIME: ".onnx"}
+_WIDTHS = ("float32", "bfloat16", "int8", "int4")
+_SUFFIXES = {SAVED: ".safetensors", OPENVINO: ".xml", ONNX_RUNTIME: ".onnx", LLAMA_CPP: ".gguf"}
 _ROUNDS = 7
 _PAUSE_SECONDS = 0.05  # for the last contender's threads to stop spinning
 
@@ -43,13 +42,10 @@ def _made(name: str, writer: str, *arguments: object) -> Path:
 
 
 def _file(model: str, engine: str, width: str) -> Path | None:
-    """None if the engine cannot run the model at that width, or is not there."""
+    """None if the engine cannot run the model at that width."""
     if engine == COMPILED:
         return FOLDER
-    if engine == LLAMA_CPP:
-        path = FOLDER / f"{model}-{_GGUF_TYPES[width]}.gguf"
-        return path if path.exists() and find_spec("llama_cpp") else None
-    if width == "bfloat16" and engine == ONNX_RUNTIME:
+    if (engine == LLAMA_CPP and model != "SmolLM2") or (engine == ONNX_RUNTIME and width == "bfloat16"):
         return None
     if width == "bfloat16" and engine == OPENVINO:  # which narrows as it loads
         width = "float32"
@@ -88,7 +84,7 @@ def _encode(row: str, width: str, engines: list[str], stack: ExitStack) -> Figur
             worker.call("error")
             worker.close()
     times = _race(workers := started(), _ROUNDS)
-    figures = {x: {"seconds": median(times[x]), "error": workers[x].call("error")} for x in workers}
+    figures = {x: {"seconds": min(times[x]), "error": workers[x].call("error")} for x in workers}
     for engine, found in figures.items():
         if not found["error"] < (1e-4 if width == "float32" else 0.2):
             raise AssertionError(f"{engine} gave a wrong result: {found}")
@@ -142,9 +138,9 @@ def _start(model: str, width: str, engines: list[str], stack: ExitStack) -> Figu
 def _rows() -> Iterator[tuple[str, Callable[[list[str], ExitStack], Figures]]]:
     for width in ("float32", "bfloat16"):
         yield from ((f"encode {row} {width}", partial(_encode, row, width)) for row in _ENCODERS)
-    yield from ((f"generate {width}", partial(_generate, width)) for width in _GGUF_TYPES)
-    yield from ((f"judge {width}", partial(_judge, width)) for width in _GGUF_TYPES)
-    for model, width in (("MiniLM", "float32"), *(("SmolLM2", width) for width in _GGUF_TYPES)):
+    yield from ((f"generate {width}", partial(_generate, width)) for width in _WIDTHS)
+    yield from ((f"judge {width}", partial(_judge, width)) for width in _WIDTHS)
+    for model, width in (("MiniLM", "float32"), *(("SmolLM2", width) for width in _WIDTHS)):
         yield f"start {model} {width}", partial(_start, model, width)
 
 

@@ -3,6 +3,7 @@
 `python -m benchmarks.serving.engines` is the second process: it gives one answer, and prints its peak in KiB.
 """
 
+import logging
 import re
 import sys
 from collections.abc import Callable
@@ -83,15 +84,24 @@ def _onnx_decoder(path: Path, width: str) -> Decoder:
 
 
 def _llama_decoder(path: Path, width: str) -> Decoder:
-    import llama_cpp
+    """Through its C interface, since the file has no tokenizer."""
+    import llama_cpp as llama
 
-    threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
-    model = llama_cpp.Llama(str(path), n_ctx=CONTEXT, flash_attn=True, verbose=False, **threads)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+    settings = llama.llama_context_default_params()
+    settings.n_ctx, settings.n_threads, settings.n_threads_batch = CONTEXT, THREADS, THREADS
+    context = llama.llama_init_from_model(model, settings)
+    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
     def decode(tokens: Any, past: int) -> Any:
-        model.n_tokens = past
-        model.eval(tokens.tolist())
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), [model.n_vocab()])
+        if not past:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        ids = (llama.llama_token * len(tokens))(*tokens.tolist())
+        if status := llama.llama_decode(context, llama.llama_batch_get_one(ids, len(ids))):
+            raise RuntimeError(f"llama_decode returned {status}")
+        return np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), [vocabulary])
 
     return decode
 

@@ -22,27 +22,31 @@ def _cells(row: Mapping[str, Any], engines: Sequence[str], form: str) -> list[st
     return [form.format(**row[engine]) if engine in row else "" for engine in engines]
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.{0 if seconds >= 0.1 else 2 if seconds < 0.01 else 1}f}"
+
+
 def _encoders(rows: Rows, width: str) -> str:
-    peers = _PEERS[: 2 if width == "float32" else 1]
-    engines, lines, gains = (SAVED, COMPILED, *peers), [], []
+    """An engine has columns if it ran every row."""
+    rows = {name.removesuffix(f" {width}"): row for name, row in rows.items() if name.endswith(width)}
+    ours, peers = (
+        [engine for engine in side if all(engine in row for row in rows.values())]
+        for side in ((SAVED, COMPILED), _PEERS)
+    )
+    engines, lines, gains = (*ours, *peers), [], []
     for name, row in rows.items():
+        errors = _cells(row, (SAVED, OPENVINO), "{error:.1e}" if width == "float32" else "{error:.2%}")
         for figure, note in (("seconds", ""), ("first_seconds", ", first pass")):
-            if name.endswith(width) and figure in row[SAVED]:
-                times = [row[engine][figure] for engine in engines]
-                gains.append([min(times[2:]) / ours for ours in times[:2]])
-                errors = _cells(
-                    row, (SAVED, OPENVINO), "{error:.1e}" if width == "float32" else "{error:.2%}"
-                )
-                cells = [f"{1000 * x:.{0 if x >= 0.1 else 2 if x < 0.01 else 1}f}" for x in times]
-                label = name.removesuffix(f" {width}") + note
-                lines.append([label, *cells, *(f"{x:.2f}" for x in gains[-1]), *errors])
+            if figure in row[SAVED]:
+                gains.append([min(row[x][figure] for x in peers) / row[engine][figure] for engine in ours])
+                times = (_milliseconds(row[engine][figure]) for engine in engines)
+                lines.append([name + note, *times, *(f"{x:.2f}" for x in gains[-1]), *errors])
     for label, pick in (("**Geometric mean**", geometric_mean), ("**Worst row**", min)):
         lines.append(
             [label, *[""] * len(engines), *(f"{pick(x):.2f}" for x in zip(*gains, strict=True)), "", ""]
         )
-    return _table(
-        [f"{width}, ms", *engines, "Plan's gain", "Compiled gain", "Plan's error", "OpenVINO's"], lines
-    )
+    labels = ["Plan's gain", "Compiled gain"][: len(ours)]
+    return _table([f"{width}, ms", *engines, *labels, "Plan's error", "OpenVINO's"], lines)
 
 
 def _generation(rows: Rows) -> str:
@@ -82,7 +86,8 @@ def publish(rows: Rows) -> None:
         return {name.removeprefix(f"{kind} "): row for name, row in rows.items() if name.startswith(kind)}
 
     packages = ", ".join(
-        f"{x} {version(x)}" for x in ("openvino", "nncf", "onnxruntime", "onnxruntime-genai")
+        f"{x} {version(x)}"
+        for x in ("openvino", "nncf", "onnxruntime", "onnxruntime-genai", "llama-cpp-python")
     )
     tables.publish("serving hardware", f"{tables.hardware().removesuffix('.')}, {packages}.")
     tables.publish("encoders", "\n\n".join(_encoders(of("encode"), x) for x in ("float32", "bfloat16")))

@@ -14,7 +14,7 @@ import transformers
 
 import tilewright as tw
 from benchmarks.indexed import Recommender
-from benchmarks.serving import CONTEXT, FOLDER, ONNX_RUNTIME, OPENVINO, SAVED
+from benchmarks.serving import CONTEXT, FOLDER, LLAMA_CPP, ONNX_RUNTIME, OPENVINO, SAVED
 from examples.generation import save as generation
 
 MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,6 +28,8 @@ Request = tuple[Any, ...]
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# Otherwise `dynamic=True` makes each float attribute a variable, and then captures the model a second time.
+torch._dynamo.config.specialize_float = True
 
 
 class _Served(torch.nn.Module):
@@ -140,6 +142,8 @@ def write_decoder(engine: str, width: str, path: Path) -> None:
         tw.plan(exported, weights=width if width.startswith("int") else None).save(path)
     elif engine == OPENVINO:
         _write_openvino_decoder(width, path)
+    elif engine == LLAMA_CPP:
+        _write_gguf(width, path)
     else:
         import onnxruntime_genai
 
@@ -149,6 +153,48 @@ def write_decoder(engine: str, width: str, path: Path) -> None:
         transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(source)
         options = ["-i", source, "-o", path, "-p", precision, "-e", "cpu", "-c", FOLDER / "scratch"]
         subprocess.run([sys.executable, builder, *options], check=True, stdout=subprocess.DEVNULL)
+
+
+def _write_gguf(width: str, path: Path) -> None:
+    import llama_cpp
+
+    if not (source := path.with_name("SmolLM2-float32.gguf")).exists():
+        _write_float32_gguf(source)
+    if width != "float32":
+        settings = llama_cpp.llama_model_quantize_default_params()
+        kind = {"bfloat16": "BF16", "int8": "Q8_0", "int4": "Q4_0"}[width]
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(path), settings):
+            raise RuntimeError(f"llama.cpp could not write {path}")
+
+
+def _write_float32_gguf(path: Path) -> None:
+    import gguf
+
+    config = (model := language_model("float32")).config
+    writer, names = (
+        gguf.GGUFWriter(path, "llama"),
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.model.layers)),
+    )
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    for name, weight in model.named_parameters():
+        array = weight.detach().numpy()
+        if "q_proj" in name or "k_proj" in name:  # it rotates neighbours, and not a head's two halves
+            array = array.reshape(-1, 2, config.head_dim // 2, config.hidden_size).swapaxes(1, 2)
+        writer.add_tensor(names.get_name(name, [".weight"]), array.reshape(weight.shape))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 class _GrowingCache(torch.nn.Module):

@@ -68,13 +68,13 @@ class Encoding:
         return float(np.sqrt(np.divide(*np.sum(squares, 0))))
 
     def round(self, number: int) -> float:
-        """The seconds of a pass."""
-        start, passes = time.perf_counter(), 0
-        while (seconds := time.perf_counter() - start) < _ROUND_SECONDS:
+        """The seconds of its median pass."""
+        times = [time.perf_counter()]
+        while times[-1] - times[0] < _ROUND_SECONDS:
             for *arrays, _ in self._cases:
                 self._encode(*arrays)
-            passes += 1
-        return seconds / passes
+            times.append(time.perf_counter())
+        return float(np.median(np.diff(times)))
 
 
 class Generating:

@@ -46,7 +46,7 @@ class Decoder(torch.nn.Module):
 
 def export(model: transformers.PreTrainedModel, context: int) -> torch.export.ExportedProgram:
     sizes = {"tokens": [torch.export.Dim("tokens", max=context)], "past": torch.export.Dim.DYNAMIC}
-    return torch.export.export(Decoder(model, context), (torch.arange(8), 5), dynamic_shapes=sizes)
+    return torch.export.export(Decoder(model, context), (torch.arange(3), 2), dynamic_shapes=sizes)
 
 
 if __name__ == "__main__":

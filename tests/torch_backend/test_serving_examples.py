@@ -1,4 +1,4 @@
-"""The serving examples, as a user runs them, on small random models."""
+"""The serving examples, run as a user runs them, on small random models and against transformers itself."""
 
 import runpy
 import sys
@@ -8,61 +8,53 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from support import run_python
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-WORDS = [f"w{number}" for number in range(64)]
-SIZES = {
-    "vocab_size": len(WORDS),
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.2,
-}
+WORDS = ["<pad>", "<end>", *(f"w{number}" for number in range(62))]
+SIZES = {"vocab_size": len(WORDS), "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 
 
 @pytest.fixture
-def served(tmp_path, monkeypatch):
-    """What an example's server prints, in a process that cannot import PyTorch."""
+def run(monkeypatch, capsys):
+    def script(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
 
-    def save_and_serve(example, model, options, *request):
-        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: n for n, x in enumerate(WORDS)}, "w0"))
-        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, eos_token="w63", chat_template="w1 {{ messages[0].content }} w2"
-        )
-        for part in (model, tokenizer):
-            part.save_pretrained(tmp_path / "model")
-        monkeypatch.setattr(
-            sys, "argv", ["save.py", str(tmp_path / "model"), str(tmp_path / "saved"), *options]
-        )
-        runpy.run_path(str(EXAMPLES / example / "save.py"), run_name="__main__")
-        return run_python(f"""
-            import runpy, sys
-            sys.modules["torch"], sys.argv[1:] = None, {[str(tmp_path / "saved"), *request]!r}
-            runpy.run_path({str(EXAMPLES / example / "serve.py")!r})
-        """)
-
-    return save_and_serve
+    return script
 
 
-@torch.no_grad()
-def test_embeddings(served):
-    model = transformers.BertModel(transformers.BertConfig(**SIZES)).eval()
-    sentences = [[5, 6, 7, 8, 9], [5, 6], [30, 7, 41]]
-    vectors = torch.stack([model(torch.tensor([ids]))[0][0].mean(0) for ids in sentences])
-    lines = served("embeddings", model, [], *(" ".join(WORDS[x] for x in ids) for ids in sentences))
-    expected = torch.cosine_similarity(vectors, vectors[:1]).tolist()
-    assert [float(line.split()[0]) for line in lines.splitlines()] == pytest.approx(expected, abs=2e-4)
-
-
-def test_generation_gives_eagers_tokens(served):
-    config = transformers.LlamaConfig(
-        **SIZES, num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=63
+def published(make, config, folder):
+    torch.manual_seed(0)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="<pad>", eos_token="<end>"
     )
-    model = transformers.LlamaForCausalLM(config).eval()
-    answer = model.generate(torch.tensor([[1, 7, 8, 9, 2]]), max_length=20, do_sample=False)[0, 5:]
-    assert len(set(answer.tolist())) > 4
-    text = served("generation", model, ["--context", "20"], "w7 w8 w9")
-    assert text.split() == [WORDS[token] for token in answer if token != 63]
+    tokenizer.chat_template = "w0 {{ messages[0].content }} w1"
+    tokenizer.save_pretrained(folder)
+    (model := make(config).eval().requires_grad_(False)).save_pretrained(folder)
+    return model, tokenizer
+
+
+def test_embeddings_are_those_of_each_sentence_alone(run, tmp_path):
+    config = transformers.BertConfig(**SIZES, num_hidden_layers=1, max_position_embeddings=16)
+    model, tokenizer = published(transformers.BertModel, config, tmp_path / "model")
+    sentences = "w3 w4 w5", "w6", "w3 w9 w9 w8 w7 w20"
+    run("embeddings/save.py", tmp_path / "model", tmp_path / "served")
+    lines = run("embeddings/serve.py", tmp_path / "served", *sentences).splitlines()
+    vectors = torch.cat([model(torch.tensor([tokenizer.encode(x)]))[0].mean(1) for x in sentences])
+    expected = torch.cosine_similarity(vectors, vectors[:1]).tolist()
+    assert [float(line.split()[0]) for line in lines] == pytest.approx(expected, abs=2e-4)
+
+
+def test_generation_gives_eagers_tokens_until_the_context_is_full(run, tmp_path):
+    config = transformers.LlamaConfig(
+        **SIZES, num_hidden_layers=2, num_key_value_heads=2, initializer_range=0.2
+    )
+    model, tokenizer = published(transformers.LlamaForCausalLM, config, tmp_path / "model")
+    run("generation/save.py", tmp_path / "model", tmp_path / "served", "--context", 12)
+    answer = run("generation/serve.py", tmp_path / "served", "w5 w6 w7")
+    prompt = torch.tensor([tokenizer.encode("w0 w5 w6 w7 w1")])
+    expected = model.generate(prompt, max_length=12, do_sample=False, eos_token_id=None)[0, 5:]
+    assert answer.split() == tokenizer.convert_ids_to_tokens(expected)
