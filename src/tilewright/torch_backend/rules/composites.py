@@ -1,4 +1,4 @@
-"""Rules for the commonest of the operators that PyTorch could spell in others, so that it need not be asked."""
+"""Rules for common operators that PyTorch could spell in others, so that it need not be asked to."""
 
 from collections.abc import Sequence
 from typing import cast
