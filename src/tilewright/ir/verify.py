@@ -34,10 +34,18 @@ def verify_program(program: Program, when: str) -> None:
     try:
         _verify_buffers(program)
         defined = set(program.with_role(Role.INPUT, Role.STATE, Role.WEIGHT, Role.IOTA))
+        proved = set[object]()  # a model's layers repeat a few steps
         for number, step in enumerate(program.steps):
             place = f"step {number}"
-            _verify_views(step, program, defined)
-            _verify_work(step)
+            for buffer in step.buffers:
+                _require(0 <= buffer < len(program.buffers), f"there is no buffer #{buffer}")
+            buffers = (
+                (program.buffers[x].layout, program.buffers[x].role, x in defined) for x in step.buffers
+            )
+            if (claim := (step.renamed(lambda _: 0), *buffers)) not in proved:
+                _verify_views(step, program, defined)
+                _verify_work(step)
+                proved.add(claim)
             defined.update(view.buffer for view in step.writes)
         place = "the program"
         _require(
@@ -68,7 +76,6 @@ def _verify_views(step: Step, program: Program, defined: set[int]) -> None:
     for x in (x for body in bodies for x in body if x.op in ACCESSES):
         _require(accesses[x.slot] is x.op, f"view {x.slot} is read in two ways")
     for operand, view in enumerate(step.views):
-        _require(0 <= view.buffer < len(program.buffers), f"there is no buffer #{view.buffer}")
         _require(len(view.shape) == len(view.strides) and min(view.shape, default=0) >= 0, "a bad shape")
         layout, role, _ = program.buffers[view.buffer]
         (low, high), (start, stop) = layout.byte_range, view.byte_range
