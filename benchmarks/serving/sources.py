@@ -138,8 +138,8 @@ def write_text(path: Path) -> None:
 
 def write_decoder(engine: str, width: str, path: Path) -> None:
     if engine == SAVED:
-        exported = generation.export(language_model(width), CONTEXT)
-        tw.plan(exported, weights=width if width.startswith("int") else None).save(path)
+        weights = width if width.startswith("int") else None
+        tw.plan(generation.export(language_model(width), CONTEXT, weights), weights=weights).save(path)
     elif engine == OPENVINO:
         _write_openvino_decoder(width, path)
     elif engine == LLAMA_CPP:

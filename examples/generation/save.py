@@ -20,13 +20,13 @@ class Decoder(torch.nn.Module):
     It suits the models whose layers all attend to the whole text, as Llama's do.
     """
 
-    def __init__(self, model: transformers.PreTrainedModel, context: int) -> None:
+    def __init__(self, model: transformers.PreTrainedModel, context: int, cache_dtype: torch.dtype) -> None:
         super().__init__()
         self.model, config = model, model.config
         shape = 1, config.num_key_value_heads, context + 1, config.head_dim  # export rules out a full buffer
         for layer in range(config.num_hidden_layers):
             for kind in ("keys", "values"):
-                self.register_buffer(f"{kind}{layer}", torch.zeros(shape, dtype=model.dtype))
+                self.register_buffer(f"{kind}{layer}", torch.zeros(shape, dtype=cache_dtype))
 
     def forward(self, tokens: torch.Tensor, past: int) -> torch.Tensor:
         end = past + tokens.shape[0]
@@ -35,7 +35,7 @@ class Decoder(torch.nn.Module):
             """Attention is given only the filled part, so a step costs what the text so far needs."""
             caches = self.get_buffer(f"keys{layer}"), self.get_buffer(f"values{layer}")
             caches[0][:, :, past:end], caches[1][:, :, past:end] = keys, values
-            return tuple(cache[:, :, :end] for cache in caches)
+            return tuple(cache[:, :, :end].to(keys.dtype) for cache in caches)
 
         positions = torch.arange(past, end)
         is_visible = torch.arange(end) <= positions[:, None]
@@ -44,9 +44,15 @@ class Decoder(torch.nn.Module):
         return self.model.lm_head(hidden.last_hidden_state[0, -1]).float()
 
 
-def export(model: transformers.PreTrainedModel, context: int) -> torch.export.ExportedProgram:
+def export(
+    model: transformers.PreTrainedModel, context: int, weights: str | None
+) -> torch.export.ExportedProgram:
+    """Beside quantised weights, a float32 cache would be a large part of what a token reads."""
+    cache_dtype = torch.float16 if weights and model.dtype == torch.float32 else model.dtype
     sizes = {"tokens": [torch.export.Dim("tokens", max=context)], "past": torch.export.Dim.DYNAMIC}
-    return torch.export.export(Decoder(model, context), (torch.arange(3), 2), dynamic_shapes=sizes)
+    return torch.export.export(
+        Decoder(model, context, cache_dtype), (torch.arange(3), 2), dynamic_shapes=sizes
+    )
 
 
 if __name__ == "__main__":
@@ -66,5 +72,5 @@ if __name__ == "__main__":
     arguments.folder.mkdir(exist_ok=True)
     (arguments.folder / "chat.json").write_text(json.dumps(chat))
     tokenizer.backend_tokenizer.save(str(arguments.folder / "tokenizer.json"))
-    plan = tw.plan(export(model, arguments.context), weights=arguments.weights)
+    plan = tw.plan(export(model, arguments.context, arguments.weights), weights=arguments.weights)
     plan.save(arguments.folder / "plan.safetensors")
