@@ -1,10 +1,12 @@
 """The plans of a request with named dimensions: one for each range of sizes, made when first needed."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
 from tilewright.compiler.cache import Table
+from tilewright.compiler.ladders import ladders, rung, rungs
 from tilewright.compiler.pipeline import Compiled, FrontEnd, Lowered, NamedFrontEnd, Observer, Stages
 from tilewright.compiler.request import Request
 from tilewright.ir.backend import Backend, Options, Schedule
@@ -36,12 +38,20 @@ class Family:
     constant ratio, which the planners' own questions may cut further.
     """
 
-    def __init__(self, front_end: FrontEnd, request: Request, backend: Backend, options: Options) -> None:
+    def __init__(
+        self,
+        front_end: FrontEnd,
+        request: Request,
+        backend: Backend,
+        options: Options,
+        max_ranges: int | None = None,
+    ) -> None:
         self.request = request
+        self.max_ranges = max_ranges
         self.dims = dims_of(request.sized)
         self._front_end = front_end
         self._stages = Stages(backend, options)
-        self._doublings = backend.doublings_per_range
+        self._ladders = ladders(self.dims, backend.doublings_per_range, max_ranges)
         self._lowered: list[tuple[Region, Lowered]] = []
         self._members = Table[list[Member]]()  # by the numbers of their ranges
         self._memo: Memo = {}
@@ -54,7 +64,7 @@ class Family:
         return member
 
     def _find(self, sizes: Sizes, observe: Observer | None) -> Member:
-        ranges = tuple([-(-(size - 1).bit_length() // self._doublings) for size in sizes])
+        ranges = tuple(map(bisect_left, self._ladders, sizes))
         members = self._members.get(ranges) or self._members.remember(ranges, [])
         for member in members:
             if member.region.holds(sizes):
@@ -65,8 +75,7 @@ class Family:
 
     def members(self) -> Iterator[Member]:
         """Plans for all ranges in turn: for the sizes at their ends, and beside them, where tails differ."""
-        ranges = [[x for n in range(32) if (x := self._range(dim, n)).low <= x.high] for dim in self.dims]
-        for box in product(*ranges):
+        for box in product(*([limits for limits in own if limits.high] for own in self.ranges())):
             found: list[Member] = []
             pending = list(product(*(_near_ends(limits, limits) for limits in box)))
             for sizes in pending:
@@ -75,17 +84,16 @@ class Family:
                     pending += product(*map(_near_ends, member.region.limits, box))
                     yield member
 
-    def _range(self, dim: Dim, number: int) -> Limits:
-        top = 1 << number * self._doublings
-        return Limits(dim, max((top >> self._doublings) + 1, dim.min), min(top, dim.max))
+    def ranges(self) -> list[list[Limits]]:
+        """Those of each dimension."""
+        return [*map(rungs, self.dims, self._ladders)]
 
     def _compile(self, sizes: Sizes, ranges: Sequence[int], stages: Stages) -> Compiled:
         values = dict(zip(self.dims, sizes, strict=True))
         region, lowered = self.lowered(sizes, stages.observe)
         with Trial(values, region, memo=self._memo) as trial:
-            for dim, number in zip(self.dims, ranges, strict=True):
-                if values[dim]:
-                    trial.narrow(*self._range(dim, number))
+            for limits in map(rung, self.dims, self._ladders, ranges):
+                trial.narrow(*limits)
             program, kernels = stages.schedule(lowered.program)
             if not at_most(program.arena_bytes, MAX_BYTES):
                 raise AllocationError(f"the workspace, {program.arena_bytes} B, is past all memory")

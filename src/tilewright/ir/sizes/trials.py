@@ -245,12 +245,14 @@ def representative(value: T) -> T:
 def spread(value: T) -> list[T]:
     """The value at the top of the ranges, in their middle and at their bottom, by which to rank choices.
 
-    One that has no dimensions comes once. Ends that break a condition are left out.
+    One that has no dimensions comes once. Ends that break a condition are left out. The top of a very wide
+    range is not taken at its word.
     """
     if not ((trial := _trial()) and dims_of(value)):
         return [value]
     region = trial.region
-    top, bottom = {x.dim: x.high for x in region.limits}, {x.dim: x.low for x in region.limits}
+    top = {x.dim: min(x.high, 4 * trial.typical(Size.of(x.dim))) for x in region.limits}
+    bottom = {x.dim: x.low for x in region.limits}
     ends = [[substituted(value, x)] if region.holds(tuple(x.values())) else [] for x in (top, bottom)]
     return [*ends[0], representative(value), *ends[1]]
 

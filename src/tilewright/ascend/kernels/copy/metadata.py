@@ -22,29 +22,33 @@ from tilewright.ascend.launch import Launch
 from tilewright.ir import sizes
 from tilewright.ir.copy import MetadataCopy
 
+MAX_METADATA_AXES = 8
 _BAD_SIZES, _DST_OUTSIDE, _SRC_OUTSIDE = 1, 2, 3
 _HUGE_STRIDE = 2**62
 """Strides are clamped to this, so that their magnitudes exist. It is valid only on an axis of extent 1."""
 
 
 def plan_metadata_copy(work: MetadataCopy, chip: Chip) -> AscendKernel:
-    word_bytes, rank = math.gcd(work.itemsize, WIDEST_WORD_BYTES), int(work.rank)
-    program = _build(chip, word_bytes, work.itemsize // word_bytes, rank, work.index_dtype)
+    word_bytes, is_padded = math.gcd(work.itemsize, WIDEST_WORD_BYTES), isinstance(work.rank, sizes.Size)
+    rank = MAX_METADATA_AXES if is_padded else work.rank
+    program = _build(chip, word_bytes, work.itemsize // word_bytes, rank, is_padded, work.index_dtype)
+    tiling = {"dst_elems": work.dst_elems, "src_elems": work.src_elems}
+    tiling |= {"given_axes": work.rank} if is_padded else {}
     faults = {
         _BAD_SIZES: "dst_size and src_size must be equal, with no negative extent",
         _DST_OUTSIDE: f"the dst view reaches outside its storage of {work.dst_elems} elements",
         _SRC_OUTSIDE: f"the src view reaches outside its storage of {work.src_elems} elements",
     }
-    size = [*[1] * (rank - 1), sizes.minimum(sizes.minimum(work.dst_elems, work.src_elems), 2**31 - 1)]
+    size = [sizes.minimum(sizes.minimum(work.dst_elems, work.src_elems), 2**31 - 1), *[1] * (rank - 1)]
     return AscendKernel(
         template="device_metadata",
         tiling={
             "tiling_key": work.itemsize,
             "metadata_ready": 0,
-            "rank": rank,
+            "rank": work.rank,
             "block_num": chip.vector_cores,
         },
-        launch=Launch(program, chip.vector_cores, dst_elems=work.dst_elems, src_elems=work.src_elems),
+        launch=Launch(program, chip.vector_cores, **tiling),
         arguments=(*map(Window, range(8)), Status(faults)),
         notes=[
             "the kernel reads the metadata and takes its overlap, direct or gathering path",
@@ -68,13 +72,17 @@ class _Metadata(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _build(chip: Chip, word_bytes: int, element_words: int, rank: int, index_dtype: DType) -> Program:
+def _build(
+    chip: Chip, word_bytes: int, element_words: int, rank: int, is_padded: bool, index_dtype: DType
+) -> Program:
+    """If it `is_padded`, a call may give fewer axes than `rank`."""
     with Builder("view_copy", chip) as k:
         dst_elems, src_elems = k.param("dst_elems"), k.param("src_elems")
+        given = k.param("given_axes") if is_padded else rank
         dst = k.output("dst", word_dtype(word_bytes), dst_elems * element_words)
         src = k.input("src", word_dtype(word_bytes), src_elems * element_words)
-        written = _read_metadata(k, "dst", rank, index_dtype, dst_elems)
-        read = _read_metadata(k, "src", rank, index_dtype, src_elems)
+        written = _read_metadata(k, "dst", rank, given, index_dtype, dst_elems)
+        read = _read_metadata(k, "src", rank, given, index_dtype, src_elems)
         status = k.output("status", np.int32, 1)
         fault, is_empty = _validate(k, written, read, rank)
         with k.when((fault != 0) & (k.block_index == 0)):
@@ -90,13 +98,17 @@ def _build(chip: Chip, word_bytes: int, element_words: int, rank: int, index_dty
     return k.build()
 
 
-def _read_metadata(k: Builder, name: str, rank: int, dtype: DType, storage_elems: Expr) -> _Metadata:
-    extents, strides = k.input(f"{name}_size", dtype, rank), k.input(f"{name}_stride", dtype, rank)
+def _read_metadata(
+    k: Builder, name: str, rank: int, given: Expr | int, dtype: DType, storage_elems: Expr
+) -> _Metadata:
+    """The axes that are not given come first, where they leave the order of writing as it is."""
+    extents, strides = k.input(f"{name}_size", dtype, given), k.input(f"{name}_stride", dtype, given)
     offset = get_value(k.input(f"{name}_storage_offset", dtype, 1), f"{name}_offset")
-    size, stride = k.var(f"{name}_sizes", length=rank), k.var(f"{name}_strides", length=rank)
-    with k.loop("axis", rank) as axis:
-        k.assign(size[axis], get_value(extents[axis]))
-        k.assign(stride[axis], maximum(minimum(get_value(strides[axis]), _HUGE_STRIDE), -_HUGE_STRIDE))
+    size, stride = k.var(f"{name}_sizes", 1, length=rank), k.var(f"{name}_strides", length=rank)
+    with k.loop("axis", given) as axis:
+        place = axis + (rank - given)
+        k.assign(size[place], get_value(extents[axis]))
+        k.assign(stride[place], maximum(minimum(get_value(strides[axis]), _HUGE_STRIDE), -_HUGE_STRIDE))
     return _Metadata(size, stride, offset, storage_elems)
 
 
