@@ -35,7 +35,7 @@ def _objects():
     return tempfile.TemporaryDirectory(prefix="tilewright-host-model-")
 
 
-def _compile(text, *flags, header=""):
+def compile_object(text, *flags, header=""):
     """Objects are kept by their text, so a kernel is compiled once however many tilings it is given."""
     path = Path(_objects().name, hashlib.sha256((header + text).encode()).hexdigest() + ".o")
     if not path.exists():
@@ -55,7 +55,7 @@ def compile_kernels(text, *flags, header=""):
     architecture = re.search(r"npu-arch=dav-(\d+)", text)[1]
     text = re.sub(r"(.*__global__.*) void (\w+)\(", r'const char \2_is[] = "\1"; \g<0>', text)
     text = re.sub(r"(\w+)<<<(.*?)>>>\((\)?)", launch, text)
-    return _compile(text, f"-D__NPU_ARCH__={architecture}", *flags, header=header)
+    return compile_object(text, f"-D__NPU_ARCH__={architecture}", *flags, header=header)
 
 
 def kernels_object(project):
@@ -63,17 +63,21 @@ def kernels_object(project):
     return compile_kernels(source.read_text(), f"-I{project}", header=source.with_suffix(".h").read_text())
 
 
-def _including(paths):
+def including(paths):
     return "".join(f'#include "{path}"\n' for path in paths)
+
+
+def model_object():
+    return compile_object(including(sorted(HERE.glob("*.cpp"))), "-Og")
 
 
 def build(project):
     objects = [
         kernels_object(project),
-        _compile((project / "harness.cpp").read_text(), f"-I{project}"),
-        _compile(_including(sorted(HERE.glob("*.cpp"))), "-Og"),
+        compile_object((project / "harness.cpp").read_text(), f"-I{project}"),
+        model_object(),
     ]
-    host = _including([*project.glob("*_launch.cpp"), project / "main.cpp"])
+    host = including([*project.glob("*_launch.cpp"), project / "main.cpp"])
     compiler(*FLAGS, *LINKER, *objects, "-o", project / "check", "-x", "c++", text=host)
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
-from tilewright.api import describing, saved, saving
+from tilewright.api import describing, exporting, saved, saving
 from tilewright.api.dispatch import Call, capture
 from tilewright.api.models import Model
 from tilewright.api.names import argument_names
@@ -30,6 +30,7 @@ from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.graph.nodes import Graph
 from tilewright.ir.backend import FUSIONS, OPTIMISATIONS, Kernel, Options, Precision, Schedule, frozen
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.exports import Export, SampleCall
 from tilewright.ir.layout import as_integers
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import MAX_DIM, Dim, Pattern, dims_of, substituted
@@ -38,6 +39,7 @@ from tilewright.runtime.arrays import layout_of, npu_of, take_in
 
 _SHOWN_SIZE = 1024  # of a dimension without a maximum
 _MAX_SHOWN_RANGES = 40
+EXPORTED_RANGES = 64
 
 
 def plan(
@@ -227,7 +229,8 @@ class Plan:
             options["precision"] = self._options.precision
         if self._options.tiling:
             options["tiling"] = dict(self._options.tiling)
-        return partial(plan, self._op, *args, **options, **self._op_kwargs, **out), ()
+        remake = partial(plan, self._op, *args, **options, **self._op_kwargs, **out)
+        return (_with_ranges, (remake, count)) if (count := self._family.max_ranges) else (remake, ())
 
     def _as_planned(self, request: Request) -> Request:
         """Check that only outs, scalars, a fused function's state and sizes within range differ."""
@@ -298,9 +301,8 @@ class Plan:
             return None
         if general == planned:
             return self._family
-        return Family(
-            self._operator.front_end, general, backend_for(self._target, request.npu), self._options
-        )
+        backend = backend_for(self._target, request.npu)
+        return Family(self._operator.front_end, general, backend, self._options, self._family.max_ranges)
 
     @property
     def target(self) -> str:
@@ -361,11 +363,16 @@ class Plan:
         expected: Any = None,
         name: str | None = None,
         overwrite: bool = False,
+        form: str = "project",
+        others: Sequence["Plan"] = (),
+        inner_axes: int | Sequence[int] | None = None,
     ) -> Path:
-        """Write a buildable Ascend C project, and return its folder.
+        """Write a buildable Ascend C project, or a CANN "operator" package, and return its folder.
 
         Its host program checks the call `plan(*args, **kwargs)` against `expected`, or else against the CPU
         target. `name` is the prefix of its files and symbols. Existing files are kept unless `overwrite`.
+        An operator serves the calls of the `others` too. With `inner_axes`, it takes any batch axes before
+        so many last axes of each input.
         """
         if args is None and (kwargs or expected is not None):
             raise ArgumentError("kwargs and expected belong to a call: give its args too")
@@ -373,32 +380,54 @@ class Plan:
             raise ArgumentTypeError(
                 f"args must be a tuple of the plan's arguments, not {type(args).__name__}"
             )
-        scalars, given, results = self._request.scalars, None, None
+        if not isinstance(others, tuple | list) or not all(isinstance(x, Plan) for x in others):
+            raise ArgumentTypeError(f"others must be a list of plans, not {others!r}")
+        if strangers := [x.target for x in others if x._backend != self._backend]:
+            raise ArgumentError(
+                f"an export is for one chip: this plan is for {self.target}, one for {strangers[0]}"
+            )
+        subject = self._subject()
+        sample = SampleCall(exporting.modest_sizes(self._family.dims))
         if args is not None:
-            call = capture(
-                self._op,
-                tuple(args),
-                self._op_kwargs | dict(kwargs or {}),
-                self._target,
-                self._request.statics,
-            )
+            kwargs = self._op_kwargs | dict(kwargs or {})
+            call = capture(self._op, tuple(args), kwargs, self._target, self._request.statics)
             self._as_planned(call.request())
-            scalars = call.scalars
-            given, results = take_sample(
-                self._operator.front_end, self._request, call.inputs, scalars, expected
+            sizes = self._sizes_of(call.request())
+            data = take_sample(
+                self._operator.front_end, self._request.at(sizes), call.inputs, call.scalars, expected
             )
-        if compute_scalars := self._shown.convention.compute_scalars:
-            scalars = tuple(compute_scalars(scalars))
-        return self._backend.export(
-            self._schedule,
-            Path(folder),
-            name=self._operator.name if name is None else name,
-            scalars=scalars,
-            labels=self._labels,
-            given=given,
-            expected=results,
-            overwrite=overwrite,
+            sample, subject = SampleCall(sizes, *data), subject.called_with(call, tuple(args), kwargs)
+        subjects = [subject, *(other._subject() for other in others)]
+        interface = exporting.interface(subjects, form, inner_axes)
+        overloads = [each.overload(interface) for each in subjects]
+        name = self._operator.name if name is None else name
+        return self._backend.export(Export(Path(folder), name, overloads, interface, sample, overwrite))
+
+    def _subject(self) -> exporting.Subject:
+        plan = self if self._family.max_ranges or not self._family.dims else self.with_ranges(EXPORTED_RANGES)
+        arguments = self._specs[0], self._planned_kwargs | self._specs[1]
+        return exporting.Subject(
+            self._op,
+            self._operator.name,
+            self._target,
+            plan._family,
+            self._labels,
+            arguments,
+            self._request.scalars,
+            self._options.precision,
         )
+
+    def with_ranges(self, count: int) -> "Plan":
+        """This plan, with its sizes in at most `count` ranges. Extents of 0 and 1 have others besides."""
+        if (count := as_integers("count", count)[0]) < 1:
+            raise ArgumentError(f"a plan has at least 1 range, not {count}")
+        twin = object.__new__(Plan)
+        vars(twin).update(vars(self))
+        vars(twin).pop("_shown", None)
+        twin._dumps = []
+        twin._family = Family(self._operator.front_end, self._request, self._backend, self._options, count)
+        twin._site = DeclaredCallSite(self._operator.front_end, twin._family_for)
+        return twin
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, with the weights and the state as they are now, for `tw.load`."""
@@ -452,6 +481,10 @@ class Plan:
 
     def _heading(self) -> str:
         return f"{self._operator.name}({', '.join(map(str, self._request.inputs))}) on {self.target}"
+
+
+def _with_ranges(remake: Callable[[], Plan], count: int) -> Plan:
+    return remake().with_ranges(count)
 
 
 def _as_specs(call: Call, arguments: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, assert_never, cast
 from tilewright.ascend.chips import Chip, chip, find_chip, names_like
 from tilewright.ascend.device.linking import LinkedJob
 from tilewright.ascend.device.npu import Npu
-from tilewright.ascend.export import project
+from tilewright.ascend.export import folders, package, project
+from tilewright.ascend.export.catalogue import Catalogue
 from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES
 from tilewright.ascend.kernels.chain import planner as chains
 from tilewright.ascend.kernels.chain.causal import CausalChain
@@ -26,7 +27,7 @@ from tilewright.ascend.kernels.indexed.planner import TEMPLATES as INDEXED_TEMPL
 from tilewright.ascend.kernels.indexed.planner import plan_indexed
 from tilewright.ascend.kernels.indexed.staging import stage_gathers, stage_scatter
 from tilewright.ascend.kernels.iota import tabulate_iotas
-from tilewright.ascend.kernels.job import job_of_schedule
+from tilewright.ascend.kernels.job import job_of_schedule, jobs_of_overload
 from tilewright.ascend.kernels.kernel import AscendKernel
 from tilewright.ascend.kernels.matmul.mapping import TEMPLATE as MIXED_TEMPLATE
 from tilewright.ascend.kernels.matmul.mapping import check_maps
@@ -42,6 +43,7 @@ from tilewright.ir.backend import Launcher, Options, Schedule, plan_steps
 from tilewright.ir.chain import Chain
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import ArgumentError, InternalError
+from tilewright.ir.exports import Export
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
@@ -176,9 +178,14 @@ class AscendBackend:
     def source(self, schedule: Schedule, name: str, labels: Sequence[str] = ()) -> str:
         return project.source(job_of_schedule(schedule, self.chip, name, None, labels))
 
-    def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
-        job = job_of_schedule(schedule, self.chip, *map(options.pop, ("name", "scalars", "labels")))
-        return project.export(job, folder, **options)
+    def export(self, export: Export) -> Path:
+        plans = [jobs_of_overload(overload, self.chip, export.name) for overload in export.overloads]
+        catalogue = Catalogue(export.name, self.chip, plans)
+        if export.interface is None:
+            files = project.files(catalogue, export.sample)
+        else:
+            files = package.files(catalogue, export.interface, export.sample)
+        return folders.write(export.folder, files, export.overwrite)
 
 
 def _kind(step: Step) -> type:

@@ -24,6 +24,7 @@ from tilewright.ascend.model.timing.profile import Profile, model
 from tilewright.ascend.model.timing.recorder import Data, Recording, record, record_first
 from tilewright.ascend.model.timing.survey import Use, survey
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
+from tilewright.ir.exports import SampleCall
 from tilewright.ir.sizes import Dim, representative, substituted
 
 _ESTIMATE_STEPS = 400_000
@@ -130,7 +131,7 @@ class Launch:
         if args is None:
             if expected is not None:
                 raise ArgumentError("expected belongs to a run: give its args too")
-            return project.export(job, Path(folder), None, None, overwrite=overwrite)
+            return project.export(job, Path(folder), SampleCall(), overwrite)
         given = self._match(self.program.tensors, args, self.program.name)
         outputs = [tensor for tensor in given if tensor.role == "output"]
         if expected is None:
@@ -139,7 +140,9 @@ class Launch:
         else:
             arrays = [expected] if isinstance(expected, np.ndarray) else expected
             results = self._match(outputs, [np.array(array, order="C") for array in arrays], "expected")
-        return project.export(job, Path(folder), [*given.values()], [*results.values()], overwrite=overwrite)
+        return project.export(
+            job, Path(folder), SampleCall({}, [*given.values()], [*results.values()]), overwrite
+        )
 
     def _match(
         self, tensors: Sequence[Global], arrays: Sequence[NDArray[Any]], taker: str

@@ -24,6 +24,7 @@ from tilewright.ir.chain import Chain
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.errors import ArgumentError, UnsupportedError
+from tilewright.ir.exports import Export
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.matmul import Matmul
@@ -103,7 +104,7 @@ class CpuBackend:
             'profile() models an Ascend chip: plan with target="ascend950" or "ascend910b"'
         )
 
-    def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path:
+    def export(self, export: Export) -> Path:
         raise UnsupportedError('export() writes Ascend C: plan with target="ascend950" or "ascend910b"')
 
 

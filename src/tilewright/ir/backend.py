@@ -3,13 +3,16 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from tilewright.ir.chain import Chain
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.matmul import Matmul
 from tilewright.ir.program import Program, Step
 from tilewright.ir.sizes import reused
+
+if TYPE_CHECKING:
+    from tilewright.ir.exports import Export
 
 OPTIMISATIONS = ("input_cache", "broadcast_cse", "vf_fusion")
 # What a target may do to products. One that does not is free to ignore these names.
@@ -112,7 +115,7 @@ class Backend(Protocol):
 
     def profile(self, schedule: Schedule, **options: Any) -> Any: ...
 
-    def export(self, schedule: Schedule, folder: Path, **options: Any) -> Path: ...
+    def export(self, export: "Export") -> Path: ...
 
 
 def plan_steps(

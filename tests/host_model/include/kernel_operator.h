@@ -7,6 +7,7 @@
 // that, a tensor carries its element type as a value.
 #pragma once
 #include "model/cube.h"
+#include "model/operators.h"
 #include "model/pipes.h"
 #include "model/registers.h"
 #include "model/tensors.h"

@@ -83,6 +83,11 @@ def get_npu_format(tensor):
     return formats.get(tensor.data_ptr(), 2)
 
 
+def npu_format_cast(tensor, wanted):
+    assert get_npu_format(tensor) == wanted
+    return tensor
+
+
 def _on_npu(tensor):
     """The same memory, under the other device's name."""
     capsule = torch.utils.dlpack.to_dlpack(tensor)

@@ -50,6 +50,10 @@ class Region(NamedTuple):
     faults: Mapping[int, str]
     """If it is a kernel's status: what each value other than 0 means."""
 
+    @property
+    def is_scratch(self) -> bool:
+        return self.contents is None and not self.faults
+
 
 class Pointer(NamedTuple):
     base: Array | Region
@@ -65,6 +69,8 @@ class Call(NamedTuple):
     """The tiling parameters that take a call's scalars, with their positions among those."""
     formulas: tuple[int, Mapping[str, Any]] | None = None
     """The block count and the tiling, if they depend on sizes. `binding` is then a typical launch."""
+    report: Mapping[str, Any] = {}
+    """What the plan shows as its tiling."""
 
     @property
     def blocks(self) -> int:
@@ -91,6 +97,8 @@ class Job:
     """Whether a product rounds its factors, so that float32 results are only as close as float16 ones."""
     serves: sizes.Region = field(default_factory=sizes.Region)
     """The sizes that it is right for. Any of its integers may be a `Size` of those."""
+    attributes: Mapping[int, int] = field(default_factory=dict)
+    """The positions of the scalars that an operator's caller supplies, with those of their attributes."""
     regions: list[Region] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
 

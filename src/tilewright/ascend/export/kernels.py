@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tilewright.ascend.chips import Chip, Core, Memory
@@ -129,9 +129,16 @@ class KernelPrinter(Speller):
         return function(f'extern "C" {self.launcher_signature()}', [launch])
 
     def kernel_definition(self) -> list[str]:
+        return self._definition(self._qualifiers(), self.tiling_type)
+
+    def branch_definition(self) -> list[str]:
+        """The kernel as a function, for an operator's one kernel to call."""
+        return self._definition("__aicore__ inline", f"const {self.tiling_type}&")
+
+    def _definition(self, qualifiers: str, tiling_type: str) -> list[str]:
         program = self.program
         parameters = [f"__gm__ uint8_t* {pointer}" for pointer in self._pointers.values()]
-        parameters += [f"{self.tiling_type} tiling"] if program.params else []
+        parameters += [f"{tiling_type} tiling"] if program.params else []
         with self._scope():
             body = [
                 "InitSocState();",
@@ -142,7 +149,7 @@ class KernelPrinter(Speller):
                 *(line for statement in program.body for line in self.statement(statement)),
                 "PipeBarrier<PIPE_ALL>();",
             ]
-        return function(f"{self._qualifiers()} void {self.kernel}({', '.join(parameters)})", body)
+        return function(f"{qualifiers} void {self.kernel}({', '.join(parameters)})", body)
 
     def _qualifiers(self) -> str:
         """Only a __mix__ kernel has cross-core flags, and only in batch mode do all its blocks start."""
@@ -222,14 +229,28 @@ def _labels(job: Job, program: Program) -> dict[str, str]:
     return labels
 
 
-def _source(name: str, chip: Chip, printers: Collection[KernelPrinter], header: str | None) -> str:
+def device_code(printers: Iterable[KernelPrinter], define: Callable[[KernelPrinter], list[str]]) -> list[str]:
+    """The kernels, each after what it needs at file scope."""
     kernels: list[str] = []
     defined: set[str] = set()
     for printer in printers:
         for text in printer.definitions(printer.program.body):
             kernels += [] if text in defined else [*text.splitlines(), ""]
             defined.add(text)
-        kernels += printer.kernel_definition()
+        kernels += define(printer)
+    return [*_helpers(kernels), *kernels]
+
+
+def architecture_guard(chip: Chip) -> list[str]:
+    return [
+        f"#if defined(__NPU_ARCH__) && __NPU_ARCH__ != {chip.architecture}",
+        f'#error "these kernels are for --npu-arch=dav-{chip.architecture}"',
+        "#endif",
+        "",
+    ]
+
+
+def _source(name: str, chip: Chip, printers: Collection[KernelPrinter], header: str | None) -> str:
     structs = [line for printer in printers for line in printer.tiling_struct()] if header is None else []
     return render(
         [
@@ -240,15 +261,11 @@ def _source(name: str, chip: Chip, printers: Collection[KernelPrinter], header: 
             "",
             *("#ifdef ASCENDC_CPU_DEBUG", '#include "cpu_debug_launch.h"', "#endif"),
             "",
-            f"#if defined(__NPU_ARCH__) && __NPU_ARCH__ != {chip.architecture}",
-            f'#error "these kernels are for --npu-arch=dav-{chip.architecture}"',
-            "#endif",
-            "",
+            *architecture_guard(chip),
             "using namespace AscendC;",
             "",
             *structs,
-            *_helpers(kernels),
-            *kernels,
+            *device_code(printers, KernelPrinter.kernel_definition),
             *(line for printer in printers for line in printer.launcher_definition()),
         ][:-1]
     )

@@ -5,8 +5,12 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from tilewright.ascend.ir.spelling import INDENT
+from tilewright.ir.dtypes import unsigned
 
 COLUMNS = 110
 _OPERATOR = re.compile(r" (?:[-+?:]|&&|\|\|) ")
@@ -32,7 +36,9 @@ def function(signature: str, body: Iterable[str]) -> list[str]:
     return [signature, "{", *(INDENT + line for line in body), "}", ""]
 
 
-def c_header(guard: str, preface: Iterable[str], body: Iterable[str]) -> list[str]:
+def c_header(
+    guard: str, preface: Iterable[str], body: Iterable[str], includes: Iterable[str] = ()
+) -> list[str]:
     """A header that C and C++ can both include."""
     return [
         *preface,
@@ -40,6 +46,7 @@ def c_header(guard: str, preface: Iterable[str], body: Iterable[str]) -> list[st
         f"#define {guard}",
         "",
         "#include <stdint.h>",
+        *(f'#include "{name}"' for name in includes),
         "",
         *("#ifdef __cplusplus", 'extern "C" {', "#endif"),
         "",
@@ -49,10 +56,19 @@ def c_header(guard: str, preface: Iterable[str], body: Iterable[str]) -> list[st
     ]
 
 
+def table(qualifiers: str, name: str, contents: NDArray[Any] | None) -> list[str]:
+    """An array with these bits."""
+    assert contents is not None
+    words = contents.view(unsigned(contents.itemsize))
+    suffix = "u" if words.itemsize == 8 else ""
+    values = ", ".join(f"{word}{suffix}" for word in words.tolist())
+    return [f"{qualifiers} {words.dtype}_t {name}[] = {{{values}}};", ""]
+
+
 def _wrap(line: str) -> Iterator[str]:
     code = line.lstrip()
     indent = line[: len(line) - len(code)] + INDENT
-    if len(line) <= COLUMNS or code.startswith(("//", "#", 'return "')):
+    if len(line) <= COLUMNS or code.startswith(("//", "#", '"', 'return "')):
         yield line
         return
     marks = max(_lists(line), key=lambda marks: marks[-1] - marks[0], default=[0])

@@ -7,14 +7,24 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from tilewright.ascend.chips import Chip
+from tilewright.ascend.export.catalogue import PlanJobs
 from tilewright.ascend.export.job import Array, Call, Job, Pointer, Region
 from tilewright.ascend.ir.binding import bind
 from tilewright.ascend.kernels.kernel import AscendKernel, Scratch, Status, Table, Window
 from tilewright.ir.backend import Schedule
 from tilewright.ir.copy import Copy, MetadataCopy
-from tilewright.ir.program import Role, Scalar, Step
+from tilewright.ir.exports import Overload
+from tilewright.ir.program import Program, Role, Scalar, Step
 from tilewright.ir.sizes import maximum
 from tilewright.runtime.arrays import bytes_at
+
+
+def jobs_of_overload(overload: Overload, chip: Chip, name: str) -> PlanJobs:
+    jobs = []
+    for schedule, scalars, attributes in overload.ranges:
+        jobs.append(job_of_schedule(schedule, chip, name, scalars, overload.labels))
+        jobs[-1].attributes = attributes
+    return PlanJobs([*_arrays(overload.program, overload.labels).values()], overload.dims, jobs)
 
 
 def job_of_schedule(
@@ -25,17 +35,7 @@ def job_of_schedule(
     `labels` are the user's names for the first buffers.
     """
     program = schedule.program
-    names = {buffer: f"input{buffer}" for buffer in program.with_role(Role.INPUT)}
-    outputs = dict.fromkeys([*program.results, *program.with_role(Role.STATE)])
-    names |= {buffer: f"output{number}" for number, buffer in enumerate(outputs)}
-    known = dict(enumerate(labels))
-    arrays = {
-        buffer: Array(
-            names[buffer], layout, role is not Role.RESULT, role is not Role.INPUT, known.get(buffer, "")
-        )
-        for buffer, (layout, role, _) in enumerate(program.buffers)
-        if buffer in names
-    }
+    arrays = _arrays(program, labels)
     is_exact = all(isinstance(step, Copy | MetadataCopy) for step in program.steps)
     job = Job(name, chip, list(arrays.values()), is_exact, any("hf32" in x.tiling for x in schedule.kernels))
     job.serves = program.region
@@ -56,6 +56,20 @@ def job_of_schedule(
     for step, kernel in zip(program.steps, schedule.kernels, strict=True):
         job.calls.append(_call(job, step, cast(AscendKernel, kernel), pointers, scalars, scratch))
     return job
+
+
+def _arrays(program: Program, labels: Sequence[str]) -> dict[int, Array]:
+    names = {buffer: f"input{buffer}" for buffer in program.with_role(Role.INPUT)}
+    outputs = dict.fromkeys([*program.results, *program.with_role(Role.STATE)])
+    names |= {buffer: f"output{number}" for number, buffer in enumerate(outputs)}
+    known = dict(enumerate(labels))
+    return {
+        buffer: Array(
+            names[buffer], layout, role is not Role.RESULT, role is not Role.INPUT, known.get(buffer, "")
+        )
+        for buffer, (layout, role, _) in enumerate(program.buffers)
+        if buffer in names
+    }
 
 
 def _call(
@@ -84,4 +98,5 @@ def _call(
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes, faults=faults)))
             case Scratch(start_bytes):
                 pointers.append(Pointer(cast(Region, scratch), start_bytes))
-    return Call(binding, tuple(pointers), f"{kernel.template}: {step}", positions, kernel.launch.formulas)
+    summary = f"{kernel.template}: {step}"
+    return Call(binding, tuple(pointers), summary, positions, kernel.launch.formulas, kernel.tiling)

@@ -7,6 +7,7 @@ whose very value is needed (as an axis, in a branch) is *pinned*: the trace then
 import inspect
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, cast, overload
 
@@ -30,6 +31,7 @@ class Numbers:
         self.tape = tape
         self.sizes = Sizes(tape)
         self.exports: dict[Slot, int] = {}  # those that kernels are given, with their positions
+        self._exported: dict[Slot, Symbol] = {}
         self.exports_follow_sizes = False
         self.pins: list[Symbol] = []
         self._is_host = is_host
@@ -92,7 +94,17 @@ class Numbers:
                 f"scalar arguments must be real numbers, not {symbol.value!r}: {error}"
             ) from None
         self.exports_follow_sizes |= any(type(source) is Dim for source in symbol.sources)
+        self._exported[slot] = symbol
         return self.exports.setdefault(slot, len(self.exports))
+
+    def forwarded(self) -> dict[Hashable, int]:
+        """By path, the positions of the floats that are exported unchanged, and have no other use."""
+        uses = Counter(path for x in (*self._exported.values(), *self.pins) for path in x.sources)
+        return {
+            x.slot.path: self.exports[slot]
+            for slot, x in self._exported.items()
+            if type(x.value) is type(slot.value) is float and uses[x.slot.path] == 1
+        }
 
 
 _TYPE_FOLLOWS_VALUE = (operator.pow, min, max)  # 2**1 and 2**-1 promote differently

@@ -5,7 +5,7 @@
 
 using aclError = int;
 using aclrtStream = void*;
-constexpr aclError ACL_SUCCESS = 0;
+constexpr aclError ACL_SUCCESS = 0, ACL_ERROR_INVALID_PARAM = 100000;
 enum aclrtMemMallocPolicy { ACL_MEM_MALLOC_HUGE_FIRST };
 enum aclrtMemcpyKind { ACL_MEMCPY_HOST_TO_DEVICE = 1, ACL_MEMCPY_DEVICE_TO_HOST };
 

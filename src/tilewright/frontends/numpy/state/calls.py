@@ -49,6 +49,7 @@ class TracedCall:
     pins: tuple[str, ...]  # what the trace needed to know of the arguments' numbers
     changes_objects: bool  # whether `finish` rebinds attributes or items
     scalars_follow_sizes: bool
+    forwarded: dict[Hashable, int]  # see `Numbers.forwarded`
 
     def check_alike(self, other: "TracedCall", name: str) -> None:
         """Refuse a call of a plan that differs from this one in more than its data and state."""
@@ -199,6 +200,7 @@ def _attempt(
     call.finish = None if is_bare else effects.tape.compile(result, may_miss=False)
     call.returned_count, call.argument_count = returned_count, cast(int, mirror.argument_count)
     call.changes_objects, call.scalars_follow_sizes = bool(changes), trace.numbers.exports_follow_sizes
+    call.forwarded = trace.numbers.forwarded()
     call.structure = _structure(positional.value, named.value)
     call.pins = tuple(repr(x.value) for x in trace.numbers.pins if x.sources <= mirror.argument_numbers)
     return call, cast(Reading, tuple(tuple(slot.value for slot in slots) for slots in lists))

@@ -158,6 +158,14 @@ void Check(const char* what, int error)
 
 void Synchronize() { Check("aclrtSynchronizeStream", aclrtSynchronizeStream(stream)); }
 
+long long Status(const char* name)
+{
+    const Bytes bytes = Download(allocations.at(name));
+    long long status = 0;
+    std::memcpy(&status, bytes.data(), bytes.size());
+    return status;
+}
+
 void ReportFault(const char* fault)
 {
     if (fault != nullptr) {

@@ -24,6 +24,8 @@ void* Load(const char* name, size_t size_bytes, size_t first_byte = 0);
 // Exits unless `error` is ACL_SUCCESS.
 void Check(const char* what, int error);
 void Synchronize();
+// The little-endian integer in an allocation.
+long long Status(const char* name);
 void ReportFault(const char* fault);
 
 // Saves the array as FOLDER/NAME.actual.bin and compares it with FOLDER/NAME.expected.bin. Floats match if
