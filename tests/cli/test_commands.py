@@ -160,3 +160,17 @@ def test_export_with_data(cli, array):
     given, expected = (np.fromfile(path, np.int16) for path in sorted(Path("project/data").iterdir()))
     assert len(set(given)) > 5
     np.testing.assert_array_equal(expected, given.reshape(3, 5).T.ravel())
+
+
+def test_export_with_named_dimensions(cli, refusal):
+    command = "export softmax boxx48 --dim box=2..8 --ranges 1 --sample"
+    assert "a project" in cli(f"{command} -o project").stdout
+    assert "int64_t box, void* workspace" in Path("project/softmax_launch.h").read_text()
+    assert "2 plans" in cli(f"{command} --form operator --dtype fp16,bf16 --inner-axes 1 -o package").stdout
+    assert "x bfloat16[box, 48]" in Path("package/op_host/softmax_custom_tiling.h").read_text()
+    assert "--form operator takes several" in refusal(f"{command} --dtype fp16,bf16 -o other")
+    assert "NAME=MIN..MAX" in refusal("export softmax nx48 --dim n=2-8 -o other")
+    assert "neither a shape" in refusal("export softmax nx48 -o other")
+    assert "shapes of one batch" in refusal("export BatchMatMul --form operator -o other")
+    assert "takes only" in refusal("export layer_norm --form operator --template split -o other")
+    assert not Path("other").exists()

@@ -7,8 +7,9 @@ import typer
 import tilewright as tw
 from tilewright.cli.demo import demo
 from tilewright.cli.device import check_device
+from tilewright.cli.exporting import export
 from tilewright.cli.machine import cache, targets
-from tilewright.cli.planning import export, plan, run
+from tilewright.cli.planning import plan, run
 from tilewright.cli.profiling import profile
 from tilewright.cli.terminal import reporting_mistakes
 

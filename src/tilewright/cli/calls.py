@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from tilewright.api import saved
 from tilewright.api.models import Slot
 from tilewright.cli import files, spelling
 from tilewright.ir.dtypes import DType
+from tilewright.ir.layout import Layout
 from tilewright.ir.sizes import dims_of, substituted
 
 OPERATORS = (
@@ -43,6 +44,10 @@ class Call:
     @property
     def own_target(self) -> Any:
         return getattr(self.operator, "target", "cpu")
+
+    @property
+    def specs(self) -> list[Layout]:
+        return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Layout)]
 
     def plan(
         self, target: Any, template: str | None, disable: Iterable[str], tiling: Sequence[str] = ()
@@ -72,8 +77,10 @@ def _tiling_fields(texts: Sequence[str]) -> dict[str, int]:
     return fields
 
 
-def parse(name: str, words: Sequence[str], dtype: str, precision: str | None = None) -> Call:
-    """`dtype` is that of the shapes that name none."""
+def parse(
+    name: str, words: Sequence[str], dtype: str, precision: str | None = None, dims: Mapping[str, int] = {}
+) -> Call:
+    """`dtype` is that of the shapes that name none. An extent may be one of the `dims`."""
     if name.lower().endswith(".safetensors"):
         return _saved_call(Path(name).expanduser(), words, precision)
     operator, file = _load(name) if ".py" in name.lower() else (_operator(name), None)
@@ -97,7 +104,8 @@ def parse(name: str, words: Sequence[str], dtype: str, precision: str | None = N
             is_array = (keyword or next(positions, "")) in _ARRAY_PARAMETERS and text.lower() != "none"
         else:
             is_array = _looks_like_array(text, is_named=keyword is not None)
-        argument = _argument(text, is_array, default_dtype)
+            is_array |= bool(dims_of(spelling.integers(text.partition(":")[0], dims))) if dims else False
+        argument = _argument(text, is_array, default_dtype, dims)
         if file is None and isinstance(argument, str):
             raise tw.ArgumentError(f"{word!r}: expected a number, a list of integers, true, false or none")
         if keyword is None:
@@ -162,12 +170,12 @@ def _looks_like_array(text: str, is_named: bool) -> bool:
     return isinstance(value, str | tuple) or (type(value) is int and value >= 0)
 
 
-def _argument(text: str, is_array: bool, default_dtype: DType) -> Any:
+def _argument(text: str, is_array: bool, default_dtype: DType, dims: Mapping[str, int] = {}) -> Any:
     if files.is_reference(text):
         return files.read(text)
     if not is_array:
-        return spelling.value(text)
-    layout = spelling.layout(text, default_dtype)
+        return spelling.value(text, dims)
+    layout = spelling.layout(text, default_dtype, dims)
     if layout is None:
         raise tw.ArgumentError(
             f"{text!r} is neither a shape, such as 8x768 or 8x768:fp16, nor a file that ends in "

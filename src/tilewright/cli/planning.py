@@ -1,19 +1,17 @@
-"""`tilewright plan`, `run` and `export`."""
+"""`tilewright plan` and `run`."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 import tilewright as tw
-from tilewright.cli import calls, files, options, units
+from tilewright.cli import calls, files, options
 from tilewright.cli.terminal import show_json, working
-from tilewright.ir.integers import ceil_div
-from tilewright.ir.layout import Layout
 
 
 def plan(
@@ -63,7 +61,7 @@ def run(
     files.check_writable(output, files.SUFFIXES)
     with working("Reading"):
         call = calls.parse(operator, arguments or (), "float32", precision)
-    if shapes := _shapes(call):
+    if shapes := call.specs:
         raise tw.ArgumentError(f"{list(shapes[0].shape)} is a shape, and run needs data: name a file")
     with working("Running"):
         planned = call.plan(target, template, disable or (), tiling or ())
@@ -80,60 +78,6 @@ def run(
         show_json({"version": 1, "file": str(output), "target": planned.target, "arrays": described})
     else:
         print(f"{output}: " + ", ".join(f"{name} {x.dtype}{list(x.shape)}" for name, x in arrays.items()))
-
-
-def export(
-    operator: options.Operator,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The project's folder.")],
-    arguments: options.Arguments = None,
-    dtype: options.Dtype = "float32",
-    target: options.Chip = None,
-    template: options.Template = None,
-    disable: options.Disable = None,
-    precision: options.Precision = None,
-    tiling: options.Tiling = None,
-    name: Annotated[str | None, typer.Option(help="The prefix of its files and symbols.")] = None,
-    sample: Annotated[
-        bool, typer.Option("--sample", help="Make up data for arrays given as shapes.")
-    ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")] = False,
-) -> None:
-    """Write an Ascend C project. Given data, it comes with the results that its host program must find.
-
-    Example: tilewright export softmax 64x1000:fp16 --sample -o softmax
-    """
-    call = calls.parse(operator, arguments or (), dtype, precision)
-    with working("Exporting"):
-        planned = call.plan(options.chip_for(call, target), template, disable or (), tiling or ())
-        if sample:
-            call = _with_random_data(call)
-        data = (None, None) if _shapes(call) else (call.args, call.kwargs)
-        try:
-            planned.export(output, *data, name=name, overwrite=overwrite)
-        except FileExistsError as error:
-            raise tw.ArgumentError(str(error).replace("overwrite=True", "--overwrite")) from None
-    has_data = (
-        "without data to check it on; --sample adds some" if _shapes(call) else "with data to check it on"
-    )
-    print(f"{output}: {units.count(len(planned.kernels), 'kernel')} for {planned.target}, {has_data}")
-
-
-def _with_random_data(call: calls.Call) -> calls.Call:
-    generator = np.random.default_rng(0)
-
-    def fill(value: Any) -> Any:
-        if not isinstance(value, Layout):
-            return value
-        start, stop = value.byte_range
-        count = ceil_div(stop - start, value.dtype.itemsize)
-        is_integer = value.dtype.kind in "biu"
-        data = (
-            generator.integers(0, 100, count) if is_integer else generator.standard_normal(count, np.float32)
-        )
-        return np.ndarray(value.shape, value.dtype, data.astype(value.dtype), -start, value.strides)
-
-    kwargs = {name: fill(value) for name, value in call.kwargs.items()}
-    return replace(call, args=tuple(map(fill, call.args)), kwargs=kwargs)
 
 
 def _by_name(results: object) -> dict[str, files.Array]:
@@ -158,7 +102,3 @@ def _leaves(value: object, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
             yield from _leaves(item, (*keys, str(key)))
     elif value is not None:
         yield keys, value
-
-
-def _shapes(call: calls.Call) -> list[Layout]:
-    return [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Layout)]

@@ -2,13 +2,14 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.layout import Layout, spec
+from tilewright.ir.sizes import dim
 
 _SEPARATOR = re.compile(r"\s*[,xX*]\s*|\s+")
 _INTEGER = re.compile(r"(-?\d{1,30})(?:\^(\d{1,2}))?")
@@ -57,7 +58,7 @@ def rejoined(words: Iterable[str], is_whole: Callable[[str], bool]) -> Iterator[
         yield pending.rstrip()
 
 
-def integers(text: str) -> tuple[int, ...] | None:
+def integers(text: str, dims: Mapping[str, int] = {}) -> tuple[int, ...] | None:
     """`8x768`, `8,768`, `[8, 768]`, `torch.Size([768])` or `2^20x4`; None if the text is anything else."""
     inner = normalised(text).strip()
     if match := _PRINTED_SHAPE.fullmatch(inner):
@@ -66,17 +67,39 @@ def integers(text: str) -> tuple[int, ...] | None:
         inner = inner[1:-1].strip()
         if not inner:
             return ()
-    numbers = []
+    names = sorted(dims, key=len, reverse=True)
+    if names:  # a name may hold an x, which would be taken for a separator
+        inner = re.sub("|".join(names), lambda match: f"@{names.index(match[0])}", inner)
+    numbers, marks = [], {f"@{position}": dims[name] for position, name in enumerate(names)}
     for part in _SEPARATOR.split(inner.removesuffix(",")):
-        if not (match := _INTEGER.fullmatch(part)):
+        if part in marks:
+            numbers.append(marks[part])
+        elif match := _INTEGER.fullmatch(part):
+            numbers.append(int(match[1]) ** int(match[2] or 1))
+        else:
             return None
-        numbers.append(int(match[1]) ** int(match[2] or 1))
     if _THOUSANDS.search(inner):
         raise ArgumentError(
             f"{text!r} seems to have a thousands separator, and would be read as {numbers}: "
             "write each number in plain digits, as in 1024x768"
         )
     return None if "," in inner.removesuffix(",") and re.search("[xX]", inner) else tuple(numbers)
+
+
+def dimensions(texts: Iterable[str]) -> dict[str, int]:
+    """Each text is `NAME`, `NAME=MAX` or `NAME=MIN..MAX`."""
+    dims = {}
+    for text in texts:
+        name, _, limits = (part.strip() for part in normalised(text).partition("="))
+        bounds = [integers(part) or () for part in limits.split("..")] if limits else []
+        if len(bounds) > 2 or any(len(bound) != 1 for bound in bounds):
+            raise ArgumentError(f"--dim takes NAME, NAME=MAX or NAME=MIN..MAX, not {text!r}")
+        if name in dims or name.lower() == "x":
+            raise ArgumentError(
+                f"--dim {name}: " + ("it is given twice" if name in dims else "x parts a shape")
+            )
+        dims[name] = dim(name, *(bound for (bound,) in reversed(bounds)))
+    return dims
 
 
 def dtype(text: str) -> DType:
@@ -89,12 +112,12 @@ def dtype(text: str) -> DType:
     raise ArgumentError(f"{text!r} is not a dtype such as fp32, fp16, bf16, float64, int8 or bool")
 
 
-def value(text: str) -> Any:
+def value(text: str, dims: Mapping[str, int] = {}) -> Any:
     """A number, a truth value, None, a tuple of integers or any Python literal; failing those, the text."""
     plain = normalised(text).strip()
     if plain.lower() in _WORDS:
         return _WORDS[plain.lower()]
-    if plain != "{}" and (numbers := integers(text)) is not None:
+    if plain != "{}" and (numbers := integers(text, dims)) is not None:
         return numbers[0] if _INTEGER.fullmatch(plain) else numbers
     with suppress(ValueError):
         return float(plain)
@@ -103,13 +126,13 @@ def value(text: str) -> Any:
     return text
 
 
-def layout(text: str, default_dtype: DType) -> Layout | None:
+def layout(text: str, default_dtype: DType, dims: Mapping[str, int] = {}) -> Layout | None:
     """`SHAPE[:DTYPE][:VIEW]` or `DTYPE[SHAPE][:VIEW]`; None if the text does not start with a shape."""
     text = normalised(text)
     if match := _DTYPE_FIRST.fullmatch(text):
         text = f"{match[2]}:{match[1]}{match[3]}"
     first, *fields = _COLON.split(re.sub(r"\.T$", ":T", text))
-    if (shape := integers(first)) is None:
+    if (shape := integers(first, dims)) is None:
         return None
     named, views = dtype_and_views(fields)
     result = spec(shape, named or default_dtype)
