@@ -56,7 +56,7 @@ VARIANTS = [
     ([9001], [1], [0], "uint8", "single_axis_broadcast", None),
     ([3, 5000], [5000, 1], [0, 1], "float32", "general", "direct"),
     ([1500], [1], [0], "int64", "single_axis_broadcast", None),
-    ([2000, 3], [3, 1], [4, 1], "float32", "slice", "gather"),
+    ([2000, 2], [2, 1], [3, 1], "float16", "slice", "gather"),
     ([9, 50, 2], [100, 1, 50], [100, 2, 1], "int64", "transpose", "gather"),
     ([90, 70], [70, 1], [1, 90], "float32", "transpose", "gather"),
     ([500], [7], [1], "float32", "linear", "gather"),
