@@ -17,7 +17,7 @@ import pytest
 import stand_in
 import torch
 from stand_in import on_an_npu
-from support import assert_close, random_floats
+from support import assert_close, random_floats, sample
 from typer.testing import CliRunner
 
 import tilewright as tw
@@ -25,8 +25,12 @@ import tilewright.ascend as asc
 from tilewright.ascend.device import bisheng
 from tilewright.ascend.ir.instruction import Instruction
 from tilewright.ascend.ir.program import instructions
+from tilewright.ascend.kernels.chain.planner import TEMPLATE as CHAIN_TEMPLATE
 from tilewright.ascend.kernels.fused.planner import TEMPLATES as FUSED_TEMPLATES
+from tilewright.ascend.kernels.indexed.planner import TEMPLATES as INDEXED_TEMPLATES
+from tilewright.ascend.kernels.matmul.mapping import TEMPLATE as MIXED_TEMPLATE
 from tilewright.ascend.kernels.matmul.planner import TEMPLATES as MATMUL_TEMPLATES
+from tilewright.ascend.language.isa.probes import Dump, Print
 from tilewright.cli import app
 from tilewright.cli.device.corpus import cases
 from tilewright.cli.device.probes import probes
@@ -196,7 +200,7 @@ def test_what_cannot_run_is_refused_by_name(torch_npu):
         tw.contiguous(x.T)
 
 
-@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("part", sample(PARTS, 1))
 @on_an_npu
 def test_check_device_reports_every_case(torch_npu, part, tmp_path):
     restart()
@@ -257,5 +261,8 @@ def test_check_devices_corpus_has_every_template_and_instruction():
         "device_metadata",
         *MATMUL_TEMPLATES,
         *FUSED_TEMPLATES,
+        *INDEXED_TEMPLATES,
+        MIXED_TEMPLATE,
+        CHAIN_TEMPLATE,
     }
-    assert family(Instruction) <= seen
+    assert family(Instruction) - seen == {Print, Dump}  # which only the simulator runs

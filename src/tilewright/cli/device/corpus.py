@@ -27,7 +27,7 @@ def cases(scale: int) -> Iterator[Case]:
     def normal(dtype: Any, *shape: int) -> Array:
         return (generator.standard_normal(shape, np.float32) * (40 if dtype == "int8" else 1)).astype(dtype)
 
-    for family in (_broadcasts, _view_copies, _products, _formulas):
+    for family in (_broadcasts, _view_copies, _products, _formulas, _indexings, _mixed):
         yield from family(normal, scale)
 
 
@@ -122,3 +122,52 @@ def _formulas(normal: Callable[..., Array], scale: int) -> Iterator[Case]:
         expected = function(*(x.astype(np.float64) for x in arguments))
         name = f"{function.__name__.strip('_').replace('_', ' ')} of {columns} {np.dtype(dtype)}"
         yield Case(name, tw.fuse(function), arguments, expected, {"template": template})
+
+
+def _traced(function: Callable[..., Array], *arguments: Array) -> Case:
+    expected = function(*(x.astype(np.float64) if x.dtype.kind == "f" else x for x in arguments))
+    return Case(function.__name__.strip("_").replace("_", " "), tw.fuse(function), arguments, expected, {})
+
+
+def _indexings(normal: Callable[..., Array], scale: int) -> Iterator[Case]:
+    def embedding(table: Array, index: Array) -> Array:
+        return np.take(table, index, 0)
+
+    def elements_by_index(table: Array, index: Array) -> Array:
+        return np.take_along_axis(table, index, 0)
+
+    def rows_written(table: Array, index: Array, rows: Array) -> Array:
+        table = table.copy()
+        table[index] = rows
+        return table
+
+    def rows_added(table: Array, index: Array, rows: Array) -> Array:
+        np.add.at(table := table.copy(), index, rows)
+        return table
+
+    table, rows = normal("float32", 30, 41), normal("float32", 50 * scale, 41)
+    index = np.random.default_rng(0).integers(-30, 30, rows.shape, np.int32)
+    yield _traced(embedding, table, index[:, 0].copy())
+    yield _traced(elements_by_index, table, index)
+    yield from (_traced(function, table, index[:, 0].copy(), rows) for function in (rows_written, rows_added))
+
+
+def _mixed(normal: Callable[..., Array], scale: int) -> Iterator[Case]:
+    def quantised_product(a: Array, b: Array, factor: Array) -> Array:
+        product: Array = (a.astype(np.int32) @ b.astype(np.int32)).astype(np.float32) * factor
+        return product
+
+    def product_of_narrow_weights(x: Array, weights: Array) -> Array:
+        product: Array = x @ (weights.astype(x.dtype) / 32)
+        return product
+
+    weights = normal("int8", 100, 75)
+    yield _traced(quantised_product, normal("int8", 70 * scale, 100), weights, normal("float32", 75))
+    yield _traced(product_of_narrow_weights, normal("float16", 5 * scale, 100), weights)
+    for name, queries, keys in (("causal attention", 75, 150), ("attention of one query", 1, 1100)):
+        q, k, v = arguments = tuple(normal("float16", 1 + scale // 8, n, 32) for n in (queries, keys, keys))
+        shares = np.exp(q.astype(np.float64) @ k.swapaxes(1, 2) / np.sqrt(32))
+        shares *= np.tri(queries, keys, keys - queries)
+        yield Case(
+            name, tw.attention, arguments, shares / shares.sum(-1, keepdims=True) @ v, {"causal": True}
+        )

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright import ascend as asc
+from tilewright.ascend.language.isa.atomics import Atomic
+from tilewright.ascend.language.isa.compare import COMPARISONS
 from tilewright.ascend.language.isa.vf.statements import Register
 
 COUNT = 4096
@@ -32,8 +34,8 @@ class _Probe:
     def row(self) -> asc.Tensor:
         return self.results[next(self._rows)]
 
-    def scratch(self, dtype: DTypeLike) -> asc.Tensor:
-        return self.k.buffer("scratch", dtype, _ROW)
+    def scratch(self, dtype: DTypeLike, rows: int = 1) -> asc.Tensor:
+        return self.k.buffer("scratch", dtype, rows * _ROW)
 
 
 def _arithmetic(p: _Probe) -> None:
@@ -88,6 +90,25 @@ def _moves(p: _Probe) -> None:
         asc.duplicate(p.row(), p.a, 61)
 
 
+def _comparisons(p: _Probe) -> None:
+    """Each byte of a mask is given out as a number."""
+    mask, halves = p.scratch(np.uint8), p.scratch(np.float16)
+    for symbol in COMPARISONS:
+        for other in (p.b, 0.5):
+            asc.compare(mask, p.a, symbol, other, 8 * _ROW)
+            asc.cast(halves, mask, _ROW)
+            asc.cast(p.row(), halves, _ROW)
+        if p.k.chip.has_vector_registers:
+            asc.where(p.row(), mask, p.a, p.b, 61)
+
+
+def _transposition(p: _Probe) -> None:
+    tile = p.scratch(np.float16, rows=4)
+    asc.cast(tile, p.a, 4 * _ROW)
+    asc.transpose(tile, tile)
+    asc.cast(p.results, tile, 4 * _ROW)
+
+
 def _register_formulas(f: asc.VectorFunction, a: Register, b: Register) -> Iterator[Register]:
     for binary in (f.add, f.sub, f.mul, f.div, f.max, f.min, f.exp_sub):
         yield binary(a, b)
@@ -121,10 +142,28 @@ def _registers(p: _Probe) -> None:
             f.store(p.row(), f.load_broadcast(first))
 
 
+def _atomics(chip: asc.Chip) -> asc.Launch:
+    """Blocks combine their rows in GM, meet, and each copy what all have made."""
+    kinds: tuple[Atomic, ...] = ("add", "max", "min")
+    count = len(kinds) * _ROW
+    with asc.Builder("atomics", chip) as k:
+        x, y = k.input("x", np.float32, COUNT), k.output("y", np.float32, COUNT)
+        rows = k.buffer("rows", np.float32, count)
+        asc.data_copy(rows, x[k.block_index * count], count)
+        for number, kind in enumerate(kinds):
+            asc.data_copy_pad(y[number * _ROW], rows[number * _ROW], 4 * _ROW, atomic=kind)
+        asc.sync_all()
+        asc.data_copy(rows, y, count)
+        asc.data_copy(y[(1 + k.block_index) * count], rows, count)
+    return asc.Launch(k.build(), min(chip.vector_cores, 8))
+
+
 def probes(chip: asc.Chip) -> Iterator[asc.Launch]:
     bodies: list[Callable[[_Probe], None]] = [_arithmetic, _conversions, _overflow, _moves]
+    bodies += [_comparisons, _transposition]
     for body in bodies + [_registers] * chip.has_vector_registers:
         with asc.Builder(body.__name__.strip("_"), chip) as k:
             body(probe := _Probe(k))
             asc.data_copy(k.output("y", np.float32, COUNT), probe.results, COUNT)
         yield asc.Launch(k.build(), 1)
+    yield _atomics(chip)
