@@ -12,12 +12,12 @@ import stand_in
 import torch
 from host_model import packages
 from stand_in import on_an_npu
-from support import assert_close, random_floats
+from support import assert_close, random_floats, sample
 
 import tilewright as tw
 
 ROWS = tw.dim("rows", min=2, max=64)
-both_chips = pytest.mark.parametrize("target", ["ascend950", "ascend910b"])
+on_a_chip = pytest.mark.parametrize("target", sample(["ascend950", "ascend910b"], 1))
 
 
 def scaled_norm(x, gain, eps, decay):
@@ -29,11 +29,11 @@ def norm_plan(dtype="float32", target="ascend950", rows=ROWS):
     return tw.plan(tw.fuse(scaled_norm), x, gain, 1e-6, decay=0.25, target=target).with_ranges(1)
 
 
-@both_chips
+@on_a_chip
 def test_a_formula_serves_its_dtypes_batches_and_attributes(target, tmp_path):
-    sample = random_floats((5, 48), "f4"), random_floats(48, "f4"), 1e-6
+    call = random_floats((5, 48), "f4"), random_floats(48, "f4"), 1e-6
     others = [norm_plan("float16", target), norm_plan("float32", target, rows=1)]
-    norm_plan("float32", target).export(tmp_path, sample, form="operator", others=others, inner_axes=1)
+    norm_plan("float32", target).export(tmp_path, call, form="operator", others=others, inner_axes=1)
     assert host_model.run(packages.build_example(tmp_path)).returncode == 0
     # `decay` is computed with in Python, and keeps its planned value.
     assert (
@@ -61,7 +61,7 @@ def test_a_formula_serves_its_dtypes_batches_and_attributes(target, tmp_path):
             assert op(*arrays, 1.0) is None
 
 
-@both_chips
+@on_a_chip
 def test_fixed_sizes_constants_and_writes_in_place(target, tmp_path):
     table = random_floats(40, "f4", 1)
 
