@@ -83,6 +83,14 @@ def test_dimensions_are_read_off_sums():
         Pattern((M * N,))
 
 
+@pytest.mark.parametrize(("one", "other"), [(-1, -2), (-4, -(2**63)), (1, 2**61)])
+def test_sizes_whose_numbers_hash_alike_stay_apart(one, other):
+    n = tw.dim("n")
+    assert (n + one) - (n + other) == one - other
+    assert (n + other) - (n + one) == other - one
+    assert hash(n + one) != hash(n + other)
+
+
 def test_sizes_survive_pickling():
     size = M * N // 3 + sizes.minimum(M, N) * N
     assert pickle.loads(pickle.dumps(size)) == size

@@ -266,8 +266,9 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
             for x in atoms
             for dim in ((x,) if type(x) is Dim else x.dims)  # type: ignore[union-attr]
         )
-        # Python gives -1 and -2 one hash, and a collision would make a mere look-up ask a question.
-        self._hash = hash(frozenset([(atoms, 2 * coefficient) for atoms, coefficient in terms.items()]))
+        # A collision would make a mere look-up ask a question, and integers collide by rule: -1 with -2, and
+        # any two that differ by a multiple of 2**61 - 1. Their digits do not.
+        self._hash = hash(frozenset([(atoms, hex(coefficient)) for atoms, coefficient in terms.items()]))
 
     @staticmethod
     @_remembered
