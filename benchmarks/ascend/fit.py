@@ -1,6 +1,6 @@
 """Compare the timing model with the published runs, and fit its parameters to them.
 
-python -m benchmarks.ascend.fit            the table of docs/timing-model.md
+python -m benchmarks.ascend.fit            the error of each family and of each run
 python -m benchmarks.ascend.fit --refit    the parameters that fit all runs best, to be copied into chips.py
 """
 
@@ -35,6 +35,7 @@ _BOTH = {
 PRIORS = {
     asc.ASCEND950: {
         **_BOTH,
+        "cross_core_cycles": 300,
         "load_bytes_per_cycle": 100,
         "requests_in_flight": 256,
         "misaligned_row_bytes": 64,
@@ -44,6 +45,7 @@ PRIORS = {
     },
     asc.ASCEND910B: {
         **_BOTH,
+        "cross_core_cycles": 1000,  # what pto-isa's own model of its attention gives a hand-over
         "hbm_tb_per_s": 1.6,
         "load_bytes_per_cycle": 110,
         "requests_in_flight": 64,
@@ -59,6 +61,8 @@ PIPE_WEIGHT = 0.3
 _ROBUST_FROM = 0.1
 """Beyond this, a residual counts by its size and not by its square."""
 _LONGEST_STEP = 0.4
+_LINEAR_WITHIN = 0.03
+"""A residual that the slopes put this close to a known one is not modelled again."""
 _Floats = NDArray[np.float64]
 
 
@@ -94,28 +98,33 @@ class Fit:
     """Least squares over the logarithms of one chip's parameters, starting from those in chips.py."""
 
     def __init__(self, chip: asc.Chip) -> None:
-        self._chip = chip
         self.runs = [Rebuilt(run) for run in RUNS if run.chip is chip]
         self._names, self._prior = list(PRIORS[chip]), np.log(list(PRIORS[chip].values()))
         self._start = np.log([getattr(chip.timing, name) for name in self._names])
-        self._slopes = self._differentiate(self._start)
+        shipped = self._parameters(self._start)
+        self._known = {run: [(self._start, run.residuals(shipped))] for run in self.runs}
+        self._slopes = {run: self._differentiate(run) for run in self.runs}
 
     def _parameters(self, point: _Floats) -> dict[str, float]:
         values = {name: float(f"{x:.3g}") for name, x in zip(self._names, np.exp(point), strict=True)}
-        if self._chip is asc.ASCEND910B:  # both are a round trip to L2
-            values["store_latency_cycles"] = values["hit_latency_cycles"]
-        return values
+        return values | {"store_latency_cycles": values["hit_latency_cycles"]}  # a round trip to L2 too
 
-    def _differentiate(self, point: _Floats, step: float = 0.1) -> dict[Rebuilt, _Floats]:
-        here, nearby = self._parameters(point), list(map(self._parameters, point + step * np.eye(len(point))))
-        return {
-            run: (np.array(list(map(run.residuals, nearby))) - run.residuals(here)).T / step
-            for run in self.runs
-        }
+    def _differentiate(self, run: Rebuilt, step: float = 0.1) -> _Floats:
+        point, here = self._known[run][0]
+        nearby = map(self._parameters, point + step * np.eye(len(point)))
+        return (np.array(list(map(run.residuals, nearby))) - here).T / step
+
+    def _residuals(self, run: Rebuilt, point: _Floats) -> _Floats:
+        slopes, known = self._slopes[run], self._known[run]
+        near, residuals = min(known, key=lambda each: (abs(slopes) @ abs(point - each[0])).sum())
+        if (abs(slopes) @ abs(point - near)).max(initial=0) > _LINEAR_WITHIN:
+            near, residuals = point, run.residuals(self._parameters(point))
+            known.append((near, residuals))
+        return residuals + slopes @ (point - near)
 
     def _improve(self, point: _Floats, runs: Sequence[Rebuilt]) -> _Floats:
         """A Gauss-Newton step with the slopes last taken, which are the dear part."""
-        residuals = np.concatenate([run.residuals(self._parameters(point)) for run in runs])
+        residuals = np.concatenate([self._residuals(run, point) for run in runs])
         slopes = np.concatenate([self._slopes[run] for run in runs])
         weights = (1 + (residuals / _ROBUST_FROM) ** 2) ** -0.25
         matrix = np.concatenate([weights[:, None] * slopes, PRIOR_WEIGHT * np.eye(len(point))])

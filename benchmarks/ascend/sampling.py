@@ -57,6 +57,21 @@ def _fused(rng: random.Random) -> tuple[Callable, list]:
     return rng.choice(_FORMULAS), [tw.spec((rows, columns), dtype), tw.spec((columns,), dtype)]
 
 
+_DENSE_LAYER = tw.fuse(lambda x, w, b: np.tanh(x @ w + b))
+_ATTENTIONS = [tw.attention, tw.fuse(lambda q, k, v: tw.attention(q, k, v, causal=True))]
+
+
+def _mixed(rng: random.Random) -> tuple[Callable, list]:
+    m, n = _extent(rng, 128, 8192), _extent(rng, 128, 8192)
+    if rng.random() < 0.5:
+        k = _extent(rng, 64, 4096)
+        operator, shapes = _DENSE_LAYER, [(m, k), (k, n), (n,)]
+    else:
+        heads, depth = rng.choice([1, 4, 12, 32]), rng.choice([64, 128])
+        operator, shapes = rng.choice(_ATTENTIONS), [(heads, x, depth) for x in (min(m, n), n, n)]
+    return operator, [tw.spec(shape, "float16") for shape in shapes]
+
+
 class Comparison(NamedTuple):
     seed: int
     sampled: Analysis
@@ -78,7 +93,8 @@ class Comparison(NamedTuple):
 def compare(seed: int) -> Comparison | None:
     """None if the plan is small enough to be recorded in full, or too large for that to be quick."""
     rng = random.Random(seed)
-    operator, arguments = rng.choice([_product, _product, _copy, _fused])(rng)
+    draw = _mixed if seed % 8 == 7 else rng.choice([_product, _product, _copy, _fused])
+    operator, arguments = draw(rng)
     if max(math.prod(x.shape) for x in arguments) > 1 << 29:
         return None
     plan = tw.plan(operator, *arguments, target=rng.choice(["ascend950", "ascend910b"]))

@@ -41,6 +41,20 @@ def test_misses_lie_between_those_of_a_smaller_and_a_larger_cache(
     assert least - 0.5 <= missed <= most + 0.5
 
 
+@pytest.mark.parametrize(("tiles", "is_lost"), [(200, False), (600, True)])
+def test_a_sample_shorter_than_a_sweep_tells_whether_the_next_one_misses(tiles, is_lost, monkeypatch):
+    monkeypatch.setattr("tilewright.ascend.model.timing.recorder.EXACT_STEPS", 100)
+    monkeypatch.setattr("tilewright.ascend.model.timing.survey._FAR_TRANSFERS", 100)
+    with asc.Builder("sweeps", CHIP.derive(l2_bytes=512 * TILE)) as k:
+        x, y = k.input("x", np.uint8, tiles * TILE), k.output("y", np.uint8, 4 * tiles * TILE)
+        buffer = k.buffer("buffer", np.uint8, TILE)
+        with k.loop("turn", 16 * tiles) as turn:
+            asc.data_copy(buffer, x[turn % tiles * TILE], TILE)
+            asc.data_copy(y[turn * (TILE // 4)], buffer, TILE // 4)
+    refetched_bytes = asc.Launch(k.build(), 1).profile().l2.refetched_bytes
+    assert refetched_bytes == pytest.approx(15 * tiles * TILE * is_lost, rel=0.02)
+
+
 def copied(size_bytes):
     with asc.Builder("copy", CHIP) as k:
         x, y = k.input("x", np.uint8, size_bytes), k.output("y", np.uint8, size_bytes)

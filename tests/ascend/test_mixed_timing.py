@@ -16,7 +16,7 @@ def handover(target, items, steps_of, *, slots=2, passes=12, blocks=2, returns_s
     """In each step of each item the cube multiplies, and the vector cores make `passes` over a tile."""
     with asc.Builder("handover", target, core="mixed") as k:
         a, b = (k.buffer(name, np.float16, 128 * 128, memory=name) for name in ("L0A", "L0B"))
-        sums, tile = k.buffer("sums", np.float32, 128 * 128, memory="L0C"), k.buffer("ub", np.float32, 2048)
+        sums, tile = k.buffer("sums", np.float32, 128 * 128, memory="L0C"), k.buffer("ub", np.float32, 16384)
         done = k.var("done", 0)
         with k.loop("item", items) as item, k.loop("step", steps_of(item)):
             with k.on("cube"):
@@ -27,7 +27,7 @@ def handover(target, items, steps_of, *, slots=2, passes=12, blocks=2, returns_s
             with k.on("vector"):
                 asc.cross_core_wait_flag(Pipe.V, READY + done % slots)
                 for _ in range(passes):
-                    asc.muls(tile, tile, 2.0, 2048)
+                    asc.muls(tile, tile, 2.0, 16384)
                 if returns_slots:
                     asc.cross_core_set_flag(Pipe.V, FREE + done % slots)
             k.assign(done, done + 1)
@@ -94,4 +94,6 @@ def test_all_blocks_wait_for_the_slowest_at_a_sync_all(target):
         profile = asc.Launch(k.build(), 4).profile()
         return profile.time_us - profile.launch_us
 
-    assert running_us(meets=True) == pytest.approx(2 * running_us(meets=False), rel=0.05)
+    chip = asc.chip(target)
+    meeting_us = max(chip.timing.cross_core_cycles, chip.timing.cross_block_cycles) / chip.clock_ghz / 1e3
+    assert running_us(meets=True) == pytest.approx(2 * (running_us(meets=False) + meeting_us), rel=0.01)

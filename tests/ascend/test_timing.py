@@ -42,6 +42,15 @@ def test_l2_serves_what_is_read_again_only_if_it_fits():
     assert read_rate_tb_per_s(copy(64, 400, passes=50, store=False)) <= CHIP.timing.hbm_tb_per_s
 
 
+def test_the_l2_of_a_910b_passes_more_in_both_directions_than_in_one():
+    def rate_tb_per_s(store):
+        profile = copy(48, 8, tile=32768, passes=200, store=store, target="ascend910b").profile()
+        return sum(profile.traffic.values()) / profile.time_us / 1e6
+
+    assert rate_tb_per_s(store=False) < 5.5
+    assert rate_tb_per_s(store=True) == pytest.approx(7, rel=0.1)
+
+
 @pytest.mark.parametrize(("target", "least"), [("ascend950", 1.03), ("ascend910b", 1.4)])
 def test_misaligned_rows_cost_bandwidth(target, least):
     launches = (copy(48, 500, tile=1024, offset=n, store=False, target=target) for n in (0, 2))

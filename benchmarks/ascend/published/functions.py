@@ -28,27 +28,27 @@ def after_gelu(v, y):
     return v.exp(v.add(v.mul(v.mul(y, y), -0.5), 2.0))
 
 
-def gelu_in_calls(y, x):
-    asc.mul(y, x, x, TILE)
-    asc.mul(y, y, x, TILE)
-    asc.muls(y, y, CUBIC, TILE)
-    asc.add(y, x, y, TILE)
-    asc.muls(y, y, SCALE, TILE)
-    asc.exp(y, y, TILE)
-    asc.adds(y, y, 1.0, TILE)
-    asc.div(y, x, y, TILE)
+def gelu_in_calls(y, x, count=TILE):
+    asc.mul(y, x, x, count)
+    asc.mul(y, y, x, count)
+    asc.muls(y, y, CUBIC, count)
+    asc.add(y, x, y, count)
+    asc.muls(y, y, SCALE, count)
+    asc.exp(y, y, count)
+    asc.adds(y, y, 1.0, count)
+    asc.div(y, x, y, count)
 
 
 def in_vf(*loops: Sequence[Callable], lanes: int = LANES) -> Callable:
     """One VF with a loop for each list of formulas. The model does not know of unrolling."""
 
-    def compute(y, x):
+    def compute(y, x, count=TILE):
         with asc.vector_function("chain") as v:
             mask = v.mask(lanes)
             for number, formulas in enumerate(loops):
                 if number:
                     v.barrier()
-                with v.loop("i", TILE // lanes) as i:
+                with v.loop("i", count // lanes) as i:
                     value = v.load((y if number else x)[i * lanes])
                     for formula in formulas:
                         value = formula(v, value)

@@ -1,7 +1,7 @@
 """Large float16 products, `a @ b.T`.
 
-From cannmirror/asc-devkit: matmul_high_performance, matmul_basic_api_high_performance, and the product that
-matmul_gelu_high_performance runs apart. From hw-native-sys/pto-isa: gemm_performance, measured on an A3 of 24
+From cannmirror/asc-devkit: matmul_high_performance, matmul_basic_api_high_performance, and
+matmul_gelu_high_performance. From hw-native-sys/pto-isa: gemm_performance, measured on an A3 of 24
 cores. The library's Matmul object is rebuilt as the pipeline that it runs, without its own scalar work.
 """
 
@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 import tilewright.ascend as asc
+from benchmarks.ascend.published import functions
 from benchmarks.ascend.published.run import Run, describe
 
 BASE_K = 64
@@ -26,21 +27,32 @@ def multiply(
     out: str = "float16",
     by_rows: bool = False,
     unit_flag: bool = False,
+    gelu_via: str = "",
 ) -> asc.Launch:
     """Each core takes a `block` of the result in each of some `rounds` over m, in `base` tiles.
 
-    One load into L1 holds `steps` tiles of a and of b along k. If it is just one, L1 is not double-buffered.
+    One load into L1 holds `steps` tiles of a and of b along k. If it is just one, L1 is not double-buffered,
+    and the two are filled and freed as one: the published times of MTE2 and MTE1 add up to the whole.
+    With `gelu_via` "GM" or "UB", each tile goes that way to the block's vector cores, which apply GELU.
     """
     (base_m, base_n), (block_m, block_n), (a_steps, b_steps) = base, block, steps
-    down, slots = side // rounds // block_m, 1 if a_steps == 1 else 2
-    with asc.Builder("multiply", chip, core="cube") as k:
+    down = side // rounds // block_m
+    # The 950 sample reaches into the 8 KiB of UB that are kept for register spills.
+    with asc.Builder("multiply", chip.derive(ub_bytes=256 * 1024), core="mixed" if gelu_via else "cube") as k:
         a, b = (k.input(name, np.float16, side * side) for name in "ab")
         c = k.output("c", out, side * side)
-        a1 = k.buffer("a1", np.float16, base_m * BASE_K * a_steps, memory="L1", slots=slots)
-        b1 = k.buffer("b1", np.float16, base_n * BASE_K * b_steps, memory="L1", slots=slots)
+        if a_steps == 1:
+            a1 = k.buffer("both", np.float16, (base_m + base_n) * BASE_K, memory="L1")
+            b1 = a1[base_m * BASE_K]
+        else:
+            a1 = k.buffer("a1", np.float16, base_m * BASE_K * a_steps, memory="L1", slots=2)
+            b1 = k.buffer("b1", np.float16, base_n * BASE_K * b_steps, memory="L1", slots=2)
         a0 = k.buffer("a0", np.float16, base_m * BASE_K, memory="L0A", slots=2)
         b0 = k.buffer("b0", np.float16, base_n * BASE_K, memory="L0B", slots=2)
         sums = k.buffer("sums", np.float32, base_m * base_n, memory="L0C")
+
+        half = base_m // 2
+        x, y = (k.buffer(name, np.float32, half * base_n) for name in "xy") if gelu_via else (None, None)
 
         def fetch(l1: asc.Tensor, band: asc.Tensor, rows: int, load: asc.Expr, steps: int) -> None:
             depth = steps * BASE_K
@@ -59,8 +71,27 @@ def multiply(
                         flag = 2 + (done == side // BASE_K - 1) if unit_flag else 0
                         operands = sums, a0.slot(done), b0.slot(done), base_m, width, BASE_K
                         asc.mmad(*operands, accumulate=done, unit_flag=flag)
-            shape = {"src_rows": base_m, "dst_row_pitch": side, "unit_flag": 3 * unit_flag}
-            asc.fixpipe(c[row * side + column], sums, base_m, width, **shape)
+            dst, pitch = (x, base_n) if gelu_via == "UB" else (c[row * side + column], side)
+            asc.fixpipe(
+                dst, sums, base_m, width, src_rows=base_m, dst_row_pitch=pitch, unit_flag=3 * unit_flag
+            )
+
+        def tile_with_gelu(row: asc.Expr, column: asc.Expr, width: asc.Expr) -> None:
+            with k.on("cube"):
+                tile(row, column, width)
+                asc.cross_core_set_flag(asc.Pipe.FIX)
+            with k.on("vector"):
+                asc.cross_core_wait_flag(asc.Pipe.S)
+                mine, gap_bytes = c[(row + k.sub_block_index * half) * side + column], 4 * (side - base_n)
+                if gelu_via == "GM":
+                    asc.data_copy_pad(x, mine, 4 * base_n, block_count=half, src_stride=gap_bytes)
+                gelu = (
+                    functions.in_vf([functions.gelu])
+                    if chip.has_vector_registers
+                    else functions.gelu_in_calls
+                )
+                gelu(y, x, half * base_n)
+                asc.data_copy_pad(mine, y, 4 * base_n, block_count=half, dst_stride=gap_bytes)
 
         left = k.let("left", k.block_index // down * block_n)
         right = k.let("right", asc.minimum(left + block_n, side))
@@ -69,7 +100,8 @@ def multiply(
             columns = partial(k.loop, "column", left, right, base_n)
             with (rows if by_rows else columns)() as outer, (columns if by_rows else rows)() as inner:
                 row, column = (outer, inner) if by_rows else (inner, outer)
-                tile(row, column, k.let("width", asc.align_up(asc.minimum(base_n, right - column), 16)))
+                width = k.let("width", asc.align_up(asc.minimum(base_n, right - column), 16))
+                (tile_with_gelu if gelu_via else tile)(row, column, width)
     return asc.Launch(k.build(), down * -(-side // block_n))
 
 
@@ -100,6 +132,7 @@ def _gemm(side: int, time_us: float, *shares: float) -> Run:
 
 _WHOLE = (8192, 8192)
 _A2, _950 = {"steps": (8, 4)}, {"steps": (4, 4)}
+_FUSED = {"unit_flag": True, "out": "float32"}
 
 RUNS = (
     _run("matmul-a2-c0", _WHOLE, 759363.98, (141699.459, 162104.184, 582515.828), base=(64, 64)),
@@ -129,6 +162,9 @@ RUNS = (
         "mmad-950-s2", (1024, 1024), 2574.492, (2564.147, 819.207, 1892.742), **_950, rounds=2, unit_flag=True
     ),
     _run("mmad-950-apart", (2048, 1024), 2601.311, **_950, unit_flag=True, out="float32"),
+    _run("fused-a2-s1", (2048, 1536), 4236.944, **_A2, **_FUSED, gelu_via="GM"),
+    _run("fused-950-s1", (2048, 1024), 2606.91, **_950, **_FUSED, gelu_via="GM"),
+    _run("fused-950-s2", (2048, 1024), 2573.584, **_950, **_FUSED, gelu_via="UB"),
     _gemm(1536, 38.8, 0.545, 0.422, 0.722),
     _gemm(3072, 206.7, 0.790, 0.620, 0.909),
     _gemm(6144, 1506, 0.867, 0.681, 0.952),

@@ -4,6 +4,7 @@ The figures come from Huawei's public repositories, keyed in the comments as:
 
 ARCH  cannmirror/asc-devkit, the architecture specifications of the programming guide
 API   the same repository, the API reference and its theoretical-performance appendix
+TUNE  the same repository, the guide to tuning operators
 SPEC  Ascend/AscendNPU-IR, NPUTargetSpec.td
 INI   hicann/runtime, the file for each chip in src/platform/platform_config
 MSOP  the msopmodeling 1.0.9 package, tilesim/core/config/arc_config
@@ -103,6 +104,8 @@ class Timing:
     hbm_tb_per_s: float
     l2_tb_per_s: float
     """The two bandwidths that all cores share."""
+    l2_duplex_gain: float = 1
+    """What L2 passes in loads and stores together, over what it gives to loads alone."""
     idle_credit: float = 0.58  # GUESS: about the 950's
     """How much of the bandwidth that a core leaves idle it gets back later: 0 in lockstep with the others."""
     load_bytes_per_cycle: float
@@ -139,8 +142,9 @@ class Timing:
     """Operands a multiple of this apart share UB banks and are read in turn; 0 if banks have two ports."""
     scalar_cycles: float = 1  # GUESS
     """One scalar operation, or the issue of one instruction."""
-    cross_core_cycles: float = 300  # GUESS: about a round trip to L2
-    """From the set of a cross-core flag until a core of the same block sees it."""
+    cross_core_cycles: float = 300
+    cross_block_cycles: float = 900  # GUESS: a few round trips to L2
+    """From the set of a cross-core flag until its block sees it, and at least until the others do."""
     scalar_ub_cycles: float
     scalar_gm_cycles: float = 30  # GUESS
     """A scalar access to UB, and one to GM averaged over cache hits and misses."""
@@ -272,34 +276,35 @@ ASCEND950 = Chip(
         launch_us=2.3,  # READ: what the read-only runs take beyond their MTE2 time
         core_launch_us=0,  # READ: the empty kernels grow with their blocks alone
         hbm_tb_per_s=1.63,  # READ: the fastest read of a whole matrix
-        l2_tb_per_s=5.56,  # FIT
-        load_bytes_per_cycle=104,  # FIT
+        l2_tb_per_s=5.55,  # FIT
+        load_bytes_per_cycle=97.4,  # FIT
         store_bytes_per_cycle=100,  # INI
-        store_latency_cycles=227,  # GUESS: about the 910B's
-        load_latency_cycles=626,  # FIT
-        copy_cycles=39.5,  # FIT
-        misaligned_row_bytes=49.5,  # FIT
+        store_latency_cycles=189,  # FIT
+        load_latency_cycles=684,  # FIT
+        copy_cycles=39.4,  # FIT
+        misaligned_row_bytes=49.1,  # FIT
         uncached_row_bytes=128,  # READ: no run shows a loss
         same_address_slowdown=1.02,  # READ: one shared read against its rotated twin
         pairs_share_reads=True,  # READ: that read takes as long on 32 cube cores as on 64 vector cores
-        requests_in_flight=281,  # FIT
-        hit_latency_cycles=543,  # FIT
+        requests_in_flight=201,  # FIT
+        hit_latency_cycles=189,  # FIT
+        cross_core_cycles=157,  # FIT
         vector_start_cycles=23,  # PTO
         second_source_cycles=0.99,  # READ: the vector time of the adds
         bank_period_bytes=0,  # ARCH
-        scalar_ub_cycles=9.01,  # FIT
+        scalar_ub_cycles=9,  # FIT
         transcendental_lanes=32,  # API: 16 on each of two ports
         reduce_repeat_cycles=1,  # API
         gather_bytes_per_cycle=128,  # API
         l0b_bytes_per_cycle=256,  # API
-        l1_latency_cycles=40.8,  # FIT
+        l1_latency_cycles=44.1,  # FIT
         float32_depth_per_cycle=1,  # API
-        hbm_turnaround=0.386,  # FIT
+        hbm_turnaround=0.38,  # FIT
         hbm_row_bytes=11.8,  # FIT
-        mmad_latency_cycles=82.9,  # FIT
-        idle_credit=0.695,  # FIT
-        vf_window_instructions=195,  # FIT
-        vf_loop_cycles=6.27,  # FIT
+        mmad_latency_cycles=76.6,  # FIT
+        idle_credit=0.698,  # FIT
+        vf_window_instructions=196,  # FIT
+        vf_loop_cycles=6.23,  # FIT
     ),
 )
 
@@ -328,15 +333,16 @@ ASCEND910B = Chip(
     timing=Timing(
         launch_us=0.47,  # READ: what the runs on one core take beyond that core's time
         core_launch_us=0.033,  # READ: the least that a run on all cores takes beyond their mean time
-        hbm_tb_per_s=1.45,  # FIT
-        l2_tb_per_s=5.15,  # FIT
-        load_bytes_per_cycle=79.8,  # FIT
+        hbm_tb_per_s=1.44,  # FIT
+        l2_tb_per_s=5.12,  # FIT
+        l2_duplex_gain=1.35,  # TUNE: about 7 TB/s, where the samples give 5.2 for loads
+        load_bytes_per_cycle=80.1,  # FIT
         store_bytes_per_cycle=86,  # INI
-        store_latency_cycles=175,  # FIT
-        load_latency_cycles=455,  # FIT
+        store_latency_cycles=143,  # FIT
+        load_latency_cycles=416,  # FIT
         copy_cycles=21.1,  # FIT
-        misaligned_row_bytes=607,  # FIT
-        uncached_row_bytes=201,  # FIT
+        misaligned_row_bytes=604,  # FIT
+        uncached_row_bytes=200,  # FIT
         same_address_slowdown=1.65,  # FIT
         vector_start_cycles=24,  # PTO
         second_source_cycles=0,  # API
@@ -346,13 +352,14 @@ ASCEND910B = Chip(
         reduce_repeat_cycles=7,  # API
         gather_bytes_per_cycle=20,  # API: 5 elements
         l0b_bytes_per_cycle=128,  # API
-        l1_latency_cycles=72.7,  # FIT
+        l1_latency_cycles=57.1,  # FIT
         float32_depth_per_cycle=4,  # API
-        hbm_turnaround=0.557,  # FIT
-        hbm_row_bytes=16.2,  # FIT
-        hit_latency_cycles=175,  # FIT
-        mmad_latency_cycles=54.4,  # FIT
-        requests_in_flight=59.2,  # FIT
+        hbm_turnaround=0.562,  # FIT
+        hbm_row_bytes=16,  # FIT
+        hit_latency_cycles=143,  # FIT
+        mmad_latency_cycles=53.3,  # FIT
+        requests_in_flight=54.5,  # FIT
+        cross_core_cycles=1930,  # FIT
     ),
 )
 

@@ -97,8 +97,8 @@ class Part(NamedTuple):
         # A transfer is in flight while it waits, so what it may be waiting for is named if that is close.
         cause = _largest({name: us for name, us in busy_us.items() if _plain(name) in _ADVICE})
         cause_us = busy_us[cause]
-        if _fetching_us(profile) > cause_us:
-            cause, cause_us = _largest(profile.bandwidths), _fetching_us(profile)
+        if self._fetching_us > cause_us:
+            cause, cause_us = _largest(profile.bandwidths), self._fetching_us
         if is_saturated and cause_us >= _CLOSE * busy_us[unit]:
             unit = cause
         load = (
@@ -109,6 +109,19 @@ class Part(NamedTuple):
         waiting = f"The pipes wait for one another; the busiest is {load} More tiles in flight would help."
         return Bottleneck(None, time_us, waiting)
 
+    @property
+    def _l2_bytes(self) -> float:
+        """The bandwidth that its transfers take."""
+        timing = self.kernel.launch.program.chip.timing
+        return self.profile.bandwidths["L2"] * timing.l2_tb_per_s * timing.l2_duplex_gain * 1e6
+
+    @property
+    def _fetching_us(self) -> float:
+        """Misses wait for HBM and hits for L2, so loads can fill the two together and neither alone."""
+        l2, timing = self.profile.l2, self.kernel.launch.program.chip.timing
+        hit_share = 1 - l2.missed_bytes / max(1, l2.read_bytes)
+        return self.profile.bandwidths["HBM"] + hit_share * self._l2_bytes / timing.l2_tb_per_s / 1e6
+
     def _advice(self, unit: str) -> str:
         profile = self.profile
         if profile.l2.is_too_small and _plain(unit) in (*profile.bandwidths, "MTE2"):
@@ -118,8 +131,7 @@ class Part(NamedTuple):
             )
         if unit in profile.bandwidths:
             moved_bytes = sum(moved for path, moved in profile.traffic.items() if "gm" in path)
-            taken_bytes = profile.bandwidths["L2"] * self.kernel.launch.program.chip.timing.l2_tb_per_s * 1e6
-            if (waste := taken_bytes / moved_bytes) >= _WASTEFUL:
+            if (waste := self._l2_bytes / moved_bytes) >= _WASTEFUL:
                 return f"Short or misaligned rows take {waste:.1f} times the bandwidth that their bytes need."
         elif 2 * self.cores <= self.chip_cores:
             return f"The kernel uses only {self.cores} of {self.chip_cores} cores."
@@ -228,12 +240,6 @@ def _caveats(profile: Profile) -> list[str]:
     """Why its figures deserve less trust than the model's usual ones, a sentence each."""
     sampled = [] if profile.is_exact else ["Extrapolated from a sample; --exact models every instruction."]
     return [*profile.caveats, *sampled]
-
-
-def _fetching_us(profile: Profile) -> float:
-    """Misses wait for HBM and hits for L2, so loads can fill the two together and neither alone."""
-    hit_share = 1 - profile.l2.missed_bytes / max(1, profile.l2.read_bytes)
-    return profile.bandwidths["HBM"] + hit_share * profile.bandwidths["L2"]
 
 
 def _figures(profile: Profile, bottleneck: Bottleneck) -> dict[str, object]:

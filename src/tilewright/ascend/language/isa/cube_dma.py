@@ -188,7 +188,7 @@ class CopyToL1(Instruction):
         if not self.remote_memory:
             return gm_cost(chip, source, "gm_to_l1")
         cycles = max(a.block_count * timing.row_cycles, source.size_bytes / timing.direct_bytes_per_cycle)
-        return Cost(cycles, timing.l1_latency_cycles, "ub_to_l1", source.size_bytes, unmeasured="UB to L1")
+        return Cost(cycles, timing.l1_latency_cycles, "ub_to_l1", source.size_bytes)
 
     def spell(self, c: Speller) -> str:
         fields = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from tilewright.ascend.chips import CHIPS, Chip
 
 _NOTABLE_SHARE = 0.15
-_SHORTEST_RUN_US = {3510: 7, 2201: 35}
+_SHORTEST_RUN_US = {3510: 7, 2201: 20}
 """By architecture."""
 _MOST_STORED_PER_LOADED_BYTE = 2
 

@@ -79,7 +79,7 @@ class LaunchLayout:
             for core in steps
         }
         if program.joins_blocks or program.core is Core.MIXED:
-            Team(self._items, timelines, timing.cross_core_cycles).run(steps)
+            Team(self._items, timelines, timing).run(steps)
         else:
             for core, timeline in timelines.items():
                 timeline.run(steps[core])

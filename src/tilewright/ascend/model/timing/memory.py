@@ -52,7 +52,7 @@ class MemorySystem:
 
     def l2_cycles(self, step: Step) -> float:
         """For how long a step would occupy the whole bandwidth of L2, which all transfers pass."""
-        return step.cost.bus_bytes / self._l2_bytes_per_cycle
+        return step.cost.bus_bytes / (self._l2_bytes_per_cycle * self._timing.l2_duplex_gain)
 
     def hbm_cycles(self, step: Step) -> float:
         """For how long a step would occupy the whole bandwidth of HBM."""
@@ -66,7 +66,7 @@ class MemorySystem:
     def fetch_cycles(self, step: Step) -> float:
         """Cores miss in the same stretches of a launch and hit in the others, so the two times add up."""
         hit_share = 0 if step.writes_gm else 1 - self._missed_share(step)
-        return self.hbm_cycles(step) + hit_share * self.l2_cycles(step)
+        return self.hbm_cycles(step) + hit_share * step.cost.bus_bytes / self._l2_bytes_per_cycle
 
     def _missed_share(self, step: Step) -> float:
         return 0 if step.gm is None else self._outcome.missed_share[step.gm]

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +75,9 @@ def survey(
     is_mixed = binding.program.core is Core.MIXED
     # The cores of a mixed block keep in step, however much each moves.
     vector_pace = SUB_BLOCKS * max(1, by_kind[Core.CUBE]) / max(1, by_kind[Core.VECTOR]) if is_mixed else 1
-    walker = _Walker(binding, data, limit / cores, exact, vector_pace)
+    # What one of them stores and another loads is read at once, and takes no more room in L2 for that.
+    handed_over = {tensor for tensor, both in zip(tensors, moved, strict=True) if is_mixed and both.all()}
+    walker = _Walker(binding, data, limit / cores, exact, vector_pace, handed_over)
     for block in range(1 if first_only else binding.blocks):
         if block % cores or walker.count < limit * len(by_kind):
             walker.walk(block, block % cores)
@@ -84,6 +86,15 @@ def survey(
     # The cores that were not followed fill L2 as well.
     trace = walker.trace(chip.l2_bytes // (cores if first_only else 1) if overflows else None)
 
+    touched = np.bincount(trace.tensor, trace.first_bytes, len(tensors))
+
+    def lost_share(number: int) -> float:
+        """Of a tensor between two sweeps, while the others are touched at the pace that the trace shows."""
+        if first_only or not overflows:
+            return 0
+        distance_bytes = np.minimum(sizes, touched * sizes[number] / max(1, touched[number])).sum()
+        return 1 - float(kept_share(distance_bytes, chip.l2_bytes))
+
     uses = {}
     for number, tensor in enumerate(tensors):
         read_bytes, written_bytes, size_bytes = map(float, (*moved[number], sizes[number]))
@@ -91,10 +102,10 @@ def survey(
         if tensor.bypass_l2:
             in_unison = len(starts) > len(set(starts)) == 1
             uses[tensor] = Use(read_bytes, read_bytes, 0, 1, written_bytes, in_unison)
-        elif is_mixed and read_bytes and written_bytes:  # handed from core to core, and read at once
+        elif tensor in handed_over:
             uses[tensor] = Use(read_bytes, written_bytes=min(written_bytes, size_bytes))
         elif read_bytes or written_bytes:
-            use = _reads(trace, number, read_bytes, size_bytes, may_lose=overflows and not first_only)
+            use = _reads(trace, number, read_bytes, size_bytes, lost_share(number))
             uses[tensor] = use._replace(written_bytes=min(written_bytes, size_bytes))
     return uses
 
@@ -109,7 +120,7 @@ class _Trace(NamedTuple):
     waiting_bytes: _Floats
 
 
-def _reads(trace: _Trace, tensor: int, read_bytes: float, size_bytes: float, *, may_lose: bool) -> Use:
+def _reads(trace: _Trace, tensor: int, read_bytes: float, size_bytes: float, lost_share: float) -> Use:
     """Scale what the trace shows of a tensor up to all of its reads."""
     mine = (trace.tensor == tensor) & (trace.read_bytes > 0)
     if not mine.any():
@@ -124,8 +135,8 @@ def _reads(trace: _Trace, tensor: int, read_bytes: float, size_bytes: float, *, 
     first_bytes = min(size_bytes, first.sum() * read_bytes / seen.sum())
     refetched_bytes = in_all(refetched)
     # Tiles may overlap without starting alike. But if new ones go on past the tensor's end, it is read again.
-    if may_lose and unseen_bytes and size_bytes > first.sum():
-        refetched_bytes += max(0, in_all(first) - size_bytes)
+    if unseen_bytes and size_bytes > first.sum():
+        refetched_bytes += lost_share * max(0, in_all(first) - size_bytes)
     missed_bytes = first_bytes + refetched_bytes
     waiting_share = min(1, missed_bytes * waiting.sum() / max(1, first.sum() + refetched.sum()) / read_bytes)
     refetched_bytes = min(refetched_bytes, read_bytes - first_bytes)
@@ -140,9 +151,15 @@ class _Walker:
     """The consumer that notes each transfer's tile and size."""
 
     def __init__(
-        self, binding: Binding, data: Data, block_limit: float, exact: bool, vector_pace: float
+        self,
+        binding: Binding,
+        data: Data,
+        block_limit: float,
+        exact: bool,
+        vector_pace: float,
+        handed_over: Collection[Global],
     ) -> None:
-        self._binding, self._vector_pace = binding, vector_pace
+        self._binding, self._vector_pace, self._handed_over = binding, vector_pace, handed_over
         self._outlines = {
             kind: dataclasses.replace(binding, program=_outline(part))
             for kind, part in binding.program.parts.items()
@@ -191,7 +208,8 @@ class _Walker:
         tensor, instruction = site.tensors[position], site.instruction
         cost = instruction.cost(site.operands(self._binding, scalars, addresses), self._binding.program.chip)
         is_write = tensor in instruction.tensors(instruction.writes)
-        return self._numbers[tensor.storage], position, is_write, cost.sector_bytes
+        counts = is_write or tensor.storage not in self._handed_over
+        return self._numbers[tensor.storage], position, is_write, cost.sector_bytes * counts
 
     def iterate(self, indices: range) -> Iterator[int]:
         """In a sample, a few turns stand for all of an innermost loop that keeps going on to other tiles."""
@@ -264,14 +282,14 @@ def _follow_tiles(
 def _distinct_bytes(gap: _Floats, again: _Floats, first_bytes: float) -> _Floats:
     """How many distinct bytes a stretch of traffic as long as each gap holds, on average.
 
-    A byte adds to them unless its own gap lies within the stretch.
+    A byte adds to them unless its own gap lies within the stretch. None holds more than the whole trace.
     """
     order = np.argsort(gap)
     shorter = np.cumsum((again * gap)[order])
     longer = first_bytes + again.sum() - np.cumsum(again[order])
     distinct = np.empty_like(gap)
     distinct[order] = (shorter + longer * gap[order]) / (first_bytes + again.sum())
-    return distinct
+    return np.minimum(distinct, first_bytes)
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,14 +13,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from tilewright.ascend.chips import Pipe
+from tilewright.ascend.chips import Pipe, Timing
 from tilewright.ascend.ir.cores import MAX_COUNT, CoreId, Mode, senders
 from tilewright.ascend.ir.instruction import SignalKind
 from tilewright.ascend.model.timing.recorder import Repeat, Step, Steps, crossing_items
 from tilewright.ascend.model.timing.timeline import Mark, Timeline
-
-_HOPS_ACROSS_BLOCKS = 3
-"""To the block's cube core, among the blocks, and back."""
 
 _Key: TypeAlias = tuple[int, ...]
 
@@ -54,9 +51,12 @@ class _Sighting(NamedTuple):
 
 class Team:
     def __init__(
-        self, items: Sequence[Step | Repeat], timelines: Mapping[CoreId, Timeline], hop_cycles: float
+        self, items: Sequence[Step | Repeat], timelines: Mapping[CoreId, Timeline], timing: Timing
     ) -> None:
-        self._items, self._hop_cycles = items, hop_cycles
+        self._items, self._hop_cycles = items, timing.cross_core_cycles
+        self._far_cycles = max(timing.cross_core_cycles, timing.cross_block_cycles)
+        # In a mixed launch, SyncAll goes to the block's cube core, among the blocks, and back.
+        self._relays = 2 if len({core.kind for core in timelines}) > 1 else 0
         self._crossing = crossing_items(items)
         self._members = {core: _Member(core, timeline) for core, timeline in timelines.items()}
         self._senders = functools.cache(lambda core, key: senders(core, key, list(timelines)))
@@ -113,10 +113,14 @@ class Team:
             while any(len(x.sets[theirs]) <= turn for x, theirs in sets) and not self._is_stuck:
                 yield True
             times = (x.sets[k][turn] if turn < len(x.sets[k]) else x.timeline.end for x, k in sets)
-            hops = _HOPS_ACROSS_BLOCKS if key[0] in (Mode.KIND, Mode.LAUNCH) else 1
-            timeline.hold(pipe, max(times) + hops * self._hop_cycles)
+            timeline.hold(pipe, max(times) + self._latency_cycles(key[0]))
             member.waits[key] += 1
             self._is_stuck = False
+
+    def _latency_cycles(self, mode: int) -> float:
+        if mode == Mode.LAUNCH:
+            return self._far_cycles + self._relays * self._hop_cycles
+        return self._far_cycles if mode == Mode.KIND else self._hop_cycles
 
     def _skip_if_steady(self) -> None:
         members = list(self._members.values())

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from collections import defaultdict
 from collections.abc import Hashable
-from operator import itemgetter
 from typing import NamedTuple
 
 from tilewright.ascend.chips import Pipe
 from tilewright.ascend.ir.instruction import SignalKind
 from tilewright.ascend.model.timing.recorder import Repeat, Step, Steps
 
+_RELEASES, _ACQUIRES = (SignalKind.SET, SignalKind.UNLOCK), (SignalKind.WAIT, SignalKind.LOCK)
 _REMEMBERED_GAPS = 64
 _SETTLING_ROUNDS = 3
 """How often a repeat is laid out before its pace is taken as steady."""
@@ -61,7 +62,7 @@ class Bus:
             begin = start - self._idle_credit * max(0, start - quiet_since)
             self._gaps = [*self._gaps[-_REMEMBERED_GAPS:], [self.free, begin]]
             self.free = begin
-        for gap in self._gaps[bisect.bisect_right(self._gaps, start, key=itemgetter(1)) :]:
+        for gap in self._gaps[bisect.bisect_right(self._gaps, start, key=operator.itemgetter(1)) :]:
             begin = max(start, gap[0])
             gap[0] = min(begin + cycles, gap[1])
             if begin + cycles <= gap[1]:
@@ -87,23 +88,24 @@ class Timeline:
         self._free = [0.0] * len(Pipe)  # when each pipe can start its next step
         self._finished = [0.0] * len(Pipe)  # when its results so far can be used
         self._released: dict[Hashable, float] = defaultdict(float)
+        self._released_by: dict[Hashable, Pipe] = {}
 
     @property
     def end(self) -> float:
         return max(*self._free, *self._finished)
 
     def run(self, steps: Steps) -> None:
-        free, finished = self._free, self._finished
+        items, free, finished, scalar = self._items, self._free, self._finished, Pipe.S
         for index in steps:
-            step = self._items[index]
+            step = items[index]
             if isinstance(step, Repeat):
                 self._repeat(step)
                 continue
             pipe = step.pipe
-            if pipe is not Pipe.S:
-                free[Pipe.S] += self._issue_cycles
-                self.busy[Pipe.S] += self._issue_cycles
-            start = max(free[pipe], free[Pipe.S])
+            if pipe is not scalar:
+                free[scalar] += self._issue_cycles
+                self.busy[scalar] += self._issue_cycles
+            start = max(free[pipe], free[scalar])
             if step.signal is not None:
                 free[pipe] = self._synchronise(pipe, start, *step.signal)
                 continue
@@ -121,23 +123,18 @@ class Timeline:
             busy = max(0, usable - max(start, finished[pipe]))
             self.busy[pipe] += busy
             finished[pipe] = max(finished[pipe], usable)
-            free[pipe] = usable if pipe is Pipe.S else end
+            free[pipe] = usable if pipe is scalar else end
             if self.spans is not None and step.site is not None:
                 self.spans.append(Span(pipe, start, end, step, usable, busy))
 
     def _synchronise(self, pipe: Pipe, now: float, kind: SignalKind, key: tuple[int, ...]) -> float:
         """When the pipe may go on."""
-        if kind is SignalKind.SET:
-            self._released[key] = max(now, self._finished[pipe])
-        elif kind is SignalKind.UNLOCK:
-            self._released[key, pipe] = max(now, self._finished[pipe])
-        elif kind is SignalKind.WAIT:
-            return max(now, self._released[key])
-        elif kind is SignalKind.LOCK:
-            return max(now, *[self._released.get((key, other), 0) for other in _OTHERS[pipe]])
-        else:
-            return max(now, self._finished[pipe] if kind is SignalKind.BARRIER else self.end)
-        return now
+        if kind in _RELEASES:
+            self._released[key], self._released_by[key] = max(now, self._finished[pipe]), pipe
+            return now
+        if kind in _ACQUIRES:  # a pipe that takes its own mutex again does not wait for itself
+            return now if self._released_by.get(key) is pipe else max(now, self._released[key])
+        return max(now, self._finished[pipe] if kind is SignalKind.BARRIER else self.end)
 
     def hold(self, pipe: Pipe, until: float) -> None:
         """Issue a wait that ends at this time."""
@@ -165,10 +162,12 @@ class Timeline:
     def extrapolate(self, mark: Mark, times: int) -> None:
         """Skip so many more stretches like the one since the mark."""
         starts, busy = list(self._free), list(self.busy)
+        # A bus lags by the credit that it has, and keeps no faster pace than the pipes while it catches up.
+        pace = max(map(operator.sub, self._free, mark.tables[1]))
         for table, old in zip((self.busy, self._free, self._finished), mark.tables, strict=True):
             table[:] = [now + times * (now - then) for now, then in zip(table, old, strict=True)]
         for bus, then in zip(self._buses, mark.buses_free, strict=True):
-            bus.skip(times * (bus.free - then))
+            bus.skip(times * min(pace, bus.free - then))
         for key, now in self._released.items():
             self._released[key] = now + times * (now - mark.released.get(key, now))
         if self.spans is not None:
@@ -177,6 +176,3 @@ class Timeline:
                 for pipe in Pipe
                 if (end := self._free[pipe]) > starts[pipe]
             ]
-
-
-_OTHERS = {pipe: [other for other in Pipe if other is not pipe] for pipe in Pipe}
