@@ -159,15 +159,21 @@ def link(
     stages = {key: kernel.stage_records(record) for key, kernel in kernels.items()}
     scratch_bytes = record.greatest([kernel.scratch_bytes for kernel in kernels.values()])
     shared_bytes = record.greatest([kernel.shared_bytes for kernel in kernels.values()])
-    records, next_stream = [], record.table([0, 0, *Source(Base.NULL)])
-    for kernel, sources in reversed(steps):
+    records, streams = [], {}
+    for number, (kernel, sources) in enumerate(steps):
         moved = zip(sources, [*kernel.offsets_bytes, *[0] * kernel.scalar_count], strict=True)
         places = [(source.word, source.addend + own) for source, own in moved]
-        operands = record.table([*chain(*places)])
-        records.append((len(sources), operands, len(kernel.stages), stages[id(kernel)], next_stream))
+        records.append(
+            [len(sources), record.table([*chain(*places)]), len(kernel.stages), stages[id(kernel)]]
+        )
         if stream := kernel.stream:
-            next_stream = record.table([stream.items, stream.item_bytes, *places[stream.operand]])
-    plan = [arena_bytes, scratch_bytes, shared_bytes, len(steps), *chain(*reversed(records))]
+            streams[number] = record.table([stream.items, stream.item_bytes, *places[stream.operand]])
+    # After the last of several streams comes the first, in the next call.
+    following = streams[min(streams)] if len(streams) > 1 else record.table([0, 0, *Source(Base.NULL)])
+    for number in reversed(range(len(steps))):
+        records[number].append(following)
+        following = streams.get(number, following)
+    plan = [arena_bytes, scratch_bytes, shared_bytes, len(steps), *chain(*records)]
     return runtime().bind(record.finish(plan))
 
 

@@ -22,6 +22,8 @@ from tilewright.ir.dtypes import INT32
 
 # Spinning longer wins little, and steals time from other libraries' pools between our calls.
 SPIN_NANOSECONDS = 50_000
+# A program that streams weights is generating, and is called again as soon as Python has chosen a token.
+STREAMING_SPIN_NANOSECONDS = 600_000
 CHUNKS_PER_THREAD = 16
 
 _CHUNK_BITS = 16
@@ -29,7 +31,7 @@ _CHUNK_MASK = (1 << _CHUNK_BITS) - 1
 _GENERATION_SHIFT = 2 * _CHUNK_BITS
 _GENERATION_MASK = (1 << 31) - 1
 
-_MAX_AHEAD_BYTES = 512 << 10  # about what one core fetches before it stops spinning
+_MAX_AHEAD_BYTES = 512 << 10  # so that it is still in L2 when it is read
 # The hardware keeps only so many lines of one page in flight, so a turn takes a little from each of several.
 _TURN_PAGES, _TURN_BYTES = 4, 256
 
@@ -118,7 +120,7 @@ class _Waiting:
         )
         front, end = (items * x // b.maximum(team_size, 1) * item_bytes for x in (member, member + 1))
         self._start, self._size_bytes = b.pointer_at(start) + front, b.minimum(end - front, _MAX_AHEAD_BYTES)
-        self._done_bytes = b.var(0)
+        self._done_bytes, self.has_stream = b.var(0), items > 0
 
     def take_turn(self) -> None:
         b, done_bytes = self._start.builder, self._done_bytes.value
@@ -141,7 +143,8 @@ def _emit_worker(b: Builder) -> None:
         return seat.word(Seat.TICKET).atomic_load() >> _GENERATION_SHIFT
 
     with b.forever():
-        waiting, deadline = _Waiting(b, member), nanoseconds(b) + SPIN_NANOSECONDS
+        waiting = _Waiting(b, member)
+        deadline = nanoseconds(b) + b.select(waiting.has_stream, STREAMING_SPIN_NANOSECONDS, SPIN_NANOSECONDS)
         with b.loop_while(lambda: generation().eq(served.value) & (nanoseconds(b) < deadline)):
             waiting.take_turn()
         with b.when(generation().eq(served.value)):

@@ -40,7 +40,7 @@ class StepRecord(IntEnum):
     OPERANDS = 1  # address of a `Source` for each
     STAGE_COUNT = 2
     STAGES = 3
-    NEXT_STREAM = 4  # address of the `StreamRecord` of the next step that has one
+    NEXT_STREAM = 4  # address of the `StreamRecord` of the next step that has one, or an empty one
 
 
 class StreamRecord(IntEnum):
