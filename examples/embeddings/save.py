@@ -44,4 +44,5 @@ if __name__ == "__main__":
     tokenizer.enable_truncation(encoder.config.max_position_embeddings)
     arguments.folder.mkdir(exist_ok=True)
     tokenizer.save(str(arguments.folder / "tokenizer.json"))
-    tw.plan(export(encoder)).save(arguments.folder / "plan.safetensors")
+    with tw.progress("Saving the plan"):
+        tw.plan(export(encoder)).save(arguments.folder / "plan.safetensors")

@@ -72,5 +72,6 @@ if __name__ == "__main__":
     arguments.folder.mkdir(exist_ok=True)
     (arguments.folder / "chat.json").write_text(json.dumps(chat))
     tokenizer.backend_tokenizer.save(str(arguments.folder / "tokenizer.json"))
-    plan = tw.plan(export(model, arguments.context, arguments.weights), weights=arguments.weights)
-    plan.save(arguments.folder / "plan.safetensors")
+    with tw.progress("Saving the plan"):
+        plan = tw.plan(export(model, arguments.context, arguments.weights), weights=arguments.weights)
+        plan.save(arguments.folder / "plan.safetensors")

@@ -1,6 +1,7 @@
 """Tilewright: a tensor-kernel compiler and operator library. docs/api.md is the reference."""
 
 from tilewright import _system  # noqa: F401
+from tilewright._progress import progress
 from tilewright.api.attention import attention
 from tilewright.api.constants import constant, quantize
 from tilewright.api.copies import broadcast_to, contiguous, copy, tile, view_copy
@@ -57,6 +58,7 @@ __all__ = [
     "logsumexp",
     "matmul",
     "plan",
+    "progress",
     "quantize",
     "rms_norm",
     "rsqrt",

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tilewright as tw
+from tilewright._progress import progress
 from tilewright.ascend.chips import CHIPS
 from tilewright.cli import units
-from tilewright.cli.terminal import show, table, working
+from tilewright.cli.terminal import show, table
 from tilewright.cpu.isa import host_isa
 
 Array = NDArray[Any]
@@ -38,7 +39,7 @@ def _on_cpu() -> None:
     title = f"This CPU: {host_isa().name}, {tw.get_num_threads()} threads, float32. Times are measured."
     results = table(title, "Family", "Workload", ">NumPy", ">Tilewright", ">Gain", "Check")
     for workload in _workloads(batch=8):
-        with working(f"Compiling and timing {workload.description}"):
+        with progress(f"Compiling and timing {workload.description}"):
             verdict = _check(workload, workload.operator(*workload.arguments))
             ours, theirs = (_best_us(f, workload.arguments) for f in (workload.operator, workload.in_numpy))
         times = units.duration(theirs), units.duration(ours), f"{theirs / ours:.1f}x"
@@ -51,7 +52,7 @@ def _on_ascend() -> None:
     results = table(title, "Workload", "Chip", "Template", ">Time", "Check")
     for workload in _workloads(batch=1):
         for row, chip in enumerate(CHIPS):
-            with working(f"Simulating {workload.description} on {chip}"):
+            with progress(f"Simulating {workload.description} on {chip}"):
                 plan = tw.plan(workload.operator, *workload.arguments, target=chip)
                 verdict = _check(workload, plan(*workload.arguments))
                 modelled = units.duration(plan.profile().time_us)

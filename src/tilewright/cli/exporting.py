@@ -10,9 +10,9 @@ import numpy as np
 import typer
 
 import tilewright as tw
+from tilewright._progress import progress
 from tilewright.api.exporting import modest_sizes
 from tilewright.cli import calls, designs, options, spelling, units
-from tilewright.cli.terminal import working
 from tilewright.ir.integers import ceil_div
 from tilewright.ir.layout import Layout
 from tilewright.ir.sizes import dims_of, substituted
@@ -64,7 +64,7 @@ def export(
     if len(dtypes) > 1 and form != "operator":
         raise tw.ArgumentError("a project has one --dtype; --form operator takes several")
     inner = None if inner_axes is None else spelling.value(inner_axes)
-    with working("Exporting"):
+    with progress("Exporting"):
         if design := designs.named(operator, bool(words)) if form == "operator" else None:
             if template or disable or precision or tiling or inner_axes:
                 raise tw.ArgumentError(

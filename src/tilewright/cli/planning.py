@@ -10,8 +10,9 @@ import numpy as np
 import typer
 
 import tilewright as tw
+from tilewright._progress import progress
 from tilewright.cli import calls, files, options
-from tilewright.cli.terminal import show_json, working
+from tilewright.cli.terminal import show_json
 
 
 def plan(
@@ -34,7 +35,7 @@ def plan(
     if source + dump + as_json > 1:
         raise tw.ArgumentError("give only one of --source, --dump and --json")
     call = calls.parse(operator, arguments or (), dtype, precision)
-    with working("Planning"):
+    with progress("Planning"):
         planned = call.plan(target, template, disable or (), tiling or ())
         text = planned.source() if source else planned.dump() if dump else str(planned)
     if as_json:
@@ -59,11 +60,11 @@ def run(
     Example: tilewright run rms_norm x.npy model.safetensors:norm.weight -o y.npy
     """
     files.check_writable(output, files.SUFFIXES)
-    with working("Reading"):
+    with progress("Reading"):
         call = calls.parse(operator, arguments or (), "float32", precision)
     if shapes := call.specs:
         raise tw.ArgumentError(f"{list(shapes[0].shape)} is a shape, and run needs data: name a file")
-    with working("Running"):
+    with progress("Running"):
         planned = call.plan(target, template, disable or (), tiling or ())
         results = call.run(planned)
     if call.operator is tw.layer_norm and isinstance(results, tuple):
@@ -71,7 +72,7 @@ def run(
     arrays = _by_name(results)
     if not arrays:
         raise tw.ArgumentError(f"{operator} returns no arrays, so there is nothing to write")
-    with working(f"Writing {output}"):
+    with progress(f"Writing {output}"):
         files.write(output, arrays)
     if as_json:
         described = {name: {"shape": x.shape, "dtype": str(x.dtype)} for name, x in arrays.items()}

@@ -5,12 +5,13 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from tilewright._progress import progress
 from tilewright.ascend.chips import find_chip
 from tilewright.cli import calls, files, options
 from tilewright.cli.against import compare_call, compare_file, summarise_comparison
 from tilewright.cli.analysis import Analysis
 from tilewright.cli.summary import summarise
-from tilewright.cli.terminal import show_json, working
+from tilewright.cli.terminal import show_json
 from tilewright.ir.backend import OPTIMISATIONS
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.sizes import dims_of
@@ -74,7 +75,7 @@ def profile(
         raise ArgumentError(f"a profile is of one size: add {' '.join(f'{dim}=N' for dim in dims)}")
     first = _Variant(options.chip_for(call, target), template, disable or [], tiling or [])
     variants = [first] if compare is None else [first, first.changed(compare)]
-    with working("Modelling"):
+    with progress("Modelling"):
         analyses = [Analysis.of(call.plan(*variant), *variant[1:], exact=exact) for variant in variants]
         comparison = None if against is None else compare_call(against, analyses[0])
         if trace:
@@ -97,7 +98,7 @@ def profile(
 
 
 def _profile_file(path: Path, chip: object, *, exact: bool, as_json: bool) -> None:
-    with working("Modelling"):
+    with progress("Modelling"):
         comparison = compare_file(path, chip, exact=exact)
     if as_json:
         rows = [row.to_dict() for row in comparison.rows]

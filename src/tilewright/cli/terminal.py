@@ -3,21 +3,17 @@
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import ParamSpec
 
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, Error, InternalError
-from tilewright.runtime.progress import watching
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 FAILED = 1
 MISUSED = 2
@@ -44,30 +40,6 @@ def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error) or "out of memory"
-
-
-@contextmanager
-def working(message: str) -> Iterator[None]:
-    """If somebody is watching, show the time so far, and a bar for each long loop inside."""
-    console = Console(stderr=True, markup=False)
-    if not console.is_terminal:
-        yield
-        return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-    progress = Progress(*columns, TimeElapsedColumn(), console=console, transient=True)
-
-    def track(items: Sequence[T], description: str) -> Iterator[T]:
-        task = progress.add_task(description, total=len(items))
-        try:
-            for item in items:
-                yield item
-                progress.advance(task)
-        finally:
-            progress.remove_task(task)
-
-    progress.add_task(message, total=None)
-    with progress, watching(track):
-        yield
 
 
 def table(title: str, *headings: str) -> Table:

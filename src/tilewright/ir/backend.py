@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from tilewright._progress import counted
 from tilewright.ir.chain import Chain
 from tilewright.ir.errors import ArgumentError
 from tilewright.ir.matmul import Matmul
@@ -135,7 +136,7 @@ def plan_steps(
         jobs.setdefault((step.in_isolation, options if i == forced else free), len(jobs))
         for i, step in enumerate(program.steps)
     ]
-    planned = keep([*jobs], lambda: [reused(plan_step, *job) for job in jobs])
+    planned = keep([*jobs], lambda: [reused(plan_step, *job) for job in counted([*jobs], "Planning kernels")])
     kernels = tuple(planned[number] for number in numbers)
     for name, value in options.tiling:
         found = kernels[forced].tiling if kernels else {}

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from tilewright._progress import counted
 from tilewright.ir.backend import Backend, Options
 from tilewright.ir.bodies import BodyWriter, as_map_reduce, rewritten
 from tilewright.ir.choice import Ineligible
@@ -66,7 +67,7 @@ def prepare_weights(program: Program, backend: Backend, options: Options) -> Pro
             for x in step.views
             if x.indirect and x.buffer in constants
         }
-        for number, step in enumerate(steps):
+        for number, step in enumerate(counted(program.steps, "Packing weights")):
             if isinstance(step, Matmul):
                 own = options if number == len(steps) - 1 else options.unforced
                 steps[number] = _prepacked(step, constants, draft, backend, own, tables, looked_up)

@@ -11,13 +11,14 @@ from typing import Annotated, Any
 import typer
 
 import tilewright as tw
+from tilewright._progress import progress
 from tilewright.ascend.device.bisheng import find_compiler
 from tilewright.ascend.device.npu import Npu, torch_npu
 from tilewright.cli import units
 from tilewright.cli.device import trials
 from tilewright.cli.device.corpus import cases
 from tilewright.cli.device.probes import probes
-from tilewright.cli.terminal import FAILED, show, table, working
+from tilewright.cli.terminal import FAILED, show, table
 from tilewright.ir.errors import ArgumentError
 
 _FULL_SCALE = 400
@@ -56,7 +57,7 @@ def check_device(
         rows.append({"name": name, "verdict": "unfinished"})
         output.write_text(json.dumps(report, indent=2))  # a kernel may hang, or take the process with it
         try:
-            with working(f"Building and running {name}"), npu.made_current():
+            with progress(f"Building and running {name}"), npu.made_current():
                 rows[-1] |= trial()
         except (tw.Error, RuntimeError) as error:  # torch_npu reports the device's faults as the latter
             rows[-1] |= {"verdict": "error", "error": str(error)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from tilewright._progress import counted
 from tilewright.cpu.builder import Module
 from tilewright.cpu.jit import code_cache, llvm
 from tilewright.cpu.kernels.frame import ENTRY_POINT, Frame
@@ -156,7 +157,9 @@ def link(
 ) -> Launcher:
     """One native function that runs these kernels in turn, each on the operands listed with it."""
     kernels = {id(kernel): kernel for kernel, _ in steps}
-    stages = {key: kernel.stage_records(record) for key, kernel in kernels.items()}
+    stages = {
+        key: kernel.stage_records(record) for key, kernel in counted([*kernels.items()], "Compiling kernels")
+    }
     scratch_bytes = record.greatest([kernel.scratch_bytes for kernel in kernels.values()])
     shared_bytes = record.greatest([kernel.shared_bytes for kernel in kernels.values()])
     records, streams = [], {}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright._progress import counted
 from tilewright.ascend.chips import Core, Memory, Pipe
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.cores import CoreId, cores_of
@@ -27,7 +28,6 @@ from tilewright.ascend.model.simulator.gm import AccessLog, ScalarCache
 from tilewright.ascend.model.simulator.local import LocalMemory
 from tilewright.ascend.model.simulator.order import Event, Order
 from tilewright.ascend.model.simulator.units import UnitFlags
-from tilewright.runtime.progress import counted
 
 
 def simulate(
