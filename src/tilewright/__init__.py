@@ -27,7 +27,7 @@ from tilewright.ir.layout import spec
 from tilewright.ir.sizes import dim
 from tilewright.runtime.dynamo import hide_from_dynamo as _hide_from_dynamo
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AllocationError",

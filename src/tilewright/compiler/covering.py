@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
+from tilewright._progress import counted
 from tilewright.compiler.family import Family, Member, Sizes
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.sizes import MAX_REGIONS, Limits, Region, compiled
@@ -26,7 +27,7 @@ def covering(family: Family, is_possible: Callable[[Sizes], bool]) -> Iterator[t
             f"an export plans all its sizes beforehand, and these fall into {count} ranges, as 0 and 1 have "
             f"plans of their own. The limit is {_MAX_BOXES}: give some dimensions a min of 2, or a fixed size"
         )
-    for box in product(*ranges):
+    for box in counted([*product(*ranges)], "Planning ranges of sizes"):
         found: list[Region] = []
         pending = _probes(box, is_possible)
         for sizes in pending:
