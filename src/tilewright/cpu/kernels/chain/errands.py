@@ -1,4 +1,4 @@
-"""Prefetching for a chain's staging, which has no arithmetic of its own to hide memory behind."""
+"""Prefetching during a chain's softmax, which leaves memory idle."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from tilewright.cpu.machine import CACHE_LINE_BYTES
 
 
 class Errands:
-    """Blocks that will soon be moved. A `step`, in a loop that needs no memory, fetches a line of each."""
+    """Blocks that will soon be used. A `step`, in a loop that needs no memory, fetches a line of each."""
 
     def __init__(self, blocks: Sequence[Matrices], rows: Value, row_bytes: Value) -> None:
         self._strides = [block.row_stride for block in blocks]

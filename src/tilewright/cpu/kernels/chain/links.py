@@ -72,8 +72,8 @@ class _Item:
         stop = b.minimum(self._first_key + frame.param("slab_keys"), frame.param("n"))
         queries = self._fetch_queries()
         middle.begin(rows)
-        out, next_queries, next_values = self._views[0], *(following._views[x] for x in form.factors[::2])
-        errands = Errands([out, next_queries, next_values], rows.count, frame.param("d") * out.column_stride)
+        out, next_queries = self._views[0], following._views[form.factors[0]]
+        for_rows = Errands([out, next_queries], rows.count, frame.param("d") * out.column_stride)
         for sweep in range(form.sweeps):
             with b.loop(self._first_key, stop, block_keys) as key:
                 keys = self._keys(key, count := b.minimum(block_keys, stop - key))
@@ -84,7 +84,7 @@ class _Item:
                         block = self._fetch_factor(form.factors[1], frame.param("k"), count, column=key)
                         self._multiply("first", keys.scores, queries, block, keys.count, frame.param("k"))
                     if form.softmax:
-                        middle.weigh(rows, keys, errands)
+                        middle.weigh(rows, keys, [for_rows, self._errands_for_values(key, keys.count)])
                     else:
                         middle.sweep(sweep, rows, keys)
                     if sweep == form.sweeps - 1:
@@ -98,6 +98,12 @@ class _Item:
         Region(self._views[0], self.rows.sums, one, self.rows.count, columns, self._origin).pass_to(
             self._frame, "unpack"
         )
+
+    def _errands_for_values(self, key: Value, count: Value) -> Errands:
+        """In four parts, since a block of values has about four lines for each step of the softmax."""
+        values, part_keys = self._views[self._form.factors[2]], (count + 3) // 4
+        parts = [values.at(row=key + part_keys * part) for part in range(4)]
+        return Errands(parts, part_keys, self._frame.param("d") * values.column_stride)
 
     def _keys(self, key: Value, count: Value) -> BlockKeys:
         views = {slot: view.at(column=key) for slot, view in enumerate(self._views)}

@@ -6,7 +6,7 @@ and a reduction needs no shuffle. Otherwise they run along the keys, and a ROW v
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -180,7 +180,7 @@ class Middle:
                     (live if has_weight else stop).value = key + step if has_weight else key
         return b.minimum(live.value, keys.count)
 
-    def weigh(self, rows: BlockRows, keys: BlockKeys, errands: Errands) -> None:
+    def weigh(self, rows: BlockRows, keys: BlockKeys, errands: Sequence[Errands]) -> None:
         """The online softmax: scores become exp(score - peak so far), and earlier sums follow the peak."""
         b, form = self.b, self.form
         assert form.softmax is not None
@@ -197,7 +197,8 @@ class Middle:
             with b.loop(0, keys.count, self.step_keys) as key:
                 weights = softmax_weight(self._load(keys.scores, row, key) - shift, is_rough=is_rough)
                 total.value += weights
-                errands.step()
+                for errand in errands:
+                    errand.step()
                 self._store_weights(
                     keys.scores, row, key, _roughly_bfloat16(weights) if form.in_pairs else weights
                 )
