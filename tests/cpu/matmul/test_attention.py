@@ -210,7 +210,7 @@ def test_any_shape_mask_and_layout(isa, plan_for):
     tokens, depth = st.one_of(st.integers(2, 70), st.sampled_from([1, 129, 1030])), st.integers(1, 70)
     dtypes = st.sampled_from([np.float32, np.float32, BFLOAT16, np.float16, np.float64])
 
-    @settings(max_examples=150 if EXHAUSTIVE else 4)
+    @settings(max_examples=150 if EXHAUSTIVE else 6)
     @given(st.data(), st.integers(1, 70), tokens, depth, depth, dtypes, st.booleans())
     def agree(data, m, n, k, d, dtype, causal):
         plan_for(isa)

@@ -145,7 +145,7 @@ def all_around(a, b, a_shift, b_scale, other):
 def test_fused_agrees_with_unfused_in_any_layout(isa, plan_for):
     extent = st.one_of(st.integers(17, 70), st.sampled_from([1, 2, 130]))
 
-    @settings(max_examples=150 if EXHAUSTIVE else 4)
+    @settings(max_examples=150 if EXHAUSTIVE else 6)
     @given(
         st.data(),
         extent,
