@@ -1,5 +1,6 @@
 """One plan of a copy for a range of sizes."""
 
+import math
 import random
 
 import numpy as np
@@ -62,6 +63,17 @@ def test_a_range_is_one_plan(name, target):
     m, n = tw.dim("m", min=257, max=512), tw.dim("n", min=33, max=64)
     plan = tw.plan(tw.contiguous, spec(name, "float16", m, n), target=target)
     assert len(list(plan._family.members())) == 1
+
+
+@pytest.mark.parametrize("target", CHIPS)
+def test_a_range_costs_little_time(target):
+    ratios = []
+    for name in VIEWS:
+        plan = tw.plan(tw.contiguous, spec(name, "float32", tw.dim("m"), tw.dim("n")), target=target)
+        for m, n in [(37, 500), (1000, 24), (700, 3000)]:
+            exact = tw.plan(tw.contiguous, spec(name, "float32", m, n), target=target)
+            ratios.append(plan.profile(m=m, n=n).time_us / exact.profile().time_us)
+    assert math.prod(ratios) ** (1 / len(ratios)) < 1.1
 
 
 def test_an_overlapping_destination_of_any_size():

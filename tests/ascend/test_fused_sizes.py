@@ -1,10 +1,12 @@
 """One plan of a fused kernel for a range of sizes."""
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from support import sample
+from support import exhaustive_only, sample
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -122,3 +124,15 @@ def test_a_causal_mask_of_any_length(target):
         scores = np.where(np.tri(n), q.astype(np.float64) @ k.swapaxes(1, 2) / 4, -np.inf)
         np.testing.assert_allclose(plan(q, k, v), softmax(scores) @ v, 1e-4, 1e-4)
     assert len(list(plan._family.members())) == 1
+
+
+@exhaustive_only
+@pytest.mark.parametrize("target", CHIPS)
+def test_a_range_costs_little_time(target):
+    ratios = {}
+    for name in FUNCTIONS:
+        plan = plan_of(name, tw.dim("m"), tw.dim("n"), target, "float16")
+        for m, n in [(37, 500), (3000, 90), (700, 4096)]:
+            exact = plan_of(name, m, n, target, "float16")
+            ratios[name, m, n] = plan.profile(m=m, n=n).time_us / exact.profile().time_us
+    assert math.prod(ratios.values()) ** (1 / len(ratios)) < 1.1, ratios

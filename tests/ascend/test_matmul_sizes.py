@@ -1,10 +1,11 @@
 """One plan of a product for a range of sizes."""
 
+import math
 import random
 
 import numpy as np
 import pytest
-from support import SEED, sample
+from support import SEED, exhaustive_only, sample
 
 import tilewright as tw
 import tilewright.ascend as asc
@@ -61,3 +62,17 @@ def test_canns_templates_take_any_batch_count(name, template, target):
 def test_a_range_is_one_plan(name, target):
     plan = plan_of(name, tw.dim("x", min=257, max=512), tw.dim("y", min=33, max=64), target)
     assert len(list(plan._family.members())) == 1
+
+
+@exhaustive_only
+@pytest.mark.parametrize("target", CHIPS)
+def test_a_range_costs_little_time(target):
+    ratios = []
+    for name in PRODUCTS:
+        for x, y in [(37, 500), (700, 90)]:
+            plan = plan_of(
+                name, tw.dim("x", max=1 << x.bit_length()), tw.dim("y", max=1 << y.bit_length()), target
+            )
+            ratios.append(plan.profile(x=x, y=y).time_us / plan_of(name, x, y, target).profile().time_us)
+    print(ratios)
+    assert math.prod(ratios) ** (1 / len(ratios)) < 1.1
