@@ -212,7 +212,7 @@ def test_random_layouts(data):
     picked = (*table.shape[:axis], count, *table.shape[axis + 1 :])
     dtype = data.draw(st.sampled_from(["int8", "uint16", "int32", "int64"]))
     index = indices(picked if is_along else count, table.shape[axis], dtype)
-    rows = values(picked[data.draw(st.integers(0, len(picked))) :], table.dtype, 1)
+    rows = np.asarray(values(picked[data.draw(st.integers(0, len(picked))) :], table.dtype, 1))
 
     def function(table, index, rows):
         if is_along:

@@ -31,7 +31,10 @@ def _scattered(x: Tracer, indices: Indices, values: Operand, combiner: Op | None
     trace, nodes = x.trace, [index.node for index in indices.values()]
     combiner = Op.OR if combiner is Op.ADD and x.dtype == BOOL else combiner
     base = x.rounded() if combiner is None else trace.node(x, x.dtype)
-    patch = trace.nodes.cast(trace.node(values, x.dtype), base.dtype)
+    if isinstance(values, Tracer) and values.dtype == base.dtype == x.dtype:  # read where they lie
+        patch = values.rounded()
+    else:
+        patch = trace.nodes.cast(trace.node(values, x.dtype), base.dtype)
     return Tracer(trace, trace.nodes.scatter(base, [*indices], nodes, patch, combiner, wraps=False), x.dtype)
 
 

@@ -21,6 +21,7 @@ _LANES_PER_CYCLE = 8
 _TILE_CYCLES = 1500
 _TILE_ELEMS, _TILE_LINES = 8192, 255
 _LONG_LINE = 2048
+_LEAST_SHARE_ELEMS = 4096
 _MARGIN = 2
 _MOST_PLANNED = 3
 
@@ -72,7 +73,7 @@ def sharers(geometry: Geometry, chip: Chip) -> int:
     if not any(instruction.op in REDUCTIONS for instruction in work.body):
         return 1
     elems = typical(work.rows * work.row_elems // tiles)
-    return max(1, min(chip.vector_cores // highest(tiles), elems // _TILE_ELEMS))
+    return max(1, min(chip.vector_cores // highest(tiles), elems // _LEAST_SHARE_ELEMS))
 
 
 def rough_cycles(geometry: Geometry, chip: Chip) -> float:
