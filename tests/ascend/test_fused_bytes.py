@@ -112,3 +112,15 @@ def test_float8_exports(dtype, disable, tmp_path):
     args = x[~np.isnan(x.astype(dtype).astype(np.float32))], np.arange(256, dtype=np.uint8).view(dtype)
     plan = tw.plan(tw.fuse(function), *args, target=SMALL[0], disable=disable)
     host_model.passes(plan.export(tmp_path, args, expected=function(*args)))
+
+
+def test_codes_reach_the_cube_in_8_bits_and_large_sums_leave_it_in_16():
+    def layer(x, w, scale):
+        codes = np.clip(np.rint(x / np.abs(x).max(-1, keepdims=True) * 127), -127, 127).astype(np.int8)
+        y = ((codes.astype(np.int32) @ w.astype(np.int32)).astype(np.float32) * scale).astype(np.float16)
+        return y - y.max(-1, keepdims=True)
+
+    args = tw.spec((1024, 64), "float32"), tw.spec((64, 1024), "int8"), tw.spec(1024, "float32")
+    plan = tw.plan(tw.fuse(layer), *args, target="ascend950")
+    assert [kernel.template for kernel in plan.kernels] == ["resident", "mixed", "resident"]
+    assert "int8[1024, 64] @ int8[64, 1024]" in str(plan)

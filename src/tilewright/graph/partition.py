@@ -14,19 +14,22 @@ from tilewright.graph.indexing import Index
 from tilewright.graph.nodes import Graph, Indexing, Node, on_axis, spans
 from tilewright.graph.rewrites import MAX_SUNK_PIECES
 from tilewright.ir.copy import Copy
+from tilewright.ir.dtypes import INT32
 from tilewright.ir.errors import InternalError
 from tilewright.ir.indexed import Scan, Scatter
 from tilewright.ir.layout import Layout, Shape
+from tilewright.ir.mapreduce import reachable
 from tilewright.ir.matmul import Matmul
-from tilewright.ir.ops import REDUCTIONS, STORED, VIEWS, Op
+from tilewright.ir.ops import ELEMENTWISE, REDUCTIONS, STORED, VIEWS, Op
 from tilewright.ir.overlap import may_overlap_itself
 from tilewright.ir.program import Draft, Role, Step, Weight
-from tilewright.ir.sizes import same
+from tilewright.ir.sizes import same, typical
 from tilewright.ir.view import Indirect, View
 
 _ALWAYS_IN_MEMORY = STORED | {Op.INPUT, Op.ARRAY}
 _UPDATES = (Op.UPDATE, Op.SCATTER)
 _NO_BUFFER = -1
+_LARGE_ELEMS = 1 << 20
 
 
 def partition(graph: Graph, draft: Draft, arrays: Sequence[Weight], written: Sequence[int] = ()) -> None:
@@ -57,6 +60,16 @@ def _in_order(graph: Graph) -> list[Node]:
         if node.op in REDUCTIONS and node.inputs[0] in factors:
             early[node.inputs[0]].append(node)
     return list(dict.fromkeys(x for node in graph.nodes for x in (node, *early.get(node, ()))))
+
+
+def _dequantises_much(node: Node) -> bool:
+    """Whether it rounds a large integer product, once scaled, to 16 bits."""
+    if node.op is not Op.CAST or node.dtype.itemsize != 2 or typical(node.size) < _LARGE_ELEMS:
+        return False
+    sources = reachable(
+        node.inputs, lambda x: x.inputs if x.op in ELEMENTWISE and x.dtype.itemsize > 2 else ()
+    )
+    return any(x.op is Op.MATMUL and x.dtype == INT32 for x in sources)
 
 
 class _Partitioner:
@@ -173,6 +186,8 @@ class _Partitioner:
         own = [use for use in uses if use.group is host]
         if not host.has_room or len(own) > (1 if node.op in REDUCTIONS else MAX_SUNK_PIECES):
             return False
+        if _dequantises_much(node) and any(use.node.op in REDUCTIONS for use in host.members):
+            return False  # as the product's epilogue, it halves what that stores and the group sweeps
         covering = None
         if self._places[node] or len(own) < len(uses):
             covering = next((use for use in own if host.space.covers(node, use.index)), None)
