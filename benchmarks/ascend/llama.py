@@ -44,7 +44,7 @@ class Workload(NamedTuple):
     tokens: int
 
 
-WORKLOADS = {"decoding": Workload(1, 1), "decoding 16": Workload(16, 1), "4,096 tokens": Workload(1, 4096)}
+WORKLOADS = {"decoding": Workload(1, 1), "4,096 tokens": Workload(1, 4096)}
 
 
 class W8A8Linear(nn.Module):
