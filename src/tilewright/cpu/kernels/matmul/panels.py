@@ -28,13 +28,21 @@ from tilewright.ir.packing import (
 _FRACTION_BITS = 23
 _SPAN_LINES = 32  # where there are no groups
 _TURN_BYTES = 256
-# How far ahead a `Lookahead` prefetches, for each 256 bytes of the page that is being read.
-_LEADS_BYTES = [
-    (1 + turn) * PAGE_BYTES + (4 * (3 - turn) + lap - (4 * lap + turn)) * _TURN_BYTES
-    for lap in range(4)
-    for turn in range(4)
-]
-MEAN_LEAD_BYTES = sum(_LEADS_BYTES) // len(_LEADS_BYTES)
+_PAGE_TURNS = PAGE_BYTES // _TURN_BYTES
+
+
+def leads_bytes(pages: int) -> list[int]:
+    """How far ahead a `Lookahead` over so many pages prefetches, for each turn of the page being read."""
+    laps = _PAGE_TURNS // pages
+    return [
+        (1 + page) * PAGE_BYTES + (laps * (pages - 1 - page) + lap - (pages * lap + page)) * _TURN_BYTES
+        for lap in range(laps)
+        for page in range(pages)
+    ]
+
+
+USUAL_PAGES = 4
+MEAN_LEAD_BYTES = sum(leads_bytes(USUAL_PAGES)) // _PAGE_TURNS
 
 
 @dataclass(frozen=True)
@@ -117,30 +125,30 @@ def each_span(form: Format, panel: Pointer, depth: Value, span_terms: Value) -> 
 class Lookahead:
     """Prefetches as fast as a stream is read, though its reader may take that in several passes.
 
-    The hardware keeps only so many lines of one page in flight. So this takes 256 bytes from each of the next
-    four pages in turn: the first quarter of the fourth, the second of the third, and so on. On Sapphire
-    Rapids that reads a third faster than prefetching at any one distance.
+    The hardware keeps only so many lines of one page in flight. So this takes a *turn* of 256 bytes from each
+    of the next few pages: of four, the first quarter of the fourth, the second of the third, and so on. On
+    Sapphire Rapids that reads a third faster than prefetching at any one distance.
     """
 
-    def __init__(self, start: Pointer, readings: Value | None = None) -> None:
+    def __init__(self, start: Pointer, readings: Value | None = None, leads: Pointer | None = None) -> None:
         """If the stream is read several times over, its prefetches are spread over all those `readings`."""
         self._cursor = Var(start.address & -_TURN_BYTES)
         self._pace = _TURN_BYTES if readings is None else (readings + (_TURN_BYTES - 1)) // readings
+        self._leads = leads or start.builder.constants("leads", leads_bytes(USUAL_PAGES))
 
     @classmethod
-    def of(cls, span: Span, readings: Value | None = None) -> "Lookahead":
+    def of(cls, span: Span, readings: Value | None = None, leads: Pointer | None = None) -> "Lookahead":
         """Its lines need not start with a turn, so with the scales it takes one turn more."""
         if span.form.has_scales:
-            cls(span.start).advance(_TURN_BYTES)
-        return cls(span.start + _TURN_BYTES * span.form.has_scales, readings)
+            cls(span.start, leads=leads).advance(_TURN_BYTES)
+        return cls(span.start + _TURN_BYTES * span.form.has_scales, readings, leads)
 
     def advance(self, size_bytes: int) -> None:
         """By a power of two, or by whole turns."""
         b, turn_bytes = self._cursor.value.builder, min(size_bytes, _TURN_BYTES)
-        leads = b.constants("leads", _LEADS_BYTES)
         for _ in range(size_bytes // turn_bytes):
             cursor = self._cursor.value
-            lead_bytes = leads.word(cursor >> 8 & len(_LEADS_BYTES) - 1).load()
+            lead_bytes = self._leads.word(cursor >> 8 & _PAGE_TURNS - 1).load()
             for line in range(0, turn_bytes, CACHE_LINE_BYTES):
                 (b.pointer_at(cursor & -turn_bytes) + lead_bytes + line).prefetch(level=2)
             self._cursor.value += (self._pace * turn_bytes + (_TURN_BYTES - 1)) >> 8

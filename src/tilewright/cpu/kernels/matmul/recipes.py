@@ -16,7 +16,7 @@ from tilewright.cpu.kernels.matmul.amx import BEST_ROW_BYTES, TILE_SIDE, MatrixT
 from tilewright.cpu.kernels.matmul.axes import last_batch, rows_as_batch
 from tilewright.cpu.kernels.matmul.digits import Digits
 from tilewright.cpu.kernels.matmul.dots import DOT_COLUMNS, Dots, dot_rows
-from tilewright.cpu.kernels.matmul.panels import Format, span_params
+from tilewright.cpu.kernels.matmul.panels import USUAL_PAGES, Format, leads_bytes, span_params
 from tilewright.cpu.kernels.matmul.rows import MAX_ROWS, PanelRows
 from tilewright.cpu.kernels.matmul.staging import Staging, stage_operands
 from tilewright.cpu.kernels.matmul.terms import Terms
@@ -49,6 +49,8 @@ PREFETCH_BYTES = 1024
 _PACKED_PREFETCH_BYTES = 4096  # what has been packed beforehand comes from memory, not from L2
 _MAX_WAITING_ROWS = 384  # with more, most blocks of rows find b in L2, and prefetching only slows them
 _LONG_COLUMN_BYTES = 512
+# Prefetching from more pages reads a tenth faster, but a thread then fetches 18 KB past the end of its share.
+_LONG_STREAM_BYTES = 256 << 10
 _MIN_LOOKAHEAD_ROWS = 18
 HIDING_ROWS = 48  # the arithmetic of so many takes longer than a panel needs to come from memory
 
@@ -176,7 +178,9 @@ def _rows(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
         raise Ineligible(f"more than {MAX_ROWS} rows use each element of b")
     form = Format.of(packing, scales_sums=packing.scales_sums(work.inner_dtype(A)))
     digits = Digits(terms.digits, packing.bits) if terms.digits else None
-    kernel = MicroKernel(Helper(PanelRows(form, _result_dtype(work), digits), span_params(packing)))
+    is_long = n * k * packing.bits // 8 >= _LONG_STREAM_BYTES * machine.threads
+    params = span_params(packing) | {"leads": leads_bytes(USUAL_PAGES * (2 if is_long else 1))}
+    kernel = MicroKernel(Helper(PanelRows(form, _result_dtype(work), digits), params))
     cost = 1 + _decoding_cost(form) + (m - 1) / m / 2  # for a vector of terms, which each row loads anew
     if digits:
         cost = (digits.count * (1 if machine.isa.dots_bytes else 2.25) + 2.5) / 4

@@ -27,7 +27,7 @@ class PanelRows:
 
     def emit(self, frame: Frame) -> None:
         b, whole, span_terms = frame.builder, Product.received(frame), frame.param("span_terms")
-        sums, lanes = b.stack(MAX_ROWS * LINE_BYTES), b.isa.lanes(FLOAT32)
+        sums, lanes, leads = b.stack(MAX_ROWS * LINE_BYTES), b.isa.lanes(FLOAT32), frame.table("leads")
         with (
             b.loop(0, whole.matrices) as matrix,
             b.loop(0, whole.columns, PANEL_COLUMNS) as column,
@@ -38,7 +38,7 @@ class PanelRows:
                 (sums + offset).store(b.const(0, FLOAT32, lanes))
             panel = whole.b.at(matrix=matrix, column=column).base
             with each_span(self.form, panel, whole.depth, span_terms) as span:
-                lookahead = Lookahead.of(span, rows)
+                lookahead = Lookahead.of(span, rows, leads)
                 with b.loop(0, rows) as row:
                     self._add_span(sums + row * LINE_BYTES, span, a.at(row=row), whole.depth, lookahead)
             corner = whole.at(matrix=matrix, row=first_row, column=column)
