@@ -56,13 +56,12 @@ class PanelRows:
             _add_floats(sums, span, a_row, width, lookahead)
             return
         group = self.digits.group_at(a_row.base, depth, span.first)
-        for is_usual in b.either(self.digits.is_usual(group)):
-            if not is_usual:
-                _add_floats(sums, span, a_row, lanes, lookahead)
-                continue
-            with b.loop(0, PANEL_COLUMNS, width) as column:
-                totals, unit = self.digits.multiply(group, span, column, width, lookahead)
-                _add_to(sums, span, column, totals, unit)
+        is_usual = self.digits.is_usual(group)  # the hints keep the rare path's constants out of registers
+        with b.when(is_usual, likely=True), b.loop(0, PANEL_COLUMNS, width) as column:
+            totals, unit = self.digits.multiply(group, span, column, width, lookahead)
+            _add_to(sums, span, column, totals, unit)
+        with b.when(~is_usual, likely=False):
+            _add_floats(sums, span, a_row, lanes, lookahead)
 
 
 def _add_floats(sums: Pointer, span: Span, a_row: Matrices, width: int, lookahead: Lookahead) -> None:
