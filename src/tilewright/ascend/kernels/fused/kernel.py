@@ -60,7 +60,7 @@ class Built:
         self.functions = kernel.values.functions
         self.slots = [port.operand.slot for port in dict.fromkeys(kernel.ports.values())]
         self.tables = kernel.traffic.tables
-        self.scratch = kernel.exchange and kernel.exchange.scratch.storage
+        self.scratch = kernel.exchange.scratch.storage if kernel.exchange else None
         """What its GM tensors are: these operands, then these tables, and then any scratch."""
         self.repeats_broadcast = kernel.values.repeats_broadcast
 
