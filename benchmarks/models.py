@@ -12,6 +12,7 @@ import re
 import resource
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from benchmarks import tables
 from benchmarks.harness import OURS, Row, Run, Workload
 
 BACKENDS = {OURS: "tilewright", "PyTorch": None, "Inductor": "inductor"}
@@ -103,18 +105,12 @@ def _first_call(model: Model, contender: str) -> FirstCall:
     return FirstCall(*times, max(held_bytes) / 2**20, process_mib)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--rows", default="", metavar="REGEX", help="only the models whose names match")
-    parser.add_argument("--contenders", nargs="+", choices=BACKENDS, default=BACKENDS)
-    arguments = parser.parse_args()
+def cold_starts(rows: str, contenders: Sequence[str]) -> Iterator[str]:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool's processor time would go uncounted
-    print(
-        "| Model | Contender | First call | Processor time | Peak in a forward pass | Peak of the process |"
-    )
-    print("|---|---|---:|---:|---:|---:|")
-    for model, contender in itertools.product(_MODELS, arguments.contenders):
-        if not re.search(arguments.rows, str(model)):
+    yield "| Model | Contender | First call | Processor time | Peak in a forward pass | Peak of the process |"
+    yield "|---|---|---:|---:|---:|---:|"
+    for model, contender in itertools.product(_MODELS, contenders):
+        if not re.search(rows, str(model)):
             continue
         with tempfile.TemporaryDirectory() as cache:
             os.environ.update(
@@ -123,7 +119,16 @@ def main() -> None:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 first = process.submit(_first_call, model, contender).result()
         figures = "{:.1f} s | {:.1f} s | {:.1f} MiB | {:.0f} MiB".format(*first)
-        print(f"| {model} | {contender} | {figures} |", flush=True)
+        yield f"| {model} | {contender} | {figures} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("--rows", default="", metavar="REGEX", help="only the models whose names match")
+    parser.add_argument("--contenders", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--write", action="store_true", help="put the table in docs/performance.md")
+    arguments = parser.parse_args()
+    tables.show("cold", cold_starts(arguments.rows, arguments.contenders), is_published=arguments.write)
 
 
 if __name__ == "__main__":

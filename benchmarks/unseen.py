@@ -81,7 +81,7 @@ def _twice(spent: Counter[str], calls: Iterable[Sequence[Callable[[], object]]])
     return totals.tolist()  # type: ignore[no-any-return]
 
 
-def generation(options: dict[str, object]) -> Iterator[str]:
+def decoding(options: dict[str, object]) -> Iterator[str]:
     """The second row enters a new range of lengths, and so is planned."""
     model = load(SMOLLM)
     step = torch.compile(model, backend="tilewright", options=options)
@@ -141,7 +141,7 @@ def restart(options: dict[str, object]) -> Iterator[str]:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (generation, sentences, restart)}
+    cases = {case.__name__: case for case in (decoding, sentences, restart)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.unseen", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--freeze", action="store_true")

@@ -84,3 +84,16 @@ g = tilewright.fuse(lambda x: x * x)
 print(torch.compile(lambda x: g(x * 2) + 1, backend="eager")(torch.ones(2)).tolist())
 print(len(torch._dynamo.utils.counters["graph_break"]))"""
     assert run_python(script) == "[5.0, 5.0]\n1"
+
+
+def test_a_results_shape_may_come_from_numpys_integers():
+    """PyTorch's quick allocator takes Python's own only."""
+    two = np.int64(2)
+
+    def shaped(x):
+        grown = np.pad(x, two), np.repeat(x, two, 0), np.tile(x, two), np.broadcast_to(x, (two, *x.shape))
+        return *grown, x[:two], x[::two], x.reshape(two, -1), x[0, 0] + np.zeros(two, x.dtype)
+
+    x = torch.arange(12.0).reshape(4, 3)
+    for result, expected in zip(tw.fuse(shaped)(x), shaped(x.numpy()), strict=True):
+        np.testing.assert_array_equal(result.numpy(), expected)

@@ -7,7 +7,7 @@ from support import run_python
 from torch.testing import assert_close
 
 SERVE = """
-    import json, os, torch
+    import json, os, sys, torch
     from torch import nn
     from torch._dynamo.utils import counters
     import tilewright as tw
@@ -36,6 +36,7 @@ SERVE = """
         with torch.no_grad():
             result = torch.compile(model, backend="tilewright", options=options)(x)
             torch.testing.assert_close(result, model(x))
+    assert "torch._inductor.codegen.triton" not in sys.modules  # it takes over a second to import
     results = [f(x).square().mean() for f in (torch.compile(model, backend="tilewright"), model)]
     torch.testing.assert_close(*(torch.autograd.grad(y, [*model.parameters()]) for y in results))
     traces = 3 - counters["aot_autograd"]["autograd_cache_hit"]
