@@ -3,6 +3,7 @@
 import argparse
 import timeit
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,16 +26,17 @@ def _microseconds(function: Callable[[NDArray], object], arrays: Sequence[NDArra
 
 
 def small_calls() -> Iterator[str]:
-    x, weight = np.ones((8, 768), np.float32), np.ones(768, np.float32)
-    tensor, tensor_weight = torch.from_numpy(x), torch.from_numpy(weight)
-    yield "| Repeated LayerNorm of `[8, 768]` | Time |\n|---|---:|"
-    small: dict[str, Callable[[NDArray], object]] = {
-        "Tilewright, arrays": lambda x: tw.layer_norm(x, weight, weight),
-        "Tilewright, tensors": lambda _: tw.layer_norm(tensor, tensor_weight, tensor_weight),
-        "`F.layer_norm`": lambda _: F.layer_norm(tensor, (768,), tensor_weight, tensor_weight),
+    arrays = [np.ones(shape, np.float32) for shape in ((8, 768), 768, 768)]
+    tensor, weight, bias = map(torch.from_numpy, arrays)
+    calls = {
+        "Tilewright, arrays": partial(tw.layer_norm, *arrays),
+        "Tilewright, tensors": partial(tw.layer_norm, tensor, weight, bias),
+        "`F.layer_norm`": partial(F.layer_norm, tensor, (768,), weight, bias),
     }
-    for name, function in small.items():
-        yield f"| {name} | {_microseconds(function, [x] * 500):.1f} µs |"
+    rounds = [[timeit.timeit(call, number=100) / 100 for call in calls.values()] for _ in range(200)]
+    yield "| Repeated LayerNorm of `[8, 768]` | Time |\n|---|---:|"
+    for name, seconds in zip(calls, np.min(rounds, 0), strict=True):
+        yield f"| {name} | {seconds * 1e6:.1f} µs |"
 
 
 def new_lengths() -> Iterator[str]:

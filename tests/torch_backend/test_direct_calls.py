@@ -97,3 +97,17 @@ def test_a_results_shape_may_come_from_numpys_integers():
     x = torch.arange(12.0).reshape(4, 3)
     for result, expected in zip(tw.fuse(shaped)(x), shaped(x.numpy()), strict=True):
         np.testing.assert_array_equal(result.numpy(), expected)
+
+
+def test_a_repeated_call_still_sees_what_differs():
+    x, gain = torch.randn(6, 6), torch.nn.Parameter(torch.randn(6))
+    with torch.no_grad():
+        for other in (x, x, x.T, x.double(), x.reshape(2, 3, 6), x + 1):
+            weight = gain if other.dtype == gain.dtype else gain.double()
+            assert_close(tw.rms_norm(other, weight), F.rms_norm(other, (6,), weight, 1e-6))
+        assert_close(tw.rms_norm(x, gain.numpy()), F.rms_norm(x, (6,), gain, 1e-6))
+        for other, cause in ((torch._neg_view(x), "negated"), (x.to("meta"), "device")):
+            with pytest.raises(tw.Error, match=cause):
+                tw.rms_norm(other, gain)
+    with pytest.raises(tw.ArgumentError, match="requires grad"):
+        tw.rms_norm(x, gain)

@@ -22,8 +22,9 @@ from tilewright.ir.constants import Constant
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import ArgumentTypeError, TraceError
 from tilewright.ir.program import Scalar
-from tilewright.runtime.arrays import Array, layout_of, npu_of, take_in
+from tilewright.runtime.arrays import Array, is_tensor, layout_of, npu_of, take_in
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.tensors import likeness_of, real_addresses, require_eager_mode
 
 # Given as `target=`, this makes any operator return its `Call` instead of running it. That is how
 # `tw.plan` reads the arguments of every operator without a second copy of its signature.
@@ -69,6 +70,8 @@ class Operator:
         self._site = CallSite(self.front_end, has_sized_statics=has_sized_statics)
         # By fingerprint, the calls that need no checks: an executable, and the dtypes to keep alive.
         self._shortcuts = Table[tuple[Executable, list[DType]]]()
+        # The same for tensors, by the first one's size: an executable, and what tells that they are alike.
+        self._tensor_shortcuts = Table[tuple[Executable, Callable[..., bool]]]()
         _operators.add(self)
 
     def __call__(
@@ -91,6 +94,15 @@ class Operator:
                 known = None
             if known is not None:
                 return known[0].run(arrays, [*arrays], scalars)
+        elif inputs and not outs and is_tensor(inputs[0]):
+            shortcut = target, statics, len(inputs), inputs[0].numel()
+            try:
+                found = self._tensor_shortcuts.get(shortcut)
+            except TypeError:
+                found = None
+            if found is not None and found[1](*inputs):
+                require_eager_mode()
+                return found[0].run(inputs, real_addresses(inputs, are_plain=True), scalars)
         if Constant in map(type, inputs) and self._binds_constants and Tracer not in map(type, arrays):
             return self._with_constants(inputs, statics, scalars, out, target)
         call = Call(self, inputs, outs, statics, scalars)
@@ -122,18 +134,21 @@ class Operator:
         handles, layouts = take_in(arrays)
         key = (target, statics, len(outs), *layouts)
         executable, sizes = self._site.find(key, arrays, handles, call.request, options)
-        if (
-            shortcut
-            and not sizes
-            and self._site.is_plain(key, executable)
-            and not executable.may_write_its_weights
-        ):
-            self._shortcuts.remember(shortcut, (executable, [array.dtype for array in arrays]))
+        if shortcut and not sizes and self._site.is_plain(key, executable):
+            self._remember(shortcut, executable, arrays)
         return executable.run(arrays, handles, scalars, sizes)
+
+    def _remember(self, shortcut: Hashable, executable: Executable, arrays: tuple[Array, ...]) -> None:
+        if arrays and all(is_tensor(x) and x.is_cpu for x in arrays):
+            if shortcut not in self._tensor_shortcuts and not executable.writes_arguments:
+                self._tensor_shortcuts.remember(shortcut, (executable, likeness_of(arrays)))
+        elif not any(map(is_tensor, arrays)) and not executable.may_write_its_weights:
+            self._shortcuts.remember(shortcut, (executable, [array.dtype for array in arrays]))
 
     def forget_plans(self) -> None:
         self._site.forget()
         self._shortcuts.clear()
+        self._tensor_shortcuts.clear()
 
     def _trace(self, inputs: tuple[Any, ...], statics: Hashable, scalars: Any, outs: tuple[Any, ...]) -> Any:
         trace = next((x.trace for x in inputs if isinstance(x, Tracer)), None)

@@ -6,7 +6,8 @@ torch is never imported here. If an argument is a tensor, the user has imported 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Protocol
 
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
@@ -19,6 +20,8 @@ _MAX_OFFSET_BYTES = 1 << 44
 # NCHW, NHWC, ND and NCDHW. In torch_npu's other formats, the strides do not describe the memory.
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
 _USE_THE_BACKEND = 'use torch.compile(model, backend="tilewright") on PyTorch\'s own operators'
+
+_requires_grad = attrgetter("requires_grad")
 
 
 class Device(Protocol):
@@ -57,10 +60,26 @@ def tensor_address(tensor: Tensor) -> int:
     return address
 
 
-def real_addresses(tensors: Sequence[Tensor], *, are_plain: bool = False) -> list[int]:
-    """The same for a model's hundreds. Plain ones have classes and dispatch keys that passed before."""
+def likeness_of(tensors: Sequence[Tensor], varying: Container[int] = ()) -> Callable[..., bool]:
+    """A quick test that as many others have these classes, dispatch keys, dtypes and layouts.
+
+    The layouts at the `varying` positions are left out. It is Dynamo's own, and keeps no tensor alive.
+    """
     torch = sys.modules["torch"]
-    if are_plain and not (torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0):
+    sizes, strides = (
+        [[None] * len(x) if at in varying else [*x] for at, x in enumerate(map(read, tensors))]
+        for read in (torch.Tensor.size, torch.Tensor.stride)
+    )
+    guards = torch._C._dynamo.guards.TensorGuards
+    likeness = guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    return likeness.check  # type: ignore[no-any-return]
+
+
+def real_addresses(tensors: Sequence[Tensor], *, are_plain: bool = False) -> list[int]:
+    """`tensor_address` of each. That is quicker for plain ones, which are like some that have passed it."""
+    torch = sys.modules["torch"]
+    wants_gradient = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
+    if are_plain and not wants_gradient and torch.autograd.forward_ad._current_level < 0:
         try:
             addresses = [*map(torch.Tensor.data_ptr, tensors)]
         except RuntimeError:

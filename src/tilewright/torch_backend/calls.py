@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TypeAlias, cast
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
 from tilewright.compiler.family import Sizes
 from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.program import Scalar
 from tilewright.ir.sizes import MAX_DIM, Dim, Pattern, Size, dims_of, substituted
 from tilewright.runtime.linking import picker
+from tilewright.runtime.tensors import likeness_of
 from tilewright.torch_backend.listing import NodeType, TensorType
 
 Statics: TypeAlias = tuple[Scalar | None, ...]  # a call's numbers, with None for those that plans do not see
@@ -36,7 +36,8 @@ class Signature:
         self.numbers = cast(Statics, tuple(numbers))
         self._types = tensors
         self._varies = [bool(dims_of(x)) for x in self.layouts]
-        self._pick_varying = picker([i for i, varies in enumerate(self._varies) if varies])
+        self._varying = {i for i, varies in enumerate(self._varies) if varies}
+        self._pick_varying = picker(sorted(self._varying))
         self._are_familiar: Callable[..., bool] = lambda *tensors: False
         varying = self._pick_varying(tensors)
         shapes, strides = tuple(x.shape for x in varying), tuple(x.strides for x in varying)
@@ -58,19 +59,11 @@ class Signature:
         """The dimensions' values, if the call is as it was traced."""
         if not all(map(_has_type, tensors, self._types, self._varies)):
             return None
-        shapes, strides = (
-            [*map(_if_fixed, map(read, tensors), self._varies)]
-            for read in (torch.Tensor.size, torch.Tensor.stride)
-        )
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
-        self._are_familiar = guards.check
+        self._are_familiar = likeness_of(tensors, self._varying)
         return self._sizes_of(tensors, numbers)
 
     def recognise(self, tensors: Sequence[torch.Tensor], numbers: Statics) -> Sizes | None:
-        """The same, several times as fast, if these are like the latest that `match` was given.
-
-        Dynamo's guards compare classes, dispatch keys, dtypes and the fixed layouts. They hold no tensor.
-        """
+        """The same, several times as fast, if these are like the latest that `match` was given."""
         return self._sizes_of(tensors, numbers) if self._are_familiar(*tensors) else None
 
     def _sizes_of(self, tensors: Sequence[torch.Tensor], numbers: Statics) -> Sizes | None:
@@ -91,10 +84,6 @@ def _has_type(tensor: torch.Tensor, traced: TensorType, varies: bool) -> bool:
         return False
     shape = traced.shape
     return varies or (tensor.shape == shape and _are_alike(shape, tensor.stride(), traced.strides))
-
-
-def _if_fixed(numbers: Sizes, varies: bool) -> Sequence[int | None]:
-    return [None] * len(numbers) if varies else [*numbers]
 
 
 def _are_alike(shape: Sizes, strides: Sizes, others: Sizes) -> bool:
