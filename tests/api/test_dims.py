@@ -128,3 +128,18 @@ def test_a_size_that_stays_gets_a_plan_of_its_own(lowerings):
     for n in [*range(2, 9), *[9] * 40]:
         tw.softmax(np.ones((n, 53), np.float32))
     assert [request.inputs[0].shape for request in lowerings][3:] == [(9, 53)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.multiply(*np.split(x, 2)),
+        lambda x: x.reshape(x.shape[0] // 4, 2, 2, 3).transpose(0, 3, 1, 2).reshape(-1, 6, 2) + 1,
+    ],
+    ids=["split", "reshape"],
+)
+def test_a_dimension_is_cut_into_equal_parts(function):
+    plan = tw.plan(tw.fuse(function), tw.spec((tw.dim("rows", min=8, max=64), 3), "int32"))
+    for rows in (8, 12, 20):
+        x = np.arange(rows * 3, dtype=np.int32).reshape(rows, 3)
+        np.testing.assert_array_equal(plan(x), function(x))

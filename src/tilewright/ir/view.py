@@ -88,12 +88,15 @@ class View(NamedTuple):
         runs = list(merge_axes(axes_of([self])))
         strides, left, stride = [], 1, 0
         for extent in reversed(shape):
-            if extent > 1 and left == 1:
+            if runs and extent > 1 and left == 1:
                 left, (stride,) = runs.pop()
-            if not divides(extent, left):
-                return None
+            # The last run holds all that remains, even where that is `n` as `n // 4` by 4.
+            if runs:
+                if not divides(extent, left):
+                    return None
+                left //= extent
             strides.append(stride)
-            left, stride = left // extent, stride * extent
+            stride *= extent
         return self._replace(shape=shape, strides=tuple(reversed(strides)))
 
     # A view of matrices has its batch axes, then its rows, then its columns.

@@ -10,7 +10,7 @@ import torch
 from torch.utils._sympy import functions
 
 from tilewright.ir.errors import UnsupportedError
-from tilewright.ir.sizes import dim, maximum, minimum
+from tilewright.ir.sizes import dim, lowest, maximum, minimum
 
 
 class Symbols(dict[sympy.Symbol, int]):
@@ -44,14 +44,23 @@ class Symbols(dict[sympy.Symbol, int]):
             case sympy.Pow() if type(operands[1]) is int and operands[1] > 0:
                 return math.prod(operands[:1] * operands[1])
             case functions.FloorDiv():
-                return operands[0] // operands[1]
+                return operands[0] // _as_divisor(operands[1])
             case functions.Mod() | functions.PythonMod():
-                return operands[0] % operands[1]
+                return operands[0] % _as_divisor(operands[1])
             case functions.Max() | sympy.Max():
                 return reduce(maximum, operands)
             case functions.Min() | sympy.Min():
                 return reduce(minimum, operands)
         raise UnsupportedError(f"the size {expression} is not integer arithmetic")
+
+
+def _as_divisor(size: int) -> int:
+    """PyTorch has seen to it that this is not 0, but our dimensions do not know."""
+    if lowest(size) >= 0:
+        return maximum(size, 1)
+    if type(size) is not int:
+        raise UnsupportedError(f"the divisor {size} may have either sign")
+    return size
 
 
 def hint(size: Any) -> Any:

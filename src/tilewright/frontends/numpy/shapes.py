@@ -218,6 +218,8 @@ def _split(
         if cuts[0] < 1 or (is_even and extent % cuts[0]):
             raise ArgumentError(f"an axis of extent {extent} cannot be split into {cuts[0]} equal parts")
         share, spare = divmod(extent, cuts[0])
+        if is_even:  # so that the parts of a size that binds late have one and the same extent
+            extent, spare = share * cuts[0], 0
         cuts = [share * part + minimum(part, spare) for part in range(1, cuts[0])]
     return [along(ary, position, slice(*ends)) for ends in itertools.pairwise([0, *cuts, extent])]
 
