@@ -200,13 +200,21 @@ def _pitch(form: ChainForm, keys: Span) -> Expr:
     return align_up(keys.size, width_unit(form.formulas))
 
 
+class _Extents(NamedTuple):
+    """Of one of a step's products, and the most that they can be."""
+
+    m: Expr
+    n: Expr
+    k: Expr
+    most_n: int
+    most_k: int
+
+
 class _CubeSide:
     def __init__(self, k: Builder, form: ChainForm, channels: _Channels, tile_m: Expr) -> None:
         self._k, self._form, self._channels = k, form, channels
-        dtype, (depth, value_depth) = (
-            form.dtype,
-            (round_up(x, FRACTAL_ROWS) for x in (form.depth, form.value_depth)),
-        )
+        dtype = form.dtype
+        depth, value_depth = (round_up(x, FRACTAL_ROWS) for x in (form.depth, form.value_depth))
         self._queries = Rows(k, "queries", dtype, form.axes, form.heads)
         self._keys, self._values = (Rows(k, name, dtype, form.axes, 1) for name in ("keys", "values"))
         self._queries_l1 = Ring(k, "queries_l1", dtype, tile_m * depth, Memory.L1, 2)
@@ -227,68 +235,41 @@ class _CubeSide:
             nd2nz(place, first, run.size, self._form.depth, src_row_pitch=source.pitch, dst_rows=l1_rows)
 
     def score(self, piece: _Piece, keys: Span) -> None:
-        form, depth = self._form, Const(self._form.depth)
-        left = Held(self._queries_l1.tensor, align_up(piece.rows.size, FRACTAL_ROWS), False)
-        right = self._fetch(self._keys, piece, keys, depth, by_key=not form.turned[0])._replace(
-            transposed=form.turned[0]
+        form, rows, depth = self._form, piece.rows.size, Const(self._form.depth)
+        queries = Held(self._queries_l1.tensor, align_up(rows, FRACTAL_ROWS), False)
+        tile = self._fetch(
+            self._keys, piece, keys, depth, by_key=not form.turned[0], is_turned=form.turned[0]
         )
-        self._multiply(
-            self._channels.scores,
-            left,
-            right,
-            piece.rows.size,
-            keys.size,
-            depth,
-            _pitch(form, keys),
-            form.tile_n,
-            form.depth,
-        )
+        extents = _Extents(rows, keys.size, depth, form.tile_n, form.depth)
+        self._multiply(self._channels.scores, queries, tile, extents, _pitch(form, keys))
 
     def multiply_values(self, piece: _Piece, keys: Span) -> None:
         form, rows, depth = self._form, piece.rows.size, Const(self._form.value_depth)
-        right = self._fetch(self._values, piece, keys, depth, by_key=form.turned[1])._replace(
-            transposed=form.turned[1]
-        )
+        tile = self._fetch(self._values, piece, keys, depth, by_key=form.turned[1], is_turned=form.turned[1])
         l1_rows = align_up(rows, FRACTAL_ROWS)
-        left = Held(self._channels.weights.take(rows, keys.size, l1_rows), l1_rows, False)
-        self._multiply(
-            self._channels.products,
-            left,
-            right,
-            rows,
-            depth,
-            keys.size,
-            Const(form.sums_width),
-            form.value_depth,
-            form.tile_n,
-        )
+        weights = Held(self._channels.weights.take(rows, keys.size, l1_rows), l1_rows, False)
+        extents = _Extents(rows, depth, keys.size, form.value_depth, form.tile_n)
+        self._multiply(self._channels.products, weights, tile, extents, Const(form.sums_width))
         self._channels.weights.give_back()
 
-    def _fetch(self, source: Rows, piece: _Piece, keys: Span, depth: Expr, *, by_key: bool) -> Held:
+    def _fetch(
+        self, source: Rows, piece: _Piece, keys: Span, depth: Expr, *, by_key: bool, is_turned: bool
+    ) -> Held:
         """A tile of the keys or of the values, which has a row for each key or else a column."""
         rows, columns = (keys.size, depth) if by_key else (depth, keys.size)
         first = source.matrix(piece.coordinates)[keys.start * (source.pitch if by_key else 1)]
         l1, l1_rows = self._stream.advance(), self._k.let("l1_rows", align_up(rows, FRACTAL_ROWS))
         nd2nz(l1, first, rows, columns, src_row_pitch=source.pitch, dst_rows=l1_rows)
-        return Held(l1, l1_rows, False)
+        return Held(l1, l1_rows, is_turned)
 
     def _multiply(
-        self,
-        channel: SumsChannel,
-        left: Held,
-        right: Held,
-        m: Expr,
-        n: Expr,
-        depth: Expr,
-        pitch: Expr,
-        most_n: int,
-        most_depth: int,
+        self, channel: SumsChannel, left: Held, right: Held, extents: _Extents, pitch: Expr
     ) -> None:
         k, step = self._k, L0_SLOT_BYTES // CUBE_SIDE // self._form.dtype.itemsize
-        is_wide = most_n > CUBE_SIDE
-        with channel.filling(), spans(k, "column", n, CUBE_SIDE, several=is_wide) as columns:
+        m, is_wide = extents.m, extents.most_n > CUBE_SIDE
+        with channel.filling(), spans(k, "column", extents.n, CUBE_SIDE, several=is_wide) as columns:
             sums = self._sums.advance()
-            with spans(k, "term", depth, step, several=most_depth > step) as terms:
+            with spans(k, "term", extents.k, step, several=extents.most_k > step) as terms:
                 load_to_l0(k, a := self._a.advance(), left, Span(Const(0), m), terms, is_split=False)
                 load_to_l0(k, b := self._b.advance(), right, columns, terms, is_split=is_wide)
                 product = functools.partial(mmad, sums, a, b, maximum(m, 2), columns.size, terms.size)
