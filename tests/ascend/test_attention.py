@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from mixed_support import arrays, both_chips, reference, small
-from support import assert_close
+from support import EXHAUSTIVE, assert_close
 
 import tilewright as tw
 from examples import ascend_flash_attention
@@ -35,6 +37,21 @@ def test_against_float64(case, target):
     heads, m, key_heads, n, k, d, dtype, causal = CASES[case]
     q, keys, v = arrays((heads, m, k), (key_heads, n, k), (key_heads, n, d), dtype=dtype)
     check(small(target), q, keys, v, causal=causal, tiling={"tile_m": 32, "tile_n": 64, "band_rows": 8})
+
+
+@settings(max_examples=200 if EXHAUSTIVE else 3)
+@given(st.data())
+def test_any_shapes(data):
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    key_heads, m, n = pick(2, 1), pick(19, 1, 2, 65, 130), pick(100, 1, 7, 64, 257)
+    k, d, dtype = pick(24, 1, 64, 136), pick(40, 1, 64, 200), pick("float16", "bfloat16", "float32")
+    shapes = (m, key_heads * pick(3, 1), k), (n, key_heads, k), (n, key_heads, d), (m, n)
+    *factors, noise = arrays(*shapes, dtype=dtype)
+    args = [x.swapaxes(0, 1) for x in factors] + pick([], [noise > 0], [noise], [noise[:1]])
+    target, causal = small(pick("ascend950", "ascend910b"), pick(2, 1, 5)), pick(True, False)
+    assert_close(tw.attention(*args, causal=causal, target=target), reference(*args, causal=causal))
 
 
 @both_chips
@@ -73,6 +90,18 @@ def test_plain_numpy_with_a_constant_mask_and_turned_keys(target):
     assert plan.template == "flash"
     assert "causal" in str(plan)
     assert_close(plan(*args), reference(q, keys.mT, v.mT, np.tri(40, 100, 3, bool)) * gate)
+
+
+@pytest.mark.parametrize(("target", "positions"), [("ascend950", [3, 2**40, 69]), ("ascend910b", [41])])
+def test_a_mask_of_int64_positions_is_made_once_for_all_heads(target, positions):
+    def mask(positions):
+        return np.arange(70) <= positions[:, None]
+
+    q, k, v = arrays((4, len(positions), 16), (2, 70, 16), (2, 70, 16))
+    args = q, k, v, np.array(positions)
+    plan = tw.plan(tw.fuse(lambda q, k, v, at: tw.attention(q, k, v, mask(at))), *args, target=small(target))
+    assert plan.template == "flash"
+    assert_close(plan(*args), reference(q, k, v, mask(args[3])))
 
 
 @both_chips

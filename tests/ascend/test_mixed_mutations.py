@@ -33,7 +33,7 @@ pytestmark = [
 def subject(name, target):
     """Each goes round every ring of its template, so that every wait is reached."""
     if name == "flash":
-        args = arrays((2, 3, 16), (1, 520, 16), (1, 520, 16))
+        args = arrays((2, 3, 16), (1, 450, 16), (1, 450, 16))
         tiling = {"tile_n": 64, "key_splits": 2}
         plan = tw.plan(tw.attention, *args, causal=True, target=small(target), tiling=tiling)
         return plan, args, reference(*args, causal=True)

@@ -4,6 +4,8 @@ import host_model
 import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from mixed_support import (
     TILES,
     both_chips,
@@ -17,7 +19,7 @@ from mixed_support import (
     weight_only_case,
     wide,
 )
-from support import assert_close
+from support import EXHAUSTIVE, assert_close
 
 import tilewright as tw
 
@@ -126,6 +128,30 @@ def test_a_prologue_an_epilogue_a_residual_and_a_scalar(target):
     assert templates(plan) == ["mixed"]
     x, w, residual = wide(*args[:3])
     assert_close(plan(*args[:3], 0.02), np.maximum(x @ (w * 0.02) + residual, 0) * 0.02)
+
+
+@settings(max_examples=300 if EXHAUSTIVE else 6)
+@given(st.data())
+def test_any_shapes_and_layouts(data):
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    def laid_out(x):
+        return pick(np.asarray, by_columns, lambda x: np.repeat(x, 2, -1)[..., ::2])(x)
+
+    batch, m, n, k = pick((), (2,)), pick(17, 1, 70, 300), pick(33, 1, 64, 130), pick(50, 1, 32, 600)
+    scale, bias = floats(*pick((n,), (1,)), dtype="f4") / 99, floats(*pick((n,), (m, 1), (*batch, m, n)))
+    a, w = laid_out(pick(codes, floats)(*batch, m, k)), laid_out(codes(*pick((), batch), k, n))
+
+    def layer(a, w, scale, bias, real=np.float32):
+        if a.dtype == np.int8:
+            sums = (a.astype(np.int32) @ w.astype(np.int32)).astype(real) * scale
+        else:
+            sums = a.astype(real) @ (w.astype(real) * scale)
+        return np.abs(sums + bias)
+
+    fused = tw.fuse(layer, target=small(pick("ascend950", "ascend910b")))
+    assert_close(fused(a, w, scale, bias), layer(a, w, scale, bias, np.float64))
 
 
 @pytest.mark.parametrize("options", [{"disable": ["epilogue"]}, {"template": "broadcast_batch"}])

@@ -88,7 +88,7 @@ class AscendBackend:
             if isinstance(step, Matmul):
                 stage_product(step, draft, self.chip, options)
             elif isinstance(step, Chain):
-                draft.steps.append(chains.stage_chain(step, draft, self.chip, options))
+                chains.stage_chain(step, draft, self.chip, options)
             elif isinstance(step, MapReduce):
                 stage_gathers(step, draft, self.chip)
             elif isinstance(step, Scatter):

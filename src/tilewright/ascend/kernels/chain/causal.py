@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ascend.kernels.mixed.maps import constant_matrix, without_idle_views
+from tilewright.ascend.kernels.mixed.maps import constant_matrix, pruned, without_idle_views
 from tilewright.ir.chain import Chain
 from tilewright.ir.dtypes import BOOL, FLOATS
 from tilewright.ir.mapreduce import ancestry
@@ -50,13 +50,7 @@ def _bypassing(formula: Map, value: int, substitute: int) -> Map:
     body = tuple(
         x._replace(args=tuple(substitute if a == value else a for a in x.args)) for x in formula.body
     )
-    live = ancestry(body, formula.results, lambda _: False)
-    used = {body[x].slot for x in live if body[x].op is Op.CONSTANT}
-    return Map(
-        tuple(body[x]._replace(args=tuple(map(live.index, body[x].args))) for x in live),
-        tuple(map(live.index, formula.results)),
-        tuple(x if slot in used else 0 for slot, x in enumerate(formula.constants)),
-    )
+    return pruned(replace(formula, body=body))
 
 
 class _Finder:

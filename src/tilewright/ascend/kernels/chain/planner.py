@@ -18,6 +18,7 @@ from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.lowering import scalar_name
 from tilewright.ascend.kernels.kernel import Argument, AscendKernel, Table
 from tilewright.ascend.kernels.mixed.channels import lay_out_scratch
+from tilewright.ascend.kernels.mixed.hoisting import without_wide_loads
 from tilewright.ascend.kernels.mixed.maps import check_chip, check_map, loaded_ports, with_tabulated_iotas
 from tilewright.ascend.kernels.mixed.ports import PortForm, place, port_form, whole
 from tilewright.ascend.language.isa.cube_dma import MAX_PITCH
@@ -63,6 +64,7 @@ def check_chain(work: Chain, chip: Chip, options: Options) -> None:
         raise Ineligible(f"the weights are {weights_dtype}, and the cube would round them to {dtype}")
     if dims_of((work.k, work.d)) or max(work.k, work.d) * dtype.itemsize > _MOST_DEPTH_BYTES:
         raise Ineligible(f"a query and a value must each have a fixed size of up to {_MOST_DEPTH_BYTES} B")
+    work, _ = without_wide_loads(work, lambda layout: View(0, *layout))
     if len(work.views) > work.factors.stop + _MOST_OPERANDS:
         raise Ineligible(f"the formulas read over {_MOST_OPERANDS} arrays")
     if _is_turned(work.queries):
@@ -73,16 +75,18 @@ def check_chain(work: Chain, chip: Chip, options: Options) -> None:
     _ports(work, chip, has_heads=False)
 
 
-def stage_chain(work: Chain, draft: Draft, chip: Chip, options: Options) -> Chain:
+def stage_chain(work: Chain, draft: Draft, chip: Chip, options: Options) -> None:
     try:
         check_chain(work, chip, Options())
     except Ineligible as reason:  # a stored program may hold any chain
         raise UnsupportedError(
             f'Tilewright cannot run this {work} on {chip}, since {reason}: use target="cpu"'
         ) from None
+    work, steps = without_wide_loads(work, draft.add_buffer)
+    draft.steps += steps
     if "skip_masked" not in options.disable:
         work = as_causal(work, _softmax(work).score, draft.weights)
-    return with_tabulated_iotas(work, draft, chip)
+    draft.steps.append(with_tabulated_iotas(work, draft, chip))
 
 
 def _softmax(work: Chain) -> Softmax:

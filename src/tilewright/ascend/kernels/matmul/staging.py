@@ -22,6 +22,7 @@ from tilewright.ascend.kernels.matmul.mapping import (
 )
 from tilewright.ascend.kernels.matmul.product import as_product, fits_bias_table, is_one_row, is_readable
 from tilewright.ascend.kernels.matmul.scaling import as_scaled
+from tilewright.ascend.kernels.mixed.hoisting import as_step
 from tilewright.ascend.kernels.mixed.maps import with_tabulated_iotas, without_idle_views
 from tilewright.ascend.language.isa.dma import max_gm_gap_bytes
 from tilewright.ir.axes import Axis, merge_axes, shared_axes
@@ -151,32 +152,8 @@ class _Stager:
         )
 
     def _add_map(self, formula: Map, work: Matmul, out: View, source: View, reason: str) -> None:
-        views = [out, source, *(work.views[slot] for slot in formula.slots)]
-        axes = shared_axes(out.shape, *(view.strides for view in views))
-        axes = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[0])))
-        out, source, *others = along(axes, views)
-        writer, by_slot = (
-            BodyWriter([out], (), min(1, len(axes))),
-            dict(zip(formula.slots, others, strict=True)),
-        )
-        body = tuple(x._replace(op=Op.LOAD, slot=OUT) if x.op is Op.INPUT else x for x in formula.body)
-        plain = MapReduce((), 0, body, formula.results, formula.constants, scalars=work.scalars)
-        (result,) = writer.take(
-            plain, formula.results, lambda x, _: writer.access(x.op, by_slot.get(x.slot, source))
-        )
-        self._add_written(writer, writer.along_row(result) if axes else result, min(1, len(axes)), reason)
-
-    def _add_written(self, writer: BodyWriter, result: int, swept_rank: int, reason: str) -> None:
-        step = MapReduce(
-            tuple(writer.views),
-            swept_rank,
-            tuple(writer.body),
-            (result,),
-            tuple(writer.constants),
-            scalars=tuple(writer.scalars),
-            reason=reason,
-        )
-        self.draft.steps.append(step)
+        step = as_step(work, formula, formula.results[0], out, source)
+        self.draft.steps.append(replace(step, reason=reason))
 
     def _add_plain(self, work: Matmul) -> None:
         k, chip, (out, a, b, *biases), sums_dtype = work.k, self._chip, work.views, work.sums_dtype
@@ -221,7 +198,8 @@ class _Stager:
         total = writer.apply(Op.MULTIPLY, a, b)
         total = writer.add(Op.SUM, INT32, total) if summed else total
         total = writer.apply(Op.ADD, total, *bias) if bias else total
-        self._add_written(writer, total, len(summed), "the cube multiplies no integers but int8")
+        step = MapReduce(tuple(writer.views), len(summed), tuple(writer.body), (total,))
+        self.draft.steps.append(replace(step, reason="the cube multiplies no integers but int8"))
 
     def _factor(self, name: str, view: View, dtype: DType) -> View:
         if view.dtype != dtype:

@@ -17,7 +17,7 @@ from tilewright.ir.backend import Options
 from tilewright.ir.chain import Chain
 from tilewright.ir.choice import Ineligible
 from tilewright.ir.dtypes import FLOAT32
-from tilewright.ir.mapreduce import MapReduce
+from tilewright.ir.mapreduce import MapReduce, ancestry
 from tilewright.ir.ops import ACCESSES, Op
 from tilewright.ir.products import Map, Products
 from tilewright.ir.program import Draft
@@ -60,6 +60,18 @@ def _with_each_map(work: P, rewrite: Callable[[Map], Map]) -> P:
     maps = tuple((operand, rewrite(formula)) for operand, formula in work.maps)
     middle: dict[str, Any] = {"middle": rewrite(work.middle)} if isinstance(work, Chain) else {}
     return replace(work, maps=maps, **middle)
+
+
+def pruned(formula: Map) -> Map:
+    """Without the values, and the constants, that its results do not need."""
+    body = formula.body
+    live = ancestry(body, formula.results, lambda _: False)
+    used = {body[x].slot for x in live if body[x].op is Op.CONSTANT}
+    return Map(
+        tuple(body[x]._replace(args=tuple(map(live.index, body[x].args))) for x in live),
+        tuple(map(live.index, formula.results)),
+        tuple(x if slot in used else 0 for slot, x in enumerate(formula.constants)),
+    )
 
 
 def without_idle_views(work: P, own: int) -> P:
