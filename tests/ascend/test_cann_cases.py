@@ -65,6 +65,8 @@ def reduced_inputs(case):
             inputs.append(generator.integers(0, inputs[0].shape[case["attrs"]["dim"]], shape, dtype))
         elif case["op"] in ATTENTION and position < 2:  # whole scores, which no 16-bit float rounds
             inputs.append(generator.integers(-1, 2, shape).astype(dtype))
+        elif (case["op"], position) == ("weight_quant_batch_matmul", 3):  # nor a code plus a whole offset
+            inputs.append(generator.integers(-9, 9, shape).astype(dtype))
         elif dtype.kind in "iu":
             most = np.iinfo(dtype).max if case["op"] in ("arg_max", "maximum", "transpose") else 100
             inputs.append(generator.integers(-most * (dtype.kind == "i"), most, shape, dtype))
