@@ -49,6 +49,7 @@ def test_any_shapes(data):
     k, d, dtype = pick(24, 1, 64, 136), pick(40, 1, 64, 200), pick("float16", "bfloat16", "float32")
     shapes = (m, key_heads * pick(3, 1), k), (n, key_heads, k), (n, key_heads, d), (m, n)
     *factors, noise = arrays(*shapes, dtype=dtype)
+    factors[2] += 4  # so that a lone result is not near 0
     args = [x.swapaxes(0, 1) for x in factors] + pick([], [noise > 0], [noise], [noise[:1]])
     target, causal = small(pick("ascend950", "ascend910b"), pick(2, 1, 5)), pick(True, False)
     assert_close(tw.attention(*args, causal=causal, target=target), reference(*args, causal=causal))
@@ -57,6 +58,10 @@ def test_any_shapes(data):
 @both_chips
 def test_the_planners_own_tiles(target):
     check(small(target), *arrays((1, 140, 64), (1, 300, 64), (1, 300, 64)), causal=True, scale=0.2)
+
+
+def test_bands_that_do_not_divide_a_tile():
+    check(small("ascend910b"), *arrays((1, 128, 16), (1, 130, 16), (1, 130, 16)), tiling={"band_rows": 24})
 
 
 @both_chips

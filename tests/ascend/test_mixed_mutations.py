@@ -33,7 +33,7 @@ pytestmark = [
 def subject(name, target):
     """Each goes round every ring of its template, so that every wait is reached."""
     if name == "flash":
-        args = arrays((2, 3, 16), (1, 450, 16), (1, 450, 16))
+        args = arrays((2, 3, 16), *[(1, 450 if target == "ascend950" else 710, 16)] * 2)
         tiling = {"tile_n": 64, "key_splits": 2}
         plan = tw.plan(tw.attention, *args, causal=True, target=small(target), tiling=tiling)
         return plan, args, reference(*args, causal=True)
@@ -63,7 +63,7 @@ def test_the_simulator_misses_any_one_wait(name, target):
     plan, *_ = subject(name, target)
     run_without(plan)
     waits = calls(plan, CrossCoreWaitFlag, SyncAll)
-    assert len(waits) == (11 if name == "flash" else 3)
+    assert len(waits) == (3 if name != "flash" else 9 if target == "ascend950" else 5)
     for wait in waits:
         with pytest.raises((asc.RaceError, asc.SyncError, asc.UninitializedError)):
             run_without(plan, wait)
@@ -73,8 +73,7 @@ def test_a_flag_removed_whole_is_a_race(name, target):
     """With its sets gone too, no counter is left unbalanced to give the fault away."""
     plan, *_ = subject(name, target)
     flags = calls(plan, CrossCoreFlag)
-    # Attention's weights are known to have been read when their products come back.
-    for flag in {call.instruction.id for call in flags} - ({3} if name == "flash" else set()):
+    for flag in {call.instruction.id for call in flags}:
         with pytest.raises((asc.RaceError, asc.UninitializedError)):
             run_without(plan, *(call for call in flags if call.instruction.id == flag))
 

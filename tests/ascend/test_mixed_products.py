@@ -148,7 +148,7 @@ def test_any_shapes_and_layouts(data):
             sums = (a.astype(np.int32) @ w.astype(np.int32)).astype(real) * scale
         else:
             sums = a.astype(real) @ (w.astype(real) * scale)
-        return np.abs(sums + bias)
+        return np.abs(sums + bias) + 10  # so that a lone result is not near 0
 
     fused = tw.fuse(layer, target=small(pick("ascend950", "ascend910b")))
     assert_close(fused(a, w, scale, bias), layer(a, w, scale, bias, np.float64))

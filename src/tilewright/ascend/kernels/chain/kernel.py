@@ -5,7 +5,7 @@ for each tile of keys, and a step has four stages:
 
     cube: scores  ->  vector: weights  ->  cube: products of weights and values  ->  vector: sums
 
-The last two stages run `LAG` steps behind the first two, from one piece into the next, so that neither kind
+The last two stages run `lag` steps behind the first two, from one piece into the next, so that neither kind
 of core waits for the other.
 """
 
@@ -22,7 +22,15 @@ from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.kernels.chain.softmax import LOWEST, OnlineSoftmax
 from tilewright.ascend.kernels.copy.words import unravel
 from tilewright.ascend.kernels.matmul.feeds import Held, accumulate, load_to_l0
-from tilewright.ascend.kernels.mixed.channels import FactorChannel, Inbox, SumsChannel, bands, declare_scratch
+from tilewright.ascend.kernels.mixed.channels import (
+    GM_SLOTS,
+    FactorChannel,
+    Inbox,
+    Link,
+    SumsChannel,
+    bands,
+    declare_scratch,
+)
 from tilewright.ascend.kernels.mixed.formulas import OVERRUN, Bench, Place, width_unit
 from tilewright.ascend.kernels.mixed.ports import BandPort, PortForm, Rows, copy_rows, load_all
 from tilewright.ascend.kernels.rings import Ring, Span, spans
@@ -38,13 +46,14 @@ from tilewright.ir.backend import Precision
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import round_up
 
-LAG = 2
 CUBE_SIDE = 128
 """The most rows and columns of one product in L0C."""
 L0_SLOT_BYTES = 32 * 1024
 _STATISTICS = ("peak", "total", "fade", "factor")
-_FRESH = LAG + 1
-"""The entry of the statistics that a piece starts from. Those before it are the last steps'."""
+
+
+def lag_on(chip: Chip) -> int:
+    return 2 if chip.has_direct_paths else GM_SLOTS
 
 
 class ChainForm(NamedTuple):
@@ -110,18 +119,24 @@ class _ChainKernel:
         row_bytes = max(form.tile_n * form.scores_dtype.itemsize, width * FLOAT32.itemsize)
         inbox = Inbox(k, bench, row_bytes) if form.is_split or not is_direct else None
         relay = None if is_direct else inbox
+        # What comes back for a step shows that its slots have been read, so a ring that outlasts the lag
+        # needs no flag to hand them back. UB has no room for such rings.
+        ring = lag_on(k.chip) + 1
+        scores = Link("scores", 0, 2 if is_direct else ring, hands_back=is_direct)
+        weights = Link("weights", 1, ring, hands_back=False)
+        products = Link("products", 2, 1 if is_direct else ring, hands_back=is_direct)
         self._channels = channels = _Channels(
-            SumsChannel(k, "scores", 0, form.scores_dtype, tile_m, form.tile_n, 2, relay),
-            FactorChannel(k, bench, "weights", 1, form.dtype, tile_m * form.tile_n, LAG + 1, 1),
-            SumsChannel(k, "products", 2, FLOAT32, tile_m, width, 1 if is_direct else 2, relay),
+            SumsChannel(k, scores, form.scores_dtype, tile_m, form.tile_n, relay),
+            FactorChannel(k, bench, weights, form.dtype, tile_m * form.tile_n, spare_slots=1),
+            SumsChannel(k, products, FLOAT32, tile_m, width, relay),
         )
         self._cube = _CubeSide(k, form, channels, tile_m)
         self._vector = _VectorSide(k, form, channels, bench, inbox, tile_m, band_rows)
 
     def write(self) -> None:
-        k, tile_n = self._k, self._form.tile_n
+        k, tile_n, lag = self._k, self._form.tile_n, lag_on(self._k.chip)
         begun, ended = k.var("begun"), k.var("ended")
-        numbers, starts = (k.var(name, length=LAG + 1) for name in ("step_piece", "step_start"))
+        numbers, starts = (k.var(name, length=lag + 1) for name in ("step_piece", "step_start"))
         turns = k.let("turns", ceil_div(self._pieces, k.block_count))
         k.comment("Blocks take pieces forwards and backwards in turn, which evens out causal ones.")
         with k.loop("turn", turns + 1) as turn:
@@ -133,7 +148,7 @@ class _ChainKernel:
             with k.on("cube"):
                 self._cube.fetch_queries(piece, steps > 0)
             k.comment("The last turn has no piece, and only ends the steps that have begun.")
-            with k.loop("step", select(turn < turns, steps, LAG)) as step:
+            with k.loop("step", select(turn < turns, steps, lag)) as step:
                 with k.when(is_real):
                     keys = self._keys_of(piece, piece.keys.start + step * tile_n)
                     with k.on("cube"):
@@ -142,12 +157,12 @@ class _ChainKernel:
                         self._vector.weigh(
                             piece, keys, begun, self._reach(piece.rows.start) - keys.start, self._diagonal
                         )
-                    k.assign(numbers[begun % (LAG + 1)], number)
-                    k.assign(starts[begun % (LAG + 1)], keys.start)
+                    k.assign(numbers[begun % (lag + 1)], number)
+                    k.assign(starts[begun % (lag + 1)], keys.start)
                     k.assign(begun, begun + 1)
-                with k.when(begun - ended > select(is_real, LAG, 0)):
-                    earlier = self._locate(numbers[ended % (LAG + 1)])
-                    keys = self._keys_of(earlier, starts[ended % (LAG + 1)])
+                with k.when(begun - ended > select(is_real, lag, 0)):
+                    earlier = self._locate(numbers[ended % (lag + 1)])
+                    keys = self._keys_of(earlier, starts[ended % (lag + 1)])
                     with k.on("cube"):
                         self._cube.multiply_values(earlier, keys)
                     with k.on("vector"):
@@ -291,25 +306,23 @@ class _VectorSide:
         self._k, self._form, self._channels, self._bench, self._inbox = k, form, channels, bench, inbox
         self._tile_m, self._band_rows = tile_m, band_rows
         in_middle = form.formulas.weigh.inputs
-        self._ports = {
-            port.name: BandPort(
-                k,
-                bench,
-                port,
-                form.tile_n if port.name in in_middle else form.sums_width,
-                form.axes,
-                form.heads,
-            )
-            for port in form.ports
-        }
+        self._ports: dict[str, BandPort] = {}
+        for port in form.ports:
+            width = form.tile_n if port.name in in_middle else form.sums_width
+            slots = 1 if port.is_stored else 2  # results leave once in many steps
+            self._ports[port.name] = BandPort(k, bench, port, width, form.axes, form.heads, slots)
         share = tile_m // SUB_BLOCKS
         self._sums = bench.buffer("sums", FLOAT32, share * form.sums_width + OVERRUN, is_odd=True)
         # A VF writes whole registers, so each band has one. Plain calls find all the bands' rows in a run.
         self._band_room = Const(LANES) if k.chip.has_vector_registers else band_rows
         self._entry = ceil_div(share, band_rows) * self._band_room
-        self._statistics = k.buffer("statistics", FLOAT32, self._entry * (len(_STATISTICS) * (_FRESH + 1)))
+        # Each step under way has an entry. The one after those is what a piece starts from.
+        self._fresh = lag_on(k.chip) + 1
+        self._statistics = k.buffer(
+            "statistics", FLOAT32, self._entry * (len(_STATISTICS) * (self._fresh + 1))
+        )
         with k.on("vector"):
-            fresh = self._statistics_at(Const(_FRESH), Const(0))
+            fresh = self._statistics_at(Const(self._fresh), Const(0))
             duplicate(fresh["peak"], LOWEST, self._entry)
             duplicate(fresh["total"], 0.0, self._entry)
             if form.is_causal:
@@ -335,7 +348,10 @@ class _VectorSide:
     def weigh(self, piece: _Piece, keys: Span, step: Expr, first_reach: Expr, diagonal: Expr) -> None:
         """`first_reach` is the last of these keys that the piece's first row sees."""
         k, form, (scores, weights, _) = self._k, self._form, self._channels
-        before = k.let("before", select(keys.start == piece.keys.start, _FRESH, (step + LAG) % (LAG + 1)))
+        before = k.let(
+            "before",
+            select(keys.start == piece.keys.start, self._fresh, (step + self._fresh - 1) % self._fresh),
+        )
         pitch, l1_rows = k.let("pitch", _pitch(form, keys)), align_up(piece.rows.size, FRACTAL_ROWS)
         with (
             scores.draining(),
@@ -345,7 +361,7 @@ class _VectorSide:
             rows = Span(k.let("band_row", piece.rows.start + band.start), band.size)
             places: dict[str, Place] = {"scores": scores.band(band, first, pitch)}
             places |= load_all(self._ports, form.formulas.weigh.inputs, piece.coordinates, rows, keys, pitch)
-            after = self._statistics_at(step % (LAG + 1), first, "next_")
+            after = self._statistics_at(step % self._fresh, first, "next_")
             places |= {**self._statistics_at(before, first), **after, "fade": after["next_fade"]}
             is_inner = keys.size == form.tile_n
             if form.is_causal:
@@ -375,7 +391,7 @@ class _VectorSide:
         with products.draining(), bands(k, piece.rows.size, self._band_rows) as (band, first):
             sums = self._sums[first * width]
             places = {"products": products.band(band, first, width), "sums": sums, "next_sums": sums}
-            places |= self._statistics_at(step % (LAG + 1), first)
+            places |= self._statistics_at(step % self._fresh, first)
             with k.when(keys.start == piece.keys.start):
                 self._bench.compute(form.formulas.start, places, band.size, width)
             with k.otherwise():
@@ -383,9 +399,9 @@ class _VectorSide:
         is_last = keys.start + keys.size == piece.keys.start + piece.keys.size
         with k.when(is_last):
             if form.is_split:
-                self._store_part(piece, step % (LAG + 1))
+                self._store_part(piece, step % self._fresh)
             else:
-                self._finish(piece, step % (LAG + 1))
+                self._finish(piece, step % self._fresh)
 
     def _store_part(self, piece: _Piece, entry: Expr) -> None:
         form, width = self._form, self._form.sums_width
@@ -426,7 +442,7 @@ class _VectorSide:
                 for name, place in (("peak", loaded), ("total", loaded[LANES])):
                     data_copy_pad(place, stored[name], band.size * FLOAT32.itemsize)
                     places[f"part_{name}"] = place
-                places |= self._statistics_at(select(part == 0, _FRESH, (part + 1) % 2), first)
+                places |= self._statistics_at(select(part == 0, self._fresh, (part + 1) % 2), first)
                 places |= self._statistics_at(part % 2, first, "next_")
                 self._bench.compute(self._form.formulas.merge, places, band.size, width)
         self._finish(piece, (piece.parts + 1) % 2)

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.ascend.chips import SUB_BLOCKS, Chip, Core
 from tilewright.ascend.ir.errors import BufferOverflowError
 from tilewright.ascend.kernels.chain.causal import CausalChain, as_causal
-from tilewright.ascend.kernels.chain.kernel import CUBE_SIDE, LAG, ChainForm, build
+from tilewright.ascend.kernels.chain.kernel import CUBE_SIDE, ChainForm, build, lag_on
 from tilewright.ascend.kernels.chain.softmax import OnlineSoftmax
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.fused.lowering import scalar_name
@@ -213,12 +213,12 @@ class _ChainPlanner:
         least_band = 32 if chip.has_direct_paths else 16
         tilings = []
         for tile_m, tile_n in itertools.product(reversed(heights), reversed(widths)):
-            weights_slots = LAG + 1 if chip.has_direct_paths else 1
+            weights_slots = lag_on(chip) + 1 if chip.has_direct_paths else 1
             if (
                 size * (2 * tile_m * depth + 3 * tile_n * depth + weights_slots * tile_m * tile_n)
                 <= chip.l1_bytes
             ):
-                bands = {forced.get("band_rows", min(x, tile_m // SUB_BLOCKS)) for x in (64, 32, 16, 8)}
+                bands = {forced.get("band_rows", min(x, tile_m // SUB_BLOCKS)) for x in (64, 32, 24, 16, 8)}
                 splits = self._splits(tile_m, tile_n)
                 tilings += [ChainTiling(tile_m, tile_n, band, splits) for band in sorted(bands, reverse=True)]
         yield from sorted(tilings, key=lambda x: x.band_rows < min(least_band, x.tile_m // SUB_BLOCKS))

@@ -9,7 +9,7 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.ir.expr import Expr, align_up
 from tilewright.ascend.kernels.fused.geometry import Form
 from tilewright.ascend.kernels.matmul.feeds import FactorForm, padding_unit
-from tilewright.ascend.kernels.mixed.channels import FactorChannel, Inbox, SumsChannel, bands
+from tilewright.ascend.kernels.mixed.channels import GM_SLOTS, FactorChannel, Inbox, Link, SumsChannel, bands
 from tilewright.ascend.kernels.mixed.formulas import BandFormula, Bench, FormulaWriter
 from tilewright.ascend.kernels.mixed.ports import BandPort, PortForm, load_all, place, port_form, whole
 from tilewright.ascend.kernels.rings import Span
@@ -93,19 +93,13 @@ class VectorSide:
         if epilogue := maps.formulas[OUT]:
             dtype = epilogue.work.views[epilogue.names.index("sums")].dtype
             inbox = None if maps.direct_slots else Inbox(k, bench, widths[OUT] * dtype.itemsize)
-            self.results = SumsChannel(
-                k, "results", OUT, dtype, l1["m"], widths[OUT], maps.direct_slots or 2, inbox
-            )
+            link = Link("results", OUT, maps.direct_slots or GM_SLOTS)
+            self.results = SumsChannel(k, link, dtype, l1["m"], widths[OUT], inbox)
         for operand, axis in ((A, "m"), (B, "n")):
             if prologue := maps.formulas[operand]:
-                name, dtype, slots = (
-                    _NAMES[operand],
-                    prologue.work.views[0].dtype,
-                    forms[operand - A].l1_slots,
-                )
-                self.factors[name] = FactorChannel(
-                    k, bench, name, operand, dtype, l1[axis] * l1["k"], slots, slots
-                )
+                dtype, slots = prologue.work.views[0].dtype, forms[operand - A].l1_slots
+                link = Link(_NAMES[operand], operand, slots if k.chip.has_direct_paths else GM_SLOTS)
+                self.factors[link.name] = FactorChannel(k, bench, link, dtype, l1[axis] * l1["k"], slots)
 
     def make_factors(self, coordinates: Sequence[Expr], rows: Span, columns: Span, chunk: Span) -> None:
         for operand, along in ((A, rows), (B, columns)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tilewright.ascend.chips import BLOCK_BYTES, SUB_BLOCKS, Core, Memory, Pipe
 from tilewright.ascend.ir.binding import Binding
@@ -27,6 +28,8 @@ from tilewright.ascend.language.isa.fractals import FRACTAL_ROWS, fractal_width
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.integers import round_up
 
+GM_SLOTS = 4
+"""On the 910B a flag takes about a microsecond, and a ring must outlast two of them."""
 _SCRATCH_ALIGNMENT_BYTES = 512
 
 
@@ -61,21 +64,29 @@ def bands(k: Builder, rows: Expr, band_rows: Expr) -> Iterator[tuple[Span, Expr]
         yield Span(start + first, k.let("band_size", minimum(band_rows, size - first))), first
 
 
-class _Channel:
-    """Each core counts the turns for itself. Channel `number` has the flags 2 * number and the next."""
+class Link(NamedTuple):
+    name: str
+    number: int
+    """It has the flags 2 * number and the next."""
+    slots: int
+    hands_back: bool = True
+    """It need not, if other channels' flags tell the sender that a slot has been read."""
 
-    def __init__(
-        self, k: Builder, name: str, number: int, slots: int, sender: tuple[Core, Pipe], receiver: Pipe
-    ) -> None:
-        self._k, self._slots, self._sender, self._receiver = k, slots, sender, receiver
-        self._full, self._free = 2 * number, 2 * number + 1
-        self._turn = k.var(f"{name}_turn")
+
+class _Channel:
+    """Each core counts the turns for itself."""
+
+    def __init__(self, k: Builder, link: Link, sender: tuple[Core, Pipe], receiver: Pipe) -> None:
+        self._k, self._slots, self._sender, self._receiver = k, link.slots, sender, receiver
+        self._full, self._free = 2 * link.number, 2 * link.number + 1 if link.hands_back else None
+        self._turn = k.var(f"{link.name}_turn")
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:
         _, pipe = self._sender
-        with self._k.when(self._turn >= self._slots):
-            cross_core_wait_flag(pipe, self._free)
+        if self._free is not None:
+            with self._k.when(self._turn >= self._slots):
+                cross_core_wait_flag(pipe, self._free)
         yield
         cross_core_set_flag(pipe, self._full)
         self._k.assign(self._turn, self._turn + 1)
@@ -84,14 +95,16 @@ class _Channel:
         cross_core_wait_flag(self._receiver, self._full)
 
     def _release(self) -> None:
-        cross_core_set_flag(self._receiver, self._free)
+        if self._free is not None:
+            cross_core_set_flag(self._receiver, self._free)
         self._k.assign(self._turn, self._turn + 1)
 
     def close(self) -> None:
         """Take back the last slots, so that no flag is left set."""
         core, pipe = self._sender
-        with self._k.on(core), self._k.loop("slot", minimum(self._turn, self._slots)):
-            cross_core_wait_flag(pipe, self._free)
+        if self._free is not None:
+            with self._k.on(core), self._k.loop("slot", minimum(self._turn, self._slots)):
+                cross_core_wait_flag(pipe, self._free)
 
     def _slots_in_gm(self, name: str, dtype: DType, count: Expr) -> Tensor:
         tensor = declare_scratch(self._k, name, dtype, count * self._slots)
@@ -118,24 +131,15 @@ class SumsChannel(_Channel):
     """From L0C to UB: row-major tiles of up to `rows` x `width`. With an `inbox`, they go by way of GM."""
 
     def __init__(
-        self,
-        k: Builder,
-        name: str,
-        number: int,
-        dtype: DType,
-        rows: Expr,
-        width: int,
-        slots: int,
-        inbox: Inbox | None,
+        self, k: Builder, link: Link, dtype: DType, rows: Expr, width: int, inbox: Inbox | None
     ) -> None:
-        super().__init__(k, name, number, slots, (Core.CUBE, Pipe.FIX), Pipe.MTE2 if inbox else Pipe.V)
+        super().__init__(k, link, (Core.CUBE, Pipe.FIX), Pipe.MTE2 if inbox else Pipe.V)
         self._inbox = inbox
         if inbox:
-            self._tile = self._slots_in_gm(name, dtype, rows * width)
+            self._tile = self._slots_in_gm(link.name, dtype, rows * width)
         else:
-            self._tile = k.buffer(name, dtype, rows // SUB_BLOCKS * width + OVERRUN, slots=slots).slot(
-                self._turn
-            )
+            share = rows // SUB_BLOCKS * width + OVERRUN
+            self._tile = k.buffer(link.name, dtype, share, slots=link.slots).slot(self._turn)
 
     def send(self, sums: Tensor, sums_rows: Expr, rows: Expr, columns: Span, pitch: Scalar) -> None:
         """Some of the columns of the tile that is being filled."""
@@ -175,21 +179,11 @@ class FactorChannel(_Channel):
     """From UB to L1, where a tile is in NZ: tiles of up to `count` elements, with their padding."""
 
     def __init__(
-        self,
-        k: Builder,
-        bench: Bench,
-        name: str,
-        number: int,
-        dtype: DType,
-        count: Expr,
-        slots: int,
-        spare_slots: int,
+        self, k: Builder, bench: Bench, link: Link, dtype: DType, count: Expr, spare_slots: int
     ) -> None:
         """By way of GM, a tile also takes `spare_slots` in L1, and a band as many in UB."""
-        self._is_direct = k.chip.has_direct_paths
-        super().__init__(
-            k, name, number, slots, (Core.VECTOR, Pipe.MTE3), Pipe.MTE1 if self._is_direct else Pipe.MTE2
-        )
+        self._is_direct, name, slots = k.chip.has_direct_paths, link.name, link.slots
+        super().__init__(k, link, (Core.VECTOR, Pipe.MTE3), Pipe.MTE1 if self._is_direct else Pipe.MTE2)
         band_slots = 2 if self._is_direct else spare_slots
         self._outbox = bench.buffer(f"{name}_band", dtype, bench.room(Form.FULL), slots=band_slots)
         self._band_turn = k.var(f"{name}_band_turn")

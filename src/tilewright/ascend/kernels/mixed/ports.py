@@ -132,10 +132,10 @@ def copy_rows(
 
 
 class BandPort:
-    """An operand of a formula, with two slots in UB."""
+    """An operand of a formula, with one or two slots in UB."""
 
     def __init__(
-        self, k: Builder, bench: Bench, form: PortForm, width: int, axes: int, heads: int = 1
+        self, k: Builder, bench: Bench, form: PortForm, width: int, axes: int, heads: int = 1, slots: int = 2
     ) -> None:
         self._k, self._form = k, form
         self._gm = Rows(k, form.name, form.dtype, axes, heads, is_output=form.is_stored)
@@ -143,12 +143,12 @@ class BandPort:
             return
         dtype, room = UINT8 if form.dtype == BOOL else form.dtype, bench.room(form.form, width)
         self._buffer = bench.buffer(
-            f"{form.name}_band", dtype, room, slots=2, is_odd=form.form is not Form.FULL
+            f"{form.name}_band", dtype, room, slots=slots, is_odd=form.form is not Form.FULL
         )
         self._turn = k.var(f"{form.name}_turn")
         if not (form.is_stored or k.chip.has_vector_registers):  # plain calls read a row's padding too
             with k.on("vector"):
-                for slot in range(2):
+                for slot in range(slots):
                     duplicate(self._buffer.slot(slot).view(UINT16), 0, room * dtype.itemsize // 2)
 
     def load(self, coordinates: Sequence[Expr], rows: Span, columns: Span, width: Scalar) -> Place:
