@@ -18,7 +18,7 @@ from typing import NamedTuple
 from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.ir.expr import Const, Expr, Scalar, align_up, ceil_div, labelled, minimum
 from tilewright.ascend.ir.program import Program
-from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.ir.tensors import Storage, Tensor
 from tilewright.ascend.kernels.copy.words import deal, unravel
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
 from tilewright.ascend.kernels.fused.geometry import Form
@@ -60,7 +60,7 @@ class Built:
         self.functions = kernel.values.functions
         self.slots = [port.operand.slot for port in dict.fromkeys(kernel.ports.values())]
         self.tables = kernel.traffic.tables
-        self.scratch = kernel.exchange.scratch.storage if kernel.exchange else None
+        self.scratch: Storage | None = kernel.exchange.scratch.storage if kernel.exchange else None
         """What its GM tensors are: these operands, then these tables, and then any scratch."""
         self.repeats_broadcast = kernel.values.repeats_broadcast
 
