@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.harness import OURS, PEERS, Result
-from tilewright.cpu.backend import backend
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -44,6 +43,8 @@ def summary(results: Sequence[Result], peers: Sequence[str] = PEERS) -> str:
 
 
 def hardware() -> str:
+    from tilewright.cpu.backend import backend  # not sooner: a first call is timed with its imports
+
     machine = backend().machine
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "llvmlite"))
     return (
