@@ -5,6 +5,7 @@ from itertools import product
 import host_model
 import numpy as np
 import pytest
+from host_model import packages
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import BFLOAT16, EXHAUSTIVE, assert_close, random_floats, sample
@@ -233,3 +234,33 @@ def test_an_export_checks_an_array_that_is_updated_and_not_returned(tmp_path):
     data = plan.export(tmp_path, (cache, positions, keys), expected=keys * 2) / "data"
     for number, expected in enumerate([write(cache, positions, keys), cache]):
         assert (data / f"output{number}.expected.bin").read_bytes() == expected.tobytes()
+
+
+def add_at(table, index, rows):
+    np.add.at(table, index, rows)
+
+
+OPERATORS = [
+    ("gather_rows", "ascend950", take, lambda n: [(30, 40), (n,)]),
+    ("gather_slab", "ascend910b", along(0), lambda n: [(30, 40), (n, 40)]),
+    ("scatter_rows", "ascend950", put, lambda n: [(30, 40), (n,), (n, 40)]),
+    ("scatter_ordered", "ascend910b", add_at, lambda n: [(30, 40), (n,), (n, 40)]),
+    ("shared", "ascend950", lambda x: x.sum(), lambda n: [(n, 200)]),
+]
+
+
+@pytest.mark.parametrize("case", sample(OPERATORS, 1), ids=lambda case: case[0])
+def test_a_template_exports_as_an_operator_of_any_size(case, tmp_path):
+    template, target, function, shapes = case
+    tokens, chip = tw.dim("tokens", min=129, max=256), asc.chip(target).derive(name=target, vector_cores=3)
+    specs = [tw.spec(shape, "int32" if n == 1 else "float32") for n, shape in enumerate(shapes(tokens))]
+    tw.plan(tw.fuse(function), *specs, target=chip, template=template).export(tmp_path, form="operator")
+    with packages.serving(tmp_path) as op:
+        for count in (129, 250):
+            args = [
+                indices(x, 30, "int32") if n == 1 else np.rint(values(x)) for n, x in enumerate(shapes(count))
+            ]
+            result, *status = op(*args).outputs
+            assert not np.any(status)
+            expected = function(*args)
+            np.testing.assert_array_equal(result, args[0] if expected is None else expected)

@@ -5,7 +5,7 @@ import copy
 import host_model
 import pytest
 import torch
-from support import assert_close, sample
+from support import EXHAUSTIVE, assert_close, sample
 from torch import nn
 
 import tilewright as tw
@@ -21,7 +21,9 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize(("target", "is_quantised", "tokens"), sample(SETTINGS, 1))
+@pytest.mark.parametrize(
+    ("target", "is_quantised", "tokens"), SETTINGS if EXHAUSTIVE else [("ascend910b", True, 1)]
+)
 def test_a_tiny_layer_matches_eager_on_the_simulator_and_the_host_model(
     target, is_quantised, tokens, tmp_path
 ):
