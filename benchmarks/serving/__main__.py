@@ -159,7 +159,8 @@ def main() -> None:
             for engine, found in figures.items():
                 print(f"{name}, {engine}:", ", ".join(f"{x} {y:.4g}" for x, y in found.items()), flush=True)
     if arguments.write:
-        report.publish({name: json.loads((FOLDER / f"{name}.json").read_text()) for name, _ in _rows()})
+        paths = {name: FOLDER / f"{name}.json" for name, _ in _rows()}
+        report.publish({name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()})
 
 
 if __name__ == "__main__":

@@ -218,6 +218,21 @@ class _GrowingCache(torch.nn.Module):
 
 
 def _write_openvino_decoder(width: str, path: Path) -> None:
+    import openvino
+
+    if not (source := path.with_name("SmolLM2-float32.xml")).exists():
+        _write_stateful_decoder(source)
+    if width != "float32":
+        import nncf
+
+        mode, group = {"int8": ("int8_asym", None), "int4": ("int4_sym", 32)}[width]
+        model = nncf.compress_weights(
+            openvino.Core().read_model(source), mode=nncf.CompressWeightsMode(mode), group_size=group
+        )
+        openvino.save_model(model, path, compress_to_fp16=False)
+
+
+def _write_stateful_decoder(path: Path) -> None:
     """The caches become variables that are gathered by beam: its attention kernel takes that form."""
     import openvino
     from openvino import opset13 as ops
@@ -242,16 +257,10 @@ def _write_openvino_decoder(width: str, path: Path) -> None:
         variable = openvino.op.util.Variable(about)
         kept = ops.read_value(ops.broadcast(np.float32(0), empty), variable)
         past.output(0).replace(ops.gather(kept, beam, 0).output(0))
-        sinks.append(ops.assign(present.input_value(0), variable))
-    stateful = openvino.Model([scores], sinks, [tokens, positions, beam])
-    if width.startswith("int"):
-        import nncf
-
-        settings = {"int8": {"mode": "int8_asym"}, "int4": {"mode": "int4_sym", "group_size": 32}}[width]
-        stateful = nncf.compress_weights(
-            stateful, **settings | {"mode": nncf.CompressWeightsMode(settings["mode"])}
-        )
-    openvino.save_model(stateful, path, compress_to_fp16=False)
+        sinks.append(ops.assign(present.input_value(0).node, variable))
+    openvino.save_model(
+        openvino.Model([scores], sinks, [tokens, positions, beam]), path, compress_to_fp16=False
+    )
 
 
 def compiled_encoder(row: str, width: str) -> Callable[..., Any]:

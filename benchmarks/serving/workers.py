@@ -80,7 +80,7 @@ class Encoding:
 class Generating:
     ANSWER_TOKENS = 64
     # No round meets a length that an earlier one, or the warming up, has met.
-    PROMPT_TOKENS = (256, 192, 320, 128, 384)
+    PROMPT_TOKENS, WARMING_TOKENS = (256, 192, 320, 128, 384), (100, 450)
 
     def __init__(self, engine: str, width: str, path: Path, text: Path) -> None:
         self._text, self._times = np.load(text), list[float]()
@@ -91,7 +91,7 @@ class Generating:
             self._generate = sources.compiled_generate(width, self._note_time)
         else:
             self._decode = engines.DECODERS[engine](path, width)
-        for length in (100, 500):
+        for length in self.WARMING_TOKENS:
             self._generate(self._tokens[:length], 4)
 
     def _note_time(self) -> None:
