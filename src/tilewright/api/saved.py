@@ -7,6 +7,7 @@ import json
 import operator
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from safetensors import SafetensorError
 from tilewright.api.models import Model, SizesRefused, Slot, Tree, filled, is_blank
 from tilewright.compiler.pipeline import Lowered
 from tilewright.compiler.request import Request
+from tilewright.cpu.runtime.native import thread_count
 from tilewright.ir import stored
 from tilewright.ir.backend import Options, Precision, frozen
 from tilewright.ir.errors import ArgumentError, UnsupportedError
@@ -124,9 +126,7 @@ def read(path: Path) -> tuple[Saved, Model]:
     with stored.as_damage(str(path)):
         if metadata[_CHECKSUM_KEY] != str(zlib.crc32(text.encode())):
             raise ValueError("its description does not match its checksum")
-        for name, expected in description["checksums"].items():
-            if checksum(tensors[name]) != expected:
-                raise ValueError(f"its tensor {name} does not match its checksum")
+        _verify_checksums(tensors, description["checksums"])
         arguments = [stored.decode(layout, Layout) for layout in description["arguments"]]
         dims = {dim.name: dim for dim in dims_of(arguments)}
         saved = Saved(
@@ -153,6 +153,14 @@ def read(path: Path) -> tuple[Saved, Model]:
         if model.inputs(model.arguments(saved.arguments), {}) != saved.arguments:
             raise ValueError("its parameters and its arguments differ")
     return saved, model
+
+
+def _verify_checksums(tensors: Mapping[str, NDArray], expected: Mapping[str, int]) -> None:
+    """This is where the weights' pages are mapped, which for a large model is much of its start."""
+    with ThreadPoolExecutor(thread_count()) as pool:
+        for name, found in zip(expected, pool.map(checksum, [tensors[x] for x in expected]), strict=True):
+            if found != expected[name]:
+                raise ValueError(f"its tensor {name} does not match its checksum")
 
 
 def _lowered(
@@ -182,8 +190,11 @@ def _lowered(
         raise SizesRefused(f"{path} holds no program for {shapes}. It was planned for {ranges}.")
     with stored.as_damage(str(path)):
         weights = {buffer: _array(entry, tensors) for buffer, entry in variant["weights"]}
+        # The program for a size of 0 or 1 has that number in the dimension's place already.
         known = {
-            dim: size for dim, size in zip(pattern.dims, sizes, strict=True) if not same(size, Size.of(dim))
+            dim: size
+            for dim, size in zip(pattern.dims, sizes, strict=True)
+            if not any(same(size, x) for x in (Size.of(dim), 0, 1))
         }
         program = stored.from_json(variant["program"], weights, known)
         scalars = stored.decode(variant["scalars"], tuple[Scalar, ...])
