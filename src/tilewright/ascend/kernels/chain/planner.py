@@ -210,7 +210,7 @@ class _ChainPlanner:
         widths = (
             [forced["tile_n"]] if "tile_n" in forced else sorted({min(widest, x) for x in (256, 128, 64)})
         )
-        least_band = 32 if chip.has_direct_paths else 16
+        least_band = LANES if chip.has_direct_paths else 16  # for which tiles had better be narrower
         tilings = []
         for tile_m, tile_n in itertools.product(reversed(heights), reversed(widths)):
             weights_slots = lag_on(chip) + 1 if chip.has_direct_paths else 1
