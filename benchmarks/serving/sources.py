@@ -149,8 +149,9 @@ def write_decoder(engine: str, width: str, path: Path) -> None:
 
         builder = Path(onnxruntime_genai.__path__[0], "models", "builder.py")
         precision, source = width.replace("float", "fp"), FOLDER / "SmolLM2"
-        language_model("float32").save_pretrained(source)
-        transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(source)
+        if not source.exists():
+            language_model("float32").save_pretrained(source)
+            transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(source)
         options = ["-i", source, "-o", path, "-p", precision, "-e", "cpu", "-c", FOLDER / "scratch"]
         subprocess.run([sys.executable, builder, *options], check=True, stdout=subprocess.DEVNULL)
 
