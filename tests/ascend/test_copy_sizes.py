@@ -84,3 +84,10 @@ def test_an_overlapping_destination_of_any_size():
         plan(as_strided(storages[0], (m, 5), (12, 4)), src)
         tw.copy(as_strided(storages[1], (m, 5), (12, 4)), src)
         np.testing.assert_array_equal(*storages)
+
+
+def test_a_few_copies_of_a_row_start_few_cores():
+    plan = tw.plan(tw.contiguous, spec("rows", "float16", 56, 893), target="ascend910b")
+    assert plan.tiling["block_num"] < 7
+    x = filled(spec("rows", "float16", 56, 893))
+    assert plan(x).tobytes() == x.tobytes()

@@ -69,7 +69,7 @@ def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]
     )
     launch = Launch(
         _build(structure),
-        sizes.minimum(boxes.chip.vector_cores, math.prod(counts)),
+        sizes.minimum(_most_blocks(boxes, structure), math.prod(counts)),
         **copy.placement(),
         **copy.geometry(),
         tile=boxes.tile,
@@ -81,6 +81,21 @@ def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]
     )
     has_table = boxes.method is Method.GATHER and not boxes.computes_table
     return launch, (*copy.windows, *([Table(boxes.offsets())] if has_table else []))
+
+
+def _most_blocks(boxes: Boxes, structure: _Structure) -> int:
+    """A row that is stored again and again is a box however short it is, and may not repay a core's start.
+
+    With k cores that takes k starts and a kth of the stores, which is least where the two are equal.
+    """
+    chip, timing = boxes.chip, boxes.chip.timing
+    start_cycles = (timing.core_launch_us + timing.block_launch_us) * 1e3 * chip.clock_ghz
+    if boxes.method is not Method.DIRECT or structure.split or not structure.repeated or not start_cycles:
+        return chip.vector_cores
+    box_bytes = sizes.highest(math.prod(boxes.tile)) * structure.word_bytes
+    box_cycles = max(timing.copy_cycles, box_bytes / timing.store_bytes_per_cycle)
+    work_cycles = sizes.highest(math.prod(boxes.counts)) * box_cycles
+    return min(chip.vector_cores, math.ceil(math.sqrt(work_cycles / start_cycles)))
 
 
 def _outermost_first(side: Side) -> tuple[int, ...]:
