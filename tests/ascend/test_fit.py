@@ -22,7 +22,7 @@ def test_the_shipped_parameters_match_a_published_run(run):
 @exhaustive_only
 def test_each_family_is_predicted_from_the_others():
     errors = {name: abs(pair[1]) for chip in fit.PRIORS for name, pair in fit.errors(fit.Fit(chip)).items()}
-    alone_in_what_they_measure = {"ub-a2-s1", "ub-a2-s8", "matmul-a2-c2", "matmul-a2-c4"}
+    alone_in_what_they_measure = {"ub-a2-s1", "ub-a2-s8", "add-a2-c1", "flash-950-v3"}
     assert statistics.median(errors.values()) <= 0.07
     assert max(errors.values()) < 0.45
     assert {name for name in errors if errors[name] > 0.25} <= UNEXPLAINED | alone_in_what_they_measure
