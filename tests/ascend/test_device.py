@@ -17,7 +17,7 @@ import pytest
 import stand_in
 import torch
 from stand_in import on_an_npu
-from support import assert_close, random_floats, sample
+from support import assert_close, random_floats
 from typer.testing import CliRunner
 
 import tilewright as tw
@@ -200,7 +200,7 @@ def test_what_cannot_run_is_refused_by_name(torch_npu):
         tw.contiguous(x.T)
 
 
-@pytest.mark.parametrize("part", sample(PARTS, 1))
+@pytest.mark.parametrize("part", PARTS)
 @on_an_npu
 def test_check_device_reports_every_case(torch_npu, part, tmp_path):
     restart()
