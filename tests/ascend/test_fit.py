@@ -13,10 +13,20 @@ UNEXPLAINED = {"flash-950-v0", "norm-950-v1", *(run.name for run in RUNS if run.
 MIXED = ("fused", "quant", "flash", "queues")
 
 
-@pytest.mark.parametrize("run", sample(RUNS, 20), ids=lambda run: run.name)
-def test_the_shipped_parameters_match_a_published_run(run):
-    most = 0.4 if run.name in UNEXPLAINED else 0.15 if run.family in MIXED else 0.25
-    assert run.modelled_us(run.launch(run.chip).profile()) == pytest.approx(run.published_us, rel=most)
+def error(run):
+    return abs(run.modelled_us(run.launch(run.chip).profile()) / run.published_us - 1)
+
+
+def test_the_shipped_parameters_match_the_published_runs():
+    errors = {run.name: error(run) for run in RUNS if run.family not in MIXED}
+    assert statistics.median(errors.values()) <= 0.07
+    assert max(errors.values()) < 0.4
+    assert {name for name in errors if errors[name] > 0.25} <= UNEXPLAINED
+
+
+@pytest.mark.parametrize("run", sample([x for x in RUNS if x.family in MIXED], 4), ids=lambda run: run.name)
+def test_they_match_a_published_mixed_kernel(run):
+    assert error(run) < (0.4 if run.name in UNEXPLAINED else 0.15)
 
 
 @exhaustive_only
