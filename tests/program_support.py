@@ -134,6 +134,10 @@ def held(args):
     return [*plain, box.w, *box.items, *box.table.keys(), *box.table.values(), box.count]
 
 
+def _is_row_major(value):
+    return np.asarray(value).flags.c_contiguous
+
+
 def assert_equal(ours, theirs):
     for position, (own, wanted) in enumerate(zip(ours, theirs, strict=True)):
         assert np.array_equal(own, wanted), f"value {position} is {own}, and should be {wanted}"
@@ -163,6 +167,8 @@ def program_case(rng, target):
                 box = SimpleNamespace(w=spec, items=[spec] * 2, table={"k": spec}, count=0)
                 call = tw.plan(call, spec, spec, ours[2], 1, box)
             assert_equal([call(*ours), *held(ours)], [expected, *held(theirs)])
+            if list(map(_is_row_major, held(ours))) != list(map(_is_row_major, held(theirs))):
+                return  # as documented, what we store is row-major, and a later reshape could tell
     except Exception as error:
         if not (isinstance(error, tw.TraceError) and any(reason in str(error) for reason in REFUSALS)):
             error.add_note("\n".join([f"with {sizing} sizes, the program is", *statements]))

@@ -69,6 +69,29 @@ def test_a_write_through_axes_in_rotated_order():
     check_calls(write, cube, cube + 1, calls=2)
 
 
+def known_views(x):
+    table = np.zeros(x.shape, np.float32)
+    table[1:] += 7
+    table.T[::2] *= 2
+    np.cumsum(table[1:], 0, out=table[1:])
+    np.negative(table[:2], out=table[2:])
+    return table + x
+
+
+def known_with_spare_axes(x):
+    x[0, 1, ...][...] = np.ones((1, 1))
+
+
+def empty_mask(x):
+    x[x[0, :0] > 4] = 0
+    return x[np.zeros(0, bool)]
+
+
+@pytest.mark.parametrize("function", [known_views, known_with_spare_axes, empty_mask])
+def test_corners_of_assignment(function):
+    check_calls(function, X.copy(), calls=2)
+
+
 def test_state_is_written():
     def step(state, x):
         state.total += x

@@ -134,7 +134,9 @@ def _select(a: Tracer, items: list[object]) -> _Selection:
 
 def _positions(index: Tracer, extents: Shape) -> list[Tracer]:
     if index.dtype == BOOL and index.shape != extents:
-        raise BadIndexError(f"a mask of shape {list(index.shape)} does not fit axes of {list(extents)}")
+        if any(own not in (0, extent) for own, extent in zip(index.shape, extents, strict=True)):
+            raise BadIndexError(f"a mask of shape {list(index.shape)} does not fit axes of {list(extents)}")
+        return [index.trace.known(np.empty(0, INT64))] * index.ndim  # NumPy lets an empty axis fit any
     if not index.is_known:
         return [index]
     values = index.value("")
@@ -266,7 +268,7 @@ def _assigned(value: Operand, target: Tracer) -> Tracer:
 
 def _fitted(value: Tracer, shape: Shape) -> Node:
     while value.ndim > len(shape) and value.shape[0] == 1:
-        value = value[0]
+        value = value.trace.apply("reshape", value, value.shape[1:])
     return value.trace.apply("broadcast_to", value, shape).node
 
 

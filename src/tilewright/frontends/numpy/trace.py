@@ -378,10 +378,14 @@ class Trace:
                 return getattr(value, "_make", type(value))(map(wrapped, value))
             if type(value) is not np.ndarray:
                 return value
+            # First, since an `out` is a view of an input too, and its rule must not write it once more.
             for array, tracer in operands:
-                if value is array or np.may_share_memory(value, array):
-                    if tracer is None or value is array:
-                        return value if tracer is None else tracer
+                if value is array:
+                    return value if tracer is None else tracer
+            for array, tracer in operands:
+                if np.may_share_memory(value, array):
+                    if tracer is None:
+                        return value
                     views.append(view := self.known(value))
                     view.storage.pair_with(tracer.storage)
                     return view
