@@ -9,6 +9,8 @@ from support import EXHAUSTIVE
 from torch import nn
 from torch.testing import assert_close
 
+from tilewright.ascend.ir.program import instructions
+from tilewright.ascend.language.isa.mmad import Mmad
 from tilewright.torch_backend import record
 
 VOCABULARY = 16
@@ -92,9 +94,11 @@ def test_attentions_products_keep_sixteen_bit_operands(compiled, dtype):
     assert_close(
         (result, gradients), (expected, torch.autograd.grad(expected.sum(), inputs)), rtol=0.03, atol=0.03
     )
-    products = [runs.work for runs in report.kernels if runs.work.startswith("matmul")]
-    assert len(products) > 2
-    assert not any("float32" in work for work in products)
+    # A prologue may round a factor that is stored in float32, so ask the cube what it multiplies.
+    calls = (x for runs in report.kernels for x in instructions(runs.kernel.launch.program.body))
+    widths = [call.a.dtype.itemsize for call in calls if isinstance(call, Mmad)]
+    assert len(widths) > 2
+    assert set(widths) == {2}
 
 
 def test_dropout_is_drawn_once_for_both_passes(compiled):
