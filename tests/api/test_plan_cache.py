@@ -12,7 +12,7 @@ from tilewright.compiler import cache
 def test_a_cycle_over_a_few_more_keys_than_fit_mostly_hits(monkeypatch):
     monkeypatch.setattr(cache, "MAX_ENTRIES", 100)
     monkeypatch.setattr(cache, "_tables", [])
-    tables, misses = [cache.Table(), cache.Table()], 0
+    tables, misses = [cache.CacheTable(), cache.CacheTable()], 0
     for key in [*range(110)] * 20:
         if key not in tables[key % 2]:
             tables[key % 2].remember(key, None)

@@ -7,7 +7,7 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple, cast
 
-from tilewright.compiler.cache import Table
+from tilewright.compiler.cache import CacheTable
 from tilewright.compiler.call_site import CallSite
 from tilewright.compiler.pipeline import FrontEnd
 from tilewright.compiler.request import Request
@@ -69,9 +69,9 @@ class Operator:
         self._binds_constants = formula is not None and not has_sized_statics
         self._site = CallSite(self.front_end, has_sized_statics=has_sized_statics)
         # By fingerprint, the calls that need no checks: an executable, and the dtypes to keep alive.
-        self._shortcuts = Table[tuple[Executable, list[DType]]]()
+        self._shortcuts = CacheTable[tuple[Executable, list[DType]]]()
         # The same for tensors, by the first one's size: an executable, and what tells that they are alike.
-        self._tensor_shortcuts = Table[tuple[Executable, Callable[..., bool]]]()
+        self._tensor_shortcuts = CacheTable[tuple[Executable, Callable[..., bool]]]()
         _operators.add(self)
 
     def __call__(

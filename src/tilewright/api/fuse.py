@@ -8,7 +8,7 @@ from typing import Any, cast, overload
 
 from tilewright.api.dispatch import CAPTURE, Call, Operator
 from tilewright.api.plan import as_optimisations, as_precision, has_parameter, shown_size
-from tilewright.compiler.cache import Table
+from tilewright.compiler.cache import CacheTable
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
 from tilewright.frontends.numpy import Symbol, Tracer
@@ -87,7 +87,7 @@ class Fused(Transparent):
         self._lessons = Lessons()
         self._lessons_applied = 0
         # A decision tree. A trace's key is the misses of the traces that a call tries before it.
-        self._traces = Table[TracedCall]()
+        self._traces = CacheTable[TracedCall]()
         self._latest: TracedCall | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

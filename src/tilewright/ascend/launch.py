@@ -22,7 +22,7 @@ from tilewright.ascend.model.simulator.core import simulate
 from tilewright.ascend.model.timing.l2 import L2
 from tilewright.ascend.model.timing.profile import Profile, model
 from tilewright.ascend.model.timing.recorder import Data, Recording, record, record_first
-from tilewright.ascend.model.timing.survey import Use, survey
+from tilewright.ascend.model.timing.survey import TensorUse, survey
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.exports import SampleCall
 from tilewright.ir.sizes import Dim, representative, substituted
@@ -31,13 +31,13 @@ _ESTIMATE_STEPS = 400_000
 """How long to look for the size of a run before leaving the matter to the count kept while it runs."""
 
 
-def _observe(binding: Binding, data: Data, exact: bool) -> tuple[Recording, Mapping[Global, Use]]:
+def _observe(binding: Binding, data: Data, exact: bool) -> tuple[Recording, Mapping[Global, TensorUse]]:
     recording = record(binding, data, Budget(), exact=exact)
     return recording, survey(binding, recording, data, exact=recording.is_exact)
 
 
 @functools.lru_cache(maxsize=32)
-def _observe_blind(binding: Binding, exact: bool) -> tuple[Recording, Mapping[Global, Use]]:
+def _observe_blind(binding: Binding, exact: bool) -> tuple[Recording, Mapping[Global, TensorUse]]:
     """A model runs the same launch in each of its layers."""
     return _observe(binding, {}, exact)
 

@@ -32,7 +32,7 @@ _PLANS_OWN = ("target", "template", "disable")
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     """Its arrays are NumPy's where they were read from files, and specs where only a shape was given."""
 
     operator: Callable[..., Any]
@@ -79,7 +79,7 @@ def _tiling_fields(texts: Sequence[str]) -> dict[str, int]:
 
 def parse(
     name: str, words: Sequence[str], dtype: str, precision: str | None = None, dims: Mapping[str, int] = {}
-) -> Call:
+) -> Invocation:
     """`dtype` is that of the shapes that name none. An extent may be one of the `dims`."""
     if name.lower().endswith(".safetensors"):
         return _saved_call(Path(name).expanduser(), words, precision)
@@ -117,10 +117,10 @@ def parse(
     except TypeError as error:
         takes = ", ".join(parameter for parameter in signature.parameters if parameter not in _PLANS_OWN)
         raise tw.ArgumentError(f"{name}: {error}; it takes {takes or 'nothing'}") from None
-    return Call(operator, tuple(args), kwargs, file, precision)
+    return Invocation(operator, tuple(args), kwargs, file, precision)
 
 
-def _saved_call(path: Path, words: Sequence[str], precision: str | None) -> Call:
+def _saved_call(path: Path, words: Sequence[str], precision: str | None) -> Invocation:
     """Words are the plan's arrays, in order or by name, or NAME=N for a dimension. Others are specs."""
     description, model = saved.read(path)
     layouts = list(description.arguments)
@@ -144,7 +144,7 @@ def _saved_call(path: Path, words: Sequence[str], precision: str | None) -> Call
     for slot in (x for x in model.parameters.values() if isinstance(x, Slot) and x.is_count):
         if type(count := arrays[slot.position].shape[0]) is int:
             arrays[slot.position] = count
-    return Call(model, model.arguments(arrays), {}, precision=precision)
+    return Invocation(model, model.arguments(arrays), {}, precision=precision)
 
 
 def _keyword_and_text(word: str, signature: inspect.Signature) -> tuple[str | None, str]:

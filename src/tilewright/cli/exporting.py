@@ -75,7 +75,7 @@ def export(
                 options.chip_for(None, target), [*map(spelling.dtype, dtypes)], ranges, matrices
             )
             plans, args, inner = designs.DESIGNS[design](wishes)
-            call, name, sample = calls.Call(tw.Plan, args, {}), name or design, True
+            call, name, sample = calls.Invocation(tw.Plan, args, {}), name or design, True
         else:
             call, *more = (calls.parse(operator, words, x, precision, dims) for x in dtypes or ["float32"])
             chip = options.chip_for(call, target)
@@ -99,7 +99,7 @@ def _contents(plans: Sequence[tw.Plan], form: str, has_dims: bool) -> str:
     return "a project" if has_dims else units.count(len(plans[0].kernels), "kernel")
 
 
-def _with_random_data(call: calls.Call) -> calls.Call:
+def _with_random_data(call: calls.Invocation) -> calls.Invocation:
     generator = np.random.default_rng(0)
 
     def fill(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tilewright.ascend.chips import ASCEND950, CHIPS, chip
-from tilewright.cli.calls import OPERATORS, Call
+from tilewright.cli.calls import OPERATORS, Invocation
 from tilewright.ir.backend import OPTIMISATIONS
 from tilewright.ir.errors import ArgumentError
 
@@ -48,7 +48,7 @@ Tiling = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def chip_for(call: Call | None, target: str | None) -> object:
+def chip_for(call: Invocation | None, target: str | None) -> object:
     """The target of a command that only makes sense for Ascend."""
     if target is None:
         return ASCEND950 if call is None or str(call.own_target).lower() == "cpu" else call.own_target

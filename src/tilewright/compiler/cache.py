@@ -12,12 +12,12 @@ MAX_ENTRIES = 4096
 
 # For each entry that was made, its table. An entry is evicted at random: a hit then costs no bookkeeping,
 # and a cycle over a few more keys than fit still hits mostly, where any order of age would always miss.
-_tables: "list[weakref.ref[Table[object]]]" = []
+_tables: "list[weakref.ref[CacheTable[object]]]" = []
 _random = random.Random(0)
 _lock = threading.RLock()
 
 
-class Table(dict[Hashable, T], Generic[T]):
+class CacheTable(dict[Hashable, T], Generic[T]):
     """Read it as a dict, and write it through `remember`."""
 
     def remember(self, key: Hashable, value: T) -> T:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilewright.compiler.cache import Table
+from tilewright.compiler.cache import CacheTable
 from tilewright.compiler.family import Family, Sizes
 from tilewright.compiler.generalising import Generaliser
 from tilewright.compiler.pipeline import FrontEnd, compile_request
@@ -35,8 +35,8 @@ class CallSite:
     def __init__(self, front_end: FrontEnd, *, has_sized_statics: bool = False) -> None:
         self._front_end = front_end
         self._has_sized_statics = has_sized_statics
-        self._fixed = Table[Executable]()
-        self._general = Table[list[_Known]]()  # by the length of their keys
+        self._fixed = CacheTable[Executable]()
+        self._general = CacheTable[list[_Known]]()  # by the length of their keys
         self._generaliser = Generaliser()
         self._streak: tuple[Sizes, int] = (), 0
 

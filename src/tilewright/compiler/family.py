@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from tilewright.compiler.cache import Table
+from tilewright.compiler.cache import CacheTable
 from tilewright.compiler.ladders import ladders, rung, rungs
 from tilewright.compiler.pipeline import Compiled, FrontEnd, Lowered, NamedFrontEnd, Observer, Stages
 from tilewright.compiler.request import Request
@@ -53,7 +53,7 @@ class Family:
         self._stages = Stages(backend, options)
         self._ladders = ladders(self.dims, backend.doublings_per_range, max_ranges)
         self._lowered: list[tuple[Region, Lowered]] = []
-        self._members = Table[list[Member]]()  # by the numbers of their ranges
+        self._members = CacheTable[list[Member]]()  # by the numbers of their ranges
         self._memo: Memo = {}
         self._latest: Member | None = None
 

@@ -88,14 +88,14 @@ class Group:
     def steps(self) -> Iterator[Step]:
         """One fused step, or a copy per store if there is nothing to compute."""
         if any(use.loaded_from is None for use in self.members):
-            yield _Lowering(self).step()
+            yield _BodyBuilder(self).step()
             return
         for use, place in self.stores:
             assert use.origin.loaded_from is not None
             yield Copy.between(self.view(use, place), self.view(use.origin, use.origin.loaded_from))
 
 
-class _Lowering:
+class _BodyBuilder:
     """Builds a group's MapReduce."""
 
     def __init__(self, group: Group) -> None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import fx
 
-from tilewright.compiler.cache import Table
+from tilewright.compiler.cache import CacheTable
 from tilewright.compiler.family import Family, Sizes
 from tilewright.compiler.pipeline import FrontEnd, NamedFrontEnd
 from tilewright.compiler.request import Request
@@ -17,8 +17,7 @@ from tilewright.ir.backend import Options
 from tilewright.ir.constants import Constant
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from tilewright.ir.program import Scalar
-from tilewright.ir.sizes import MAX_REGIONS, Limits, compiled
-from tilewright.ir.sizes import Region as SizeRegion
+from tilewright.ir.sizes import MAX_REGIONS, Limits, Region, compiled
 from tilewright.runtime.arrays import layout_of, take_in
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.keeping import MIN_KEPT_STEPS
@@ -77,10 +76,10 @@ class CompiledGraph:
 
 
 def _runner(graph: fx.Graph, digest: str, settings: Settings, constants: Mapping[int, Constant]) -> Run:
-    return Region(graph, digest, settings, constants).run
+    return GraphRegion(graph, digest, settings, constants).run
 
 
-class Region:
+class GraphRegion:
     """A graph of translated operators, and its plans. `constants` stand for some of its tensors."""
 
     def __init__(
@@ -103,7 +102,7 @@ class Region:
         self._positions = [i for i, moves in enumerate(is_moving) if moves]
         self._signature: Signature | None = None
         self._narrowest: Signature | None = None  # that covers the calls so far
-        self._plans = Table[_Plans]()  # by their signatures, or else by their calls' keys
+        self._plans = CacheTable[_Plans]()  # by their signatures, or else by their calls' keys
         if backend.is_host:
             with suppress(UnsupportedError, ArgumentError):  # then every size has plans of its own
                 self._signature = Signature([x.meta["val"] for x in inputs], self._positions)
@@ -191,7 +190,7 @@ class _Plans:
         self._family = family
         self._translation = translation
         self._without = without
-        self._refused: list[tuple[SizeRegion, CompiledGraph]] = []
+        self._refused: list[tuple[Region, CompiledGraph]] = []
         self.spans_bytes = compiled([x.byte_range[1] for x in family.request.inputs], family.dims)
 
     def at(self, sizes: Sizes) -> Executable | CompiledGraph:
@@ -204,7 +203,7 @@ class _Plans:
             within, reasons = refusal.within, refusal.reasons
         except UnsupportedError as error:
             values = dict(zip(self._family.dims, sizes, strict=True))
-            within = SizeRegion(tuple(Limits(dim, size, size) for dim, size in values.items()))
+            within = Region(tuple(Limits(dim, size, size) for dim, size in values.items()))
             reasons = self._translation.blame(self._family.request.at(values), error)
         self._refused[:] = (within, smaller := self._without(reasons)), *self._refused[:MAX_REGIONS]
         return smaller

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.ascend.device import bisheng
 from tilewright.ascend.device.npu import Npu
-from tilewright.ascend.export.job import Call, Job, Region, refusal
+from tilewright.ascend.export.job import Job, KernelCall, WorkspacePart, refusal
 from tilewright.ir.errors import ArgumentTypeError
 from tilewright.ir.program import Scalar
 from tilewright.ir.sizes import Dim, compiled
@@ -67,7 +67,7 @@ def _require_sendable(array: NDArray, is_written: bool, npu: Npu) -> None:
 
 
 class _Kernel:
-    def __init__(self, call: Call, function: Callable[..., None], dims: Sequence[Dim]) -> None:
+    def __init__(self, call: KernelCall, function: Callable[..., None], dims: Sequence[Dim]) -> None:
         self._call, self._function = call, function
         params = call.binding.program.params
         fields: list[Any] = []
@@ -91,7 +91,7 @@ class _Kernel:
         for name, index in self._call.scalars.items():
             setattr(tiling, name, scalars[index])
         addresses = [
-            (workspace if isinstance(base, Region) else arrays)[base.name] + offset_bytes
+            (workspace if isinstance(base, WorkspacePart) else arrays)[base.name] + offset_bytes
             for (base, _), offset_bytes in zip(self._call.pointers, offsets_bytes, strict=True)
         ]
         pointers = map(ctypes.c_void_p, (stream, *addresses))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tilewright.ascend.chips import Core
 from tilewright.ascend.export.catalogue import IDLE_KEY, Catalogue
-from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, Region
+from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, WorkspacePart
 from tilewright.ascend.export.kernels import KernelPrinter, architecture_guard, device_code
 from tilewright.ascend.export.prototype import Prototype
 from tilewright.ascend.export.text import block, comment, function, render, table
@@ -96,7 +96,7 @@ class BranchingFiles:
         arguments += [f"launch.data.{printer.kernel}"] if printer.program.params else []
         return f"{printer.kernel}({', '.join(arguments)});"
 
-    def _address(self, base: Array | Region) -> str:
+    def _address(self, base: Array | WorkspacePart) -> str:
         if isinstance(base, Array):
             return self._prototype.parameters[base.name] + "_ref" * (base.is_given and base.is_result)
         if base.contents is not None:

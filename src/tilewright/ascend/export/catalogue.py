@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.ascend.chips import Chip
-from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, Call, Job, Pointer, Region
+from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, Job, KernelCall, Pointer, WorkspacePart
 from tilewright.ascend.export.kernels import lone_kernel
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ir import sizes
@@ -37,7 +37,7 @@ class TiledLaunch(NamedTuple):
     key: int
     offsets_bytes: list[int]
     """Of each of the kernel's tensors, in its array or region."""
-    call: Call
+    call: KernelCall
 
 
 class TilingCase(NamedTuple):
@@ -118,20 +118,20 @@ class Catalogue:
         launches = [self._launch(call, places) for call in job.calls]
         return TilingCase(job.serves, launches, scratch_bytes, job.attributes)
 
-    def _launch(self, call: Call, places: Mapping[str, Pointer]) -> TiledLaunch:
+    def _launch(self, call: KernelCall, places: Mapping[str, Pointer]) -> TiledLaunch:
         bases = [places[base.name].base for base, _ in call.pointers]
         offsets_bytes = [places[base.name].offset_bytes + offset for base, offset in call.pointers]
         source = self._source_of(call.binding.program)
         binding = self._bindings.setdefault(source, call.binding)
         kernel = self._kernels.setdefault((source, *(base.name for base in bases)), len(self._kernels))
         if kernel == len(self.job.calls):
-            self.job.calls.append(Call(binding, tuple(map(Pointer, bases))))
+            self.job.calls.append(KernelCall(binding, tuple(map(Pointer, bases))))
         return TiledLaunch(
             kernel, call.report.get("tiling_key", _FIRST_FREE_KEY + kernel), offsets_bytes, call
         )
 
 
-def _identity(region: Region) -> Hashable:
+def _identity(region: WorkspacePart) -> Hashable:
     if region.contents is None:
         return region.name
     return region.contents.dtype.itemsize, region.contents.tobytes()

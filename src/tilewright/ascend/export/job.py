@@ -39,7 +39,7 @@ class Array(NamedTuple):
     """What the user calls it, if that is known."""
 
 
-class Region(NamedTuple):
+class WorkspacePart(NamedTuple):
     """A part of the workspace."""
 
     name: str
@@ -56,11 +56,11 @@ class Region(NamedTuple):
 
 
 class Pointer(NamedTuple):
-    base: Array | Region
+    base: Array | WorkspacePart
     offset_bytes: int = 0
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     binding: Binding
     pointers: tuple[Pointer, ...]
     """One for each GM tensor."""
@@ -99,8 +99,8 @@ class Job:
     """The sizes that it is right for. Any of its integers may be a `Size` of those."""
     attributes: Mapping[int, int] = field(default_factory=dict)
     """The positions of the scalars that an operator's caller supplies, with those of their attributes."""
-    regions: list[Region] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    regions: list[WorkspacePart] = field(default_factory=list)
+    calls: list[KernelCall] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -117,9 +117,9 @@ class Job:
         size_bytes: int,
         contents: NDArray[Any] | None = None,
         faults: Mapping[int, str] | None = None,
-    ) -> Region:
+    ) -> WorkspacePart:
         name = Namespace(taken=[region.name for region in self.regions]).fresh(name)
-        self.regions.append(Region(name, self.workspace_bytes, size_bytes, contents, faults or {}))
+        self.regions.append(WorkspacePart(name, self.workspace_bytes, size_bytes, contents, faults or {}))
         return self.regions[-1]
 
 
@@ -131,4 +131,4 @@ def job_of_launch(binding: Binding, name: str) -> Job:
     for tensor in tensors:
         layout = Layout.dense([binding.places[tensor].size_bytes // tensor.dtype.itemsize], tensor.dtype)
         arrays.append(Array(names.fresh(f"{tensor.name}_gm"), layout, True, tensor.role == "output"))
-    return Job(name, binding.program.chip, arrays, calls=[Call(binding, tuple(map(Pointer, arrays)))])
+    return Job(name, binding.program.chip, arrays, calls=[KernelCall(binding, tuple(map(Pointer, arrays)))])

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 
 from tilewright.ascend.export.catalogue import Catalogue
-from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, Job, Region
+from tilewright.ascend.export.job import GM_ALIGNMENT_BYTES, Array, Job, WorkspacePart
 from tilewright.ascend.export.kernels import KernelFiles
 from tilewright.ascend.export.names import Namespace, identifier
 from tilewright.ascend.export.size_spelling import HELPERS, SizeSpeller
@@ -129,7 +129,7 @@ class LauncherFiles:
         for (base, _), offset in zip(
             self._job.calls[kernel].pointers, self._tiling.offsets(kernel), strict=True
         ):
-            start = _address(base) if isinstance(base, Region) else self._parameters[base.name]
+            start = _address(base) if isinstance(base, WorkspacePart) else self._parameters[base.name]
             arguments.append(f"At({start}, {offset})" if offset else start)
         arguments += [f"&launch.data.{printer.kernel}"] if printer.program.params else []
         yield f"case {kernel}:"
@@ -163,7 +163,7 @@ def _describe(array: Array, parameter: str) -> list[str]:
     return comment(f"- {parameter}{aside}: {array.layout}{', written' if array.is_result else ''}")
 
 
-def _address(region: Region) -> str:
+def _address(region: WorkspacePart) -> str:
     return f"At(workspace, {region.name}_offset)"
 
 

@@ -12,7 +12,7 @@ from tilewright.ascend.export import checking
 from tilewright.ascend.export.branching import BranchingFiles
 from tilewright.ascend.export.catalogue import Catalogue
 from tilewright.ascend.export.folders import shipped
-from tilewright.ascend.export.job import Array, Job, Region
+from tilewright.ascend.export.job import Array, Job, WorkspacePart
 from tilewright.ascend.export.kernels import KernelFiles
 from tilewright.ascend.export.matching import MatchingFiles
 from tilewright.ascend.export.prototype import CANN_TYPES, USE_HF32, Prototype
@@ -103,7 +103,10 @@ def _definition(prototype: Prototype, matching: MatchingFiles, chip: Chip) -> st
 def _parameters(prototype: Prototype) -> Iterator[str]:
     """Column i of all the lists of dtypes is one signature."""
     yield f"const std::vector<ge::Format> dense({len(prototype.rows)}, ge::FORMAT_ND);"
-    sides: dict[str, Sequence[Array | Region]] = {"Input": prototype.inputs, "Output": prototype.outputs}
+    sides: dict[str, Sequence[Array | WorkspacePart]] = {
+        "Input": prototype.inputs,
+        "Output": prototype.outputs,
+    }
     for side, (kind, tensors) in enumerate(sides.items()):
         for position, tensor in enumerate(tensors):
             types = ", ".join(f"ge::DT_{CANN_TYPES[row[side][position]].suffix}" for row in prototype.rows)

@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from tilewright.ascend.export.catalogue import Catalogue, PlanCases
-from tilewright.ascend.export.job import Array, Region
+from tilewright.ascend.export.job import Array, WorkspacePart
 from tilewright.ascend.export.names import Namespace, camel_case, identifier
 from tilewright.ir.dtypes import DType, as_dtype
 from tilewright.ir.errors import UnsupportedError
@@ -65,7 +65,7 @@ class Prototype:
         self.written = [array for array in self.inputs if array.is_result]
         self.results = [array for array in job.arrays if not array.is_given]
         self.statuses = [region for region in job.regions if region.faults]
-        self.outputs: list[Array | Region] = [*self.written, *self.results, *self.statuses]
+        self.outputs: list[Array | WorkspacePart] = [*self.written, *self.results, *self.statuses]
         if not self.inputs:
             raise UnsupportedError("an operator takes at least one array")
         tables = [f"{region.name}_data" for region in job.regions]

@@ -8,9 +8,9 @@ from typing import cast
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.export.catalogue import PlanJobs
-from tilewright.ascend.export.job import Array, Call, Job, Pointer, Region
+from tilewright.ascend.export.job import Array, Job, KernelCall, Pointer, WorkspacePart
 from tilewright.ascend.ir.binding import bind
-from tilewright.ascend.kernels.kernel import AscendKernel, Scratch, Status, Table, Window
+from tilewright.ascend.kernels.kernel import AscendKernel, ConstantTable, Scratch, Status, Window
 from tilewright.ir.backend import Schedule
 from tilewright.ir.copy import Copy, MetadataCopy
 from tilewright.ir.exports import Overload
@@ -78,8 +78,8 @@ def _call(
     kernel: AscendKernel,
     buffers: Mapping[int, Pointer],
     scalars: Sequence[Scalar] | None,
-    scratch: Region | None,
-) -> Call:
+    scratch: WorkspacePart | None,
+) -> KernelCall:
     binding = kernel.launch.binding
     positions = dict(zip(kernel.scalars, step.scalars, strict=True))
     if scalars is not None and positions:
@@ -92,11 +92,11 @@ def _call(
             case Window(operand, start_bytes):
                 base, offset_bytes = buffers[step.buffers[operand]]
                 pointers.append(Pointer(base, offset_bytes + start_bytes))
-            case Table(table):
+            case ConstantTable(table):
                 pointers.append(Pointer(job.add_region(tensor.name, table.nbytes, table.reshape(-1))))
             case Status(faults):
                 pointers.append(Pointer(job.add_region(tensor.name, size_bytes, faults=faults)))
             case Scratch(start_bytes):
-                pointers.append(Pointer(cast(Region, scratch), start_bytes))
+                pointers.append(Pointer(cast(WorkspacePart, scratch), start_bytes))
     summary = f"{kernel.template}: {step}"
-    return Call(binding, tuple(pointers), summary, positions, kernel.launch.formulas, kernel.tiling)
+    return KernelCall(binding, tuple(pointers), summary, positions, kernel.launch.formulas, kernel.tiling)

@@ -26,7 +26,7 @@ class Window(NamedTuple):
     start_bytes: int = 0
 
 
-class Table(NamedTuple):
+class ConstantTable(NamedTuple):
     """Constant data that the planner computed. It is the same for every size in a range."""
 
     values: NDArray[Any]
@@ -44,7 +44,7 @@ class Scratch(NamedTuple):
     start_bytes: int = 0
 
 
-Argument: TypeAlias = Window | Table | Status | Scratch
+Argument: TypeAlias = Window | ConstantTable | Status | Scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,7 @@ class AscendKernel:
         match argument:
             case Window(operand, start_bytes) if size_bytes:
                 return bytes_at(operands[operand], start_bytes, start_bytes + size_bytes).view(tensor.dtype)
-            case Table(values):
+            case ConstantTable(values):
                 return values
             case Scratch():
                 return np.full(size_bytes, POISON, np.uint8).view(tensor.dtype)

@@ -39,7 +39,7 @@ from tilewright.ascend.ir.program import (
 )
 from tilewright.ascend.ir.tensors import Buffer, DType, Global, Tensor, as_dtype
 from tilewright.ascend.language.passes import finish
-from tilewright.ascend.language.tracing import CURRENT, MAX_LOOP_DEPTH, Scope, Trace, block, caller
+from tilewright.ascend.language.tracing import CURRENT, MAX_LOOP_DEPTH, OpenKernel, Scope, block, caller
 from tilewright.ir.dtypes import BYTE_FLOATS
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
@@ -64,7 +64,7 @@ class Builder:
             raise ArgumentTypeError(f"a kernel's name is a string, not {name!r}")
         self.name = name
         self.chip = chips.chip(target)
-        self._trace = Trace(self.chip, Core(core))
+        self._trace = OpenKernel(self.chip, Core(core))
         self._params: list[Var] = []
         self._addresses: dict[Buffer, Expr] = {}
 

@@ -67,7 +67,7 @@ class Scope:
     is_loop: bool = False
 
 
-class Trace:
+class OpenKernel:
     """The open blocks of a kernel, innermost last, and the names in use."""
 
     def __init__(self, chip: Chip, core: Core) -> None:
@@ -145,10 +145,10 @@ class Trace:
                 raise ParameterError(f"{instruction.name} writes {tensor.storage.name}, which is an input")
 
 
-CURRENT: ContextVar[Trace | None] = ContextVar("tilewright_ascend_trace", default=None)
+CURRENT: ContextVar[OpenKernel | None] = ContextVar("tilewright_ascend_trace", default=None)
 
 
-def current() -> Trace:
+def current() -> OpenKernel:
     trace = CURRENT.get()
     if trace is None:
         raise ArgumentError("instructions, loops and branches can only be used inside `with Builder(...):`")

@@ -17,7 +17,7 @@ from tilewright.cli.analysis import UNITS, Analysis, Part
 from tilewright.cli.report.listing import Listing
 
 
-class Kind(NamedTuple):
+class BarKind(NamedTuple):
     """What a bar stands for."""
 
     role: Literal["instruction", "latency", "extrapolated"]
@@ -31,13 +31,13 @@ class Kind(NamedTuple):
 class _Bar(NamedTuple):
     start_cycles: float
     end_cycles: float
-    kind: Kind
+    kind: BarKind
 
 
 class _Timeline:
     def __init__(self) -> None:
         self.end_ns = 0.0
-        self.kinds: dict[Kind, int] = {}
+        self.kinds: dict[BarKind, int] = {}
         self.kernels: list[dict[str, object]] = []
         self.tracks: list[dict[str, object]] = []
         self.blocks_by_core: dict[str, list[tuple[float, int, int]]] = defaultdict(list)
@@ -106,11 +106,11 @@ def _bars(spans: Sequence[Span], listing: Listing) -> Iterator[_Bar]:
     for span, following in zip_longest(spans, spans[1:]):
         start, end, step = span.start, span.end, span.step
         if step is None or step.site is None:
-            yield _Bar(start, end, Kind("extrapolated", f"busy for {units.share(span.busy, end - start)}"))
+            yield _Bar(start, end, BarKind("extrapolated", f"busy for {units.share(span.busy, end - start)}"))
             continue
         instruction = step.site.instruction
         line = listing.line_numbers.get(instruction)
-        yield _Bar(start, end, Kind("instruction", instruction.name, line, step.cost.moved_bytes))
+        yield _Bar(start, end, BarKind("instruction", instruction.name, line, step.cost.moved_bytes))
         usable_cycles = max(usable_cycles, span.usable)
         if (stop := min(usable_cycles, following.start) if following else usable_cycles) > end:
-            yield _Bar(end, stop, Kind("latency", instruction.name, line))
+            yield _Bar(end, stop, BarKind("latency", instruction.name, line))

@@ -11,7 +11,7 @@ from tilewright.cpu.builder import Module
 from tilewright.cpu.jit import code_cache, llvm
 from tilewright.cpu.kernels.frame import ENTRY_POINT, Frame
 from tilewright.cpu.machine import Machine
-from tilewright.cpu.runtime.late import Entry, Operation, Record, Source
+from tilewright.cpu.runtime.late import Entry, Record, SizeOperation, Source
 from tilewright.cpu.runtime.native import runtime
 from tilewright.cpu.runtime.records import Base
 from tilewright.ir.backend import Launcher
@@ -131,7 +131,7 @@ class CpuKernel:
             if isinstance(param, float):
                 return int(struct.unpack("q", struct.pack("d", param))[0])
             if isinstance(param, Real):
-                return record.apply(Operation.AS_FLOAT, param.size)
+                return record.apply(SizeOperation.AS_FLOAT, param.size)
             return record.table(param) if isinstance(param, Sequence) else param
 
         def bind(call: Stage | Helper) -> list[Entry]:

@@ -1,9 +1,9 @@
 """Records with sizes that bind late: writing them in Python, and filling them in, natively, for each call.
 
 A call has an array of *words*: see `Base`. A `Source` is one of them plus a constant. Sizes become a list of
-`Operation`s, each of which adds a word. A table that holds a size, or the address of such a table, is *late*:
-each call builds its own copy in its workspace, from a source for each entry. So nothing is kept for any size,
-and threads may run one program at different sizes.
+`SizeOperation`s, each of which adds a word. A table that holds a size, or the address of such a table, is
+*late*: each call builds its own copy in its workspace, from a source for each entry. So nothing is kept for
+any size, and threads may run one program at different sizes.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Source(NamedTuple):
 Entry: TypeAlias = int | Source  # an integer may be a size
 
 
-class Operation(IntEnum):
+class SizeOperation(IntEnum):
     """Each has two sources. Divisors are positive, and quotients round down."""
 
     ADD = 0
@@ -45,10 +45,10 @@ class Operation(IntEnum):
 
 
 _FUNCTIONS = {
-    "min": Operation.MINIMUM,
-    "max": Operation.MAXIMUM,
-    "//": Operation.QUOTIENT,
-    "%": Operation.REMAINDER,
+    "min": SizeOperation.MINIMUM,
+    "max": SizeOperation.MAXIMUM,
+    "//": SizeOperation.QUOTIENT,
+    "%": SizeOperation.REMAINDER,
 }
 _OPERATION_WORDS = 5
 
@@ -84,14 +84,14 @@ class Record:
         self.pin(array := np.array(entries, INT64))
         return array.ctypes.data
 
-    def apply(self, operation: Operation, left: Entry, right: Entry = 0) -> Source:
+    def apply(self, operation: SizeOperation, left: Entry, right: Entry = 0) -> Source:
         spelling = operation, *self._source(left), *self._source(right)
         return self._results.setdefault(spelling, Source.argument(self._argument_count + len(self._results)))
 
     def greatest(self, sizes: Sequence[int]) -> Entry:
         result: Entry = max((size for size in sizes if not isinstance(size, Size)), default=0)
         for size in sizes:
-            result = self.apply(Operation.MAXIMUM, result, size) if isinstance(size, Size) else result
+            result = self.apply(SizeOperation.MAXIMUM, result, size) if isinstance(size, Size) else result
         return result
 
     def _source(self, entry: Entry) -> Source:
@@ -107,8 +107,8 @@ class Record:
             if atoms:
                 term, *factors = [*map(self._atom, atoms), *[self._source(coefficient)] * (coefficient != 1)]
                 for factor in factors:
-                    term = self.apply(Operation.MULTIPLY, term, factor)
-                total = term if total is None else self.apply(Operation.ADD, total, term)
+                    term = self.apply(SizeOperation.MULTIPLY, term, factor)
+                total = term if total is None else self.apply(SizeOperation.ADD, total, term)
         assert total is not None
         return Source(total.word, size.terms.get((), 0))
 
@@ -167,14 +167,14 @@ def _computed(operation: Value, left: Value, right: Value) -> Value:
     b = left.builder
     result = b.var(left + right)
     for candidate, value in (
-        (Operation.MULTIPLY, left * right),
-        (Operation.MINIMUM, b.minimum(left, right)),
-        (Operation.MAXIMUM, b.maximum(left, right)),
-        (Operation.AS_FLOAT, convert(left, FLOAT64).bitcast(INT64)),
+        (SizeOperation.MULTIPLY, left * right),
+        (SizeOperation.MINIMUM, b.minimum(left, right)),
+        (SizeOperation.MAXIMUM, b.maximum(left, right)),
+        (SizeOperation.AS_FLOAT, convert(left, FLOAT64).bitcast(INT64)),
     ):
         result.value = b.select(operation.eq(candidate), value, result.value)
-    with b.when(operation >= Operation.QUOTIENT):
+    with b.when(operation >= SizeOperation.QUOTIENT):
         divisor = b.maximum(right, 1)
         quotient = left // divisor - convert(left % divisor < 0, INT64)
-        result.value = b.select(operation.eq(Operation.QUOTIENT), quotient, left - quotient * divisor)
+        result.value = b.select(operation.eq(SizeOperation.QUOTIENT), quotient, left - quotient * divisor)
     return result.value

@@ -14,9 +14,9 @@ from tilewright.ascend.ir.errors import BufferOverflowError
 from tilewright.ascend.kernels.chain.causal import CausalChain, as_causal
 from tilewright.ascend.kernels.chain.kernel import CUBE_SIDE, ChainForm, build, lag_on
 from tilewright.ascend.kernels.chain.softmax import OnlineSoftmax
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.fused.lowering import scalar_name
-from tilewright.ascend.kernels.kernel import Argument, AscendKernel, Table
+from tilewright.ascend.kernels.kernel import Argument, AscendKernel, ConstantTable
 from tilewright.ascend.kernels.mixed.channels import lay_out_scratch
 from tilewright.ascend.kernels.mixed.hoisting import without_wide_loads
 from tilewright.ascend.kernels.mixed.maps import check_chip, check_map, loaded_ports, with_tabulated_iotas
@@ -116,7 +116,7 @@ def _ports(work: Chain, chip: Chip, *, has_heads: bool) -> dict[int, PortForm]:
         port = port_form(f"out{slot}", view, chip, is_stored=True, has_heads=has_heads)
         if slot != OUT and has_heads:
             raise Ineligible("the results of rows would not be contiguous")
-        ports[slot] = whole(port, view) if slot == OUT else port._replace(form=Form.LINES)
+        ports[slot] = whole(port, view) if slot == OUT else port._replace(form=Variation.LINES)
     return ports
 
 
@@ -186,7 +186,7 @@ class _ChainPlanner:
                 continue
             launch, arguments = self._launch(form, tiling)
             scratch, workspace_bytes = lay_out_scratch(launch.binding)
-            arguments |= {**scratch, "iota": Table(np.arange(form.iota_length, dtype=FLOAT32))}
+            arguments |= {**scratch, "iota": ConstantTable(np.arange(form.iota_length, dtype=FLOAT32))}
             return AscendKernel(
                 template=TEMPLATE,
                 tiling={"block_num": launch.formulas[0], **tiling._asdict(), "heads": self._heads},

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.ascend.chips import Chip
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.mixed.formulas import BandFormula, FormulaWriter
 from tilewright.ir.chain import Chain, Softmax
 from tilewright.ir.dtypes import FLOAT32
@@ -45,17 +45,17 @@ class OnlineSoftmax(NamedTuple):
         cls,
         work: Chain,
         softmax: Softmax,
-        operands: Mapping[int, tuple[str, Form]],
+        operands: Mapping[int, tuple[str, Variation]],
         heads: int | None,
         chip: Chip,
     ) -> OnlineSoftmax:
         """`heads` is None if the chain is not causal, and otherwise how many rows each token has."""
         weigh, edge = (_weigh(work, softmax, operands, each, chip) for each in (None, heads))
         w = FormulaWriter()
-        start = w.finish(next_sums=w.load("products", Form.FULL))
+        start = w.finish(next_sums=w.load("products", Variation.FULL))
         w = FormulaWriter()
-        faded = w.apply(Op.MULTIPLY, w.load("sums", Form.FULL), w.load("fade", Form.LINES))
-        add = w.finish(next_sums=w.apply(Op.ADD, faded, w.load("products", Form.FULL)))
+        faded = w.apply(Op.MULTIPLY, w.load("sums", Variation.FULL), w.load("fade", Variation.LINES))
+        add = w.finish(next_sums=w.apply(Op.ADD, faded, w.load("products", Variation.FULL)))
         return cls(
             weigh, edge, start, add, _merge(), _conclude(work, softmax, operands), _finish(work, operands)
         )
@@ -66,18 +66,22 @@ def _exp_of_difference(w: FormulaWriter, value: int, peak: int) -> int:
 
 
 def _weigh(
-    work: Chain, softmax: Softmax, operands: Mapping[int, tuple[str, Form]], heads: int | None, chip: Chip
+    work: Chain,
+    softmax: Softmax,
+    operands: Mapping[int, tuple[str, Variation]],
+    heads: int | None,
+    chip: Chip,
 ) -> BandFormula:
     w, middle = FormulaWriter(), work.middle
-    given = {middle.input: w.load("scores", Form.FULL, middle.input_dtype)}
+    given = {middle.input: w.load("scores", Variation.FULL, middle.input_dtype)}
     (score,) = w.adopt(middle, [softmax.score], given, operands)
     if heads is not None:
-        token = w.load("row", Form.LINES)
+        token = w.load("row", Variation.LINES)
         if heads > 1:
-            centre = w.apply(Op.ADD, token, w.load("first_head", Form.SCALAR))
+            centre = w.apply(Op.ADD, token, w.load("first_head", Variation.SCALAR))
             token = w.apply(Op.FLOOR, w.apply(Op.MULTIPLY, centre, w.number(1 / heads)))
-        edge = w.apply(Op.ADD, token, w.load("edge", Form.SCALAR))
-        column = w.load("column", Form.LANES)
+        edge = w.apply(Op.ADD, token, w.load("edge", Variation.SCALAR))
+        column = w.load("column", Variation.LANES)
         if chip.has_vector_registers:
             score = w.apply(Op.WHERE, w.apply(Op.LESS, column, edge), score, w.number(-math.inf))
         else:  # a choice would take some 20 plain calls; but, as with a mask that is added, NaN stays NaN
@@ -86,36 +90,36 @@ def _weigh(
                 score,
                 w.apply(Op.MULTIPLY, w.apply(Op.SUBTRACT, edge, column), w.number(math.inf)),
             )
-    old_peak = w.load("peak", Form.LINES)
+    old_peak = w.load("peak", Variation.LINES)
     peak = w.apply(Op.MAXIMUM, old_peak, w.add(Op.MAX, FLOAT32, score))
     weights, fade = _exp_of_difference(w, score, peak), _exp_of_difference(w, old_peak, peak)
-    faded = w.apply(Op.MULTIPLY, w.load("total", Form.LINES), fade)
+    faded = w.apply(Op.MULTIPLY, w.load("total", Variation.LINES), fade)
     total = w.apply(Op.ADD, faded, w.add(Op.SUM, FLOAT32, weights))
     return w.finish(weights=w.cast(weights, work.values.dtype), next_peak=peak, next_total=total, fade=fade)
 
 
 def _merge() -> BandFormula:
     w = FormulaWriter()
-    peaks = w.load("peak", Form.LINES), w.load("part_peak", Form.LINES)
+    peaks = w.load("peak", Variation.LINES), w.load("part_peak", Variation.LINES)
     peak = w.apply(Op.MAXIMUM, *peaks)
     fades = [_exp_of_difference(w, each, peak) for each in peaks]
 
-    def merged(name: str, form: Form) -> int:
+    def merged(name: str, form: Variation) -> int:
         terms = w.load(name, form), w.load(f"part_{name}", form)
         return w.apply(Op.ADD, *(w.apply(Op.MULTIPLY, *pair) for pair in zip(terms, fades, strict=True)))
 
     return w.finish(
-        next_sums=merged("sums", Form.FULL), next_peak=peak, next_total=merged("total", Form.LINES)
+        next_sums=merged("sums", Variation.FULL), next_peak=peak, next_total=merged("total", Variation.LINES)
     )
 
 
-def _conclude(work: Chain, softmax: Softmax, operands: Mapping[int, tuple[str, Form]]) -> BandFormula:
+def _conclude(work: Chain, softmax: Softmax, operands: Mapping[int, tuple[str, Variation]]) -> BandFormula:
     """What the middle gives for a score that is the peak is the factor that it applies to every weight."""
     w, middle = FormulaWriter(), work.middle
-    total = w.load("total", Form.LINES)
+    total = w.load("total", Variation.LINES)
     # The total is 1 or more, unless every score is -inf. It is then 0, and this makes the peak -inf too.
     shortfall = w.apply(Op.DIVIDE, one := w.number(1), w.apply(Op.MINIMUM, total, one))
-    peak = w.apply(Op.ADD, w.load("peak", Form.LINES), w.apply(Op.SUBTRACT, one, shortfall))
+    peak = w.apply(Op.ADD, w.load("peak", Variation.LINES), w.apply(Op.SUBTRACT, one, shortfall))
 
     def for_the_row(instruction: Instruction, args: list[int]) -> int | None:
         if instruction.op is Op.SUM:
@@ -127,10 +131,11 @@ def _conclude(work: Chain, softmax: Softmax, operands: Mapping[int, tuple[str, F
     return w.finish(factor=factor, **{operands[slot][0]: value for slot, value in enumerate(row_results, 1)})
 
 
-def _finish(work: Chain, operands: Mapping[int, tuple[str, Form]]) -> BandFormula:
+def _finish(work: Chain, operands: Mapping[int, tuple[str, Variation]]) -> BandFormula:
     w = FormulaWriter()
     result = w.cast(
-        w.apply(Op.MULTIPLY, w.load("sums", Form.FULL), w.load("factor", Form.LINES)), work.inner_dtype(OUT)
+        w.apply(Op.MULTIPLY, w.load("sums", Variation.FULL), w.load("factor", Variation.LINES)),
+        work.inner_dtype(OUT),
     )
     if epilogue := work.map_on(OUT):
         (result,) = w.adopt(epilogue, epilogue.results, {epilogue.input: result}, operands)

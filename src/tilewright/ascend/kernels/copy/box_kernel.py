@@ -18,7 +18,7 @@ from tilewright.ascend.kernels.copy.boxes import Boxes, Method, Side
 from tilewright.ascend.kernels.copy.fill import fill
 from tilewright.ascend.kernels.copy.offsets import OffsetTable
 from tilewright.ascend.kernels.copy.words import deal, declare_views, unravel
-from tilewright.ascend.kernels.kernel import Argument, Table
+from tilewright.ascend.kernels.kernel import Argument, ConstantTable
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.convert import cast
 from tilewright.ascend.language.isa.dma import data_copy_pad
@@ -80,7 +80,7 @@ def launch_boxes(name: str, boxes: Boxes) -> tuple[Launch, tuple[Argument, ...]]
         store_words=boxes.store.words,
     )
     has_table = boxes.method is Method.GATHER and not boxes.computes_table
-    return launch, (*copy.windows, *([Table(boxes.offsets())] if has_table else []))
+    return launch, (*copy.windows, *([ConstantTable(boxes.offsets())] if has_table else []))
 
 
 def _most_blocks(boxes: Boxes, structure: _Structure) -> int:

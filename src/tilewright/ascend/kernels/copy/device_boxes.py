@@ -14,14 +14,14 @@ from tilewright.ascend.ir.expr import Expr, Var, ceil_div, maximum, minimum, sel
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.copy.device_gather import Gatherer
 from tilewright.ascend.kernels.copy.device_tiling import (
-    Arrangement,
     Axes,
+    CoreArrangement,
     Tiler,
     magnitudes,
     merge_axes,
     ordered,
 )
-from tilewright.ascend.kernels.copy.overlap import View
+from tilewright.ascend.kernels.copy.overlap import CoreAxes
 from tilewright.ascend.kernels.copy.words import deal
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.dma import data_copy_pad
@@ -31,7 +31,7 @@ _DIRECT_RUN_BYTES = 512
 """The shortest run that is moved as it is: as one of a DMA's rows, and in a DMA of its own."""
 
 
-def copy_boxes(k: Builder, dst: Tensor, src: Tensor, view: View) -> None:
+def copy_boxes(k: Builder, dst: Tensor, src: Tensor, view: CoreAxes) -> None:
     dst, src, axes = merge_axes(k, dst, src, view)
     word_bytes, run = dst.dtype.itemsize, axes.extent[0]
     gatherer = Gatherer(k, dst.dtype)
@@ -68,7 +68,7 @@ class _Side(NamedTuple):
     gm: Tensor
     stride: Var
     ub: Tensor
-    arrangement: Arrangement
+    arrangement: CoreArrangement
 
 
 def _move_boxes(

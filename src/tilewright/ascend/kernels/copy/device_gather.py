@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.ascend.chips import BLOCK_BYTES
 from tilewright.ascend.ir.expr import Expr, Var, as_int, maximum, minimum, select
 from tilewright.ascend.ir.tensors import DType
-from tilewright.ascend.kernels.copy.device_tiling import Arrangement, Axes
+from tilewright.ascend.kernels.copy.device_tiling import Axes, CoreArrangement
 from tilewright.ascend.kernels.copy.offsets import OffsetTable
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.convert import cast
@@ -41,7 +41,9 @@ class Gatherer:
         self._offsets = k.buffer("offsets", np.int32, lanes)
         self._halves = [k.buffer("halves", np.float16, self.words) for _ in range(2 * self._widens)]
 
-    def prepare(self, axes: Axes, tile: Var, load: Arrangement, store: Arrangement) -> Callable[[Expr], None]:
+    def prepare(
+        self, axes: Axes, tile: Var, load: CoreArrangement, store: CoreArrangement
+    ) -> Callable[[Expr], None]:
         """Emit the table, and return the emitter of what lies between a turn's load and its stores."""
         k, offsets = self._k, self._offsets.view(np.uint32)
         is_wide = self._moves_whole_lanes(axes, tile, load, store) if self._is_narrow else as_int(1)
@@ -84,7 +86,9 @@ class Gatherer:
 
         return rearrange
 
-    def _moves_whole_lanes(self, axes: Axes, tile: Var, load: Arrangement, store: Arrangement) -> Expr:
+    def _moves_whole_lanes(
+        self, axes: Axes, tile: Var, load: CoreArrangement, store: CoreArrangement
+    ) -> Expr:
         k, lane_words = self._k, WIDEST_GATHER_BYTES // self._word_bytes
         k.comment("Words go several to a lane if the fastest axis is a run, and all others step by lanes.")
         is_wide = k.var("is_wide", (axes.dst_stride[0] == 1) & (axes.src_stride[0] == 1) & (tile[0] > 1))

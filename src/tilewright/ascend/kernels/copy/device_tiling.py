@@ -11,7 +11,7 @@ from tilewright.ascend.chips import BLOCK_BYTES
 from tilewright.ascend.ir.expr import Expr, Var, align_up, maximum, minimum
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.copy.boxes import TILES_PER_CORE
-from tilewright.ascend.kernels.copy.overlap import View
+from tilewright.ascend.kernels.copy.overlap import CoreAxes
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.dma import max_gm_gap_bytes
 
@@ -27,7 +27,7 @@ class Axes(NamedTuple):
     src_stride: Var
 
 
-class Order(NamedTuple):
+class AxisOrder(NamedTuple):
     """The axes that move one side of the copy, with their strides there."""
 
     length: Expr
@@ -35,7 +35,7 @@ class Order(NamedTuple):
     stride: Var
 
 
-class Arrangement(NamedTuple):
+class CoreArrangement(NamedTuple):
     """One side of a box in UB. `nest` lists the axes along which the box extends, innermost first."""
 
     nest: Var
@@ -48,9 +48,9 @@ class Arrangement(NamedTuple):
     words: Var
 
 
-def merge_axes(k: Builder, dst: Tensor, src: Tensor, view: View) -> tuple[Tensor, Tensor, Axes]:
+def merge_axes(k: Builder, dst: Tensor, src: Tensor, view: CoreAxes) -> tuple[Tensor, Tensor, Axes]:
     k.comment("Without overlap the order is free: ascend in dst, and merge axes that continue each other.")
-    arrays = (k.var(f"merged_{name}", 1, length=view.rank) for name in View._fields)
+    arrays = (k.var(f"merged_{name}", 1, length=view.rank) for name in CoreAxes._fields)
     rank, dst_shift, src_shift = k.var("rank"), k.var("dst_shift"), k.var("src_shift")
     extent, dst_stride, src_stride = arrays
     with k.loop("done", view.rank) as done:
@@ -77,7 +77,7 @@ def merge_axes(k: Builder, dst: Tensor, src: Tensor, view: View) -> tuple[Tensor
     )
 
 
-def ordered(k: Builder, name: str, axes: Axes, stride: Var, *, sorts: bool = False) -> Order:
+def ordered(k: Builder, name: str, axes: Axes, stride: Var, *, sorts: bool = False) -> AxisOrder:
     """The axes whose `stride` is not 0: as they stand or, if it `sorts`, by ascending stride."""
     length, order = k.var(f"{name}_length"), k.var(name, length=stride.length)
     with k.loop("axis", axes.rank) as axis, k.when(stride[axis] != 0):
@@ -88,21 +88,21 @@ def ordered(k: Builder, name: str, axes: Axes, stride: Var, *, sorts: bool = Fal
                 k.assign(place, place - 1)
         k.assign(order[place], axis)
         k.assign(length, length + 1)
-    return Order(length, order, stride)
+    return AxisOrder(length, order, stride)
 
 
 class Tiler:
     """Doubles a box as `boxes._grow` does. One order serves a direct copy, and two a gathered one."""
 
-    def __init__(self, k: Builder, axes: Axes, word_bytes: int, orders: list[Order]) -> None:
+    def __init__(self, k: Builder, axes: Axes, word_bytes: int, orders: list[AxisOrder]) -> None:
         self._k, self._axes, self._word_bytes, self._orders = k, axes, word_bytes, orders
         self._block_words, rank = BLOCK_BYTES // word_bytes, axes.extent.length
         self.tile = k.var("tile", 1, length=rank)
         self.arrangements = [
-            Arrangement(
+            CoreArrangement(
                 *(
                     k.var(f"{side}_{name}", length=rank if name in ("nest", "pitch") else None)
-                    for name in Arrangement._fields
+                    for name in CoreArrangement._fields
                 )
             )
             for side in ("load", "store")[: len(orders)]
@@ -153,7 +153,7 @@ class Tiler:
                         for target, value in ((side, number), (axis, n), (shortest, words)):
                             k.assign(target, value)
 
-    def _arrange(self, order: Order, arrangement: Arrangement) -> None:
+    def _arrange(self, order: AxisOrder, arrangement: CoreArrangement) -> None:
         k, tile, stride = self._k, self.tile, order.stride
         nest, run_axes, dma_axes, length, pitch, words = arrangement
         is_direct = len(self._orders) == 1

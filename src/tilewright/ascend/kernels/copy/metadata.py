@@ -13,7 +13,7 @@ from tilewright.ascend.ir.expr import Expr, Var, maximum, minimum, select
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import DType, Tensor
 from tilewright.ascend.kernels.copy.device_boxes import copy_boxes
-from tilewright.ascend.kernels.copy.overlap import View, copy_overlapping
+from tilewright.ascend.kernels.copy.overlap import CoreAxes, copy_overlapping
 from tilewright.ascend.kernels.copy.words import WIDEST_WORD_BYTES, word_dtype
 from tilewright.ascend.kernels.kernel import AscendKernel, Status, Window
 from tilewright.ascend.language.builder import Builder
@@ -160,10 +160,10 @@ def _write_order(k: Builder, written: _Metadata, read: _Metadata, rank: int) -> 
 
 def _order_axes(
     k: Builder, written: _Metadata, read: _Metadata, src: Tensor, rank: int, element_words: int
-) -> tuple[View, Tensor]:
+) -> tuple[CoreAxes, Tensor]:
     """The axes in words, slowest first, with one more for the words of an element if it has several."""
     order = _write_order(k, written, read, rank)
-    view = View(
+    view = CoreAxes(
         *(k.var(name, 1, length=rank + (element_words > 1)) for name in ("extent", "dst_step", "src_step"))
     )
     if element_words > 1:
@@ -181,7 +181,7 @@ def _order_axes(
     return view, src[src_start * element_words]
 
 
-def _may_overlap(k: Builder, view: View) -> Expr:
+def _may_overlap(k: Builder, view: CoreAxes) -> Expr:
     """Whether any axis steps by less than the span of those with smaller strides."""
     may_overlap = k.var("may_overlap")
     with k.loop("axis", view.rank) as axis, k.when(view.extent[axis] > 1):

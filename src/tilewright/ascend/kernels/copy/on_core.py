@@ -7,7 +7,7 @@ import functools
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.ir.program import Program
 from tilewright.ascend.kernels.copy.device_boxes import copy_boxes
-from tilewright.ascend.kernels.copy.overlap import View
+from tilewright.ascend.kernels.copy.overlap import CoreAxes
 from tilewright.ascend.kernels.copy.single_axis import MIN_TILE_BYTES
 from tilewright.ascend.kernels.copy.words import WordCopy, declare_views
 from tilewright.ascend.language.builder import Builder
@@ -31,5 +31,5 @@ def launch_on_core(name: str, copy: WordCopy, chip: Chip) -> Launch:
 def _build(name: str, chip: Chip, word_bytes: int, rank: int) -> Program:
     with Builder(f"{name}_on_core", chip) as k:
         dst, src = declare_views(k, word_bytes)
-        copy_boxes(k, dst, src, View(*(k.param(field, length=rank) for field in View._fields)))
+        copy_boxes(k, dst, src, CoreAxes(*(k.param(field, length=rank) for field in CoreAxes._fields)))
     return k.build()

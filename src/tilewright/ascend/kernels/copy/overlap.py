@@ -30,7 +30,7 @@ _MAX_AXES = 16
 _MAX_PARTS = 4096
 
 
-class View(NamedTuple):
+class CoreAxes(NamedTuple):
     """A copy's axes as arrays on the core, slowest first, in words. A destination stride is never 0."""
 
     extent: Var
@@ -79,11 +79,11 @@ def plan_overlap(copy: Copy, chip: Chip) -> AscendKernel:
 def _build(chip: Chip, word_bytes: int, rank: int) -> Program:
     with Builder("overlap", chip) as k:
         dst, src = declare_views(k, word_bytes)
-        copy_overlapping(k, dst, src, View(*(k.param(name, length=rank) for name in View._fields)))
+        copy_overlapping(k, dst, src, CoreAxes(*(k.param(name, length=rank) for name in CoreAxes._fields)))
     return k.build()
 
 
-def copy_overlapping(k: Builder, dst: Tensor, src: Tensor, view: View) -> None:
+def copy_overlapping(k: Builder, dst: Tensor, src: Tensor, view: CoreAxes) -> None:
     solver = _Solver(k, view)
     reaches = [minimum(view.dst_stride[n], 0) * (view.extent[n] - 1) for n in range(view.rank)]
     lowest = k.let("lowest", sum(reaches, dst.offset))
@@ -110,7 +110,9 @@ def copy_overlapping(k: Builder, dst: Tensor, src: Tensor, view: View) -> None:
     flush_scalar_cache(base)
 
 
-def _replay(k: Builder, dst: Tensor, src: Tensor, view: View, address: Expr, begin: Expr, end: Expr) -> None:
+def _replay(
+    k: Builder, dst: Tensor, src: Tensor, view: CoreAxes, address: Expr, begin: Expr, end: Expr
+) -> None:
     with ExitStack() as loops:
         for n in range(view.rank):
             index = loops.enter_context(k.loop(f"index{n}", view.extent[n]))
@@ -133,7 +135,7 @@ class _Solver:
     multiple come at a fixed period, and a modular inverse gives the first, so no other is ever tried.
     """
 
-    def __init__(self, k: Builder, view: View) -> None:
+    def __init__(self, k: Builder, view: CoreAxes) -> None:
         self.k, self.view = k, view
         k.comment(
             "For each axis: the reach and the gcd of the strides from it on, and the period of its steps."

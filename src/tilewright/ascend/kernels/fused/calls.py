@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.ascend.ir.expr import Scalar, ceil_div, constant, labelled, minimum
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Node, Prim
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.fused.tiles import Places, Style, Tile, immediate, is_bit_pattern, tensor
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa import vector
@@ -69,7 +69,7 @@ def combiner(reduction: Op) -> _Call:
     return _ON_TENSORS[PRIMITIVES[reduction.combiner]]
 
 
-class _View(NamedTuple):
+class _TileView(NamedTuple):
     """A buffer as a tile. Steps are in blocks."""
 
     tensor: Tensor
@@ -95,7 +95,7 @@ class Calls:
     style: Style
     places: Places
 
-    def fill(self, dst: Tensor, scalar: Node, form: Form) -> None:
+    def fill(self, dst: Tensor, scalar: Node, form: Variation) -> None:
         if is_bit_pattern(scalar):
             duplicate(dst.view(np.int32), _signed(scalar.detail), self.tile.elems(form))
         else:
@@ -111,9 +111,9 @@ class Calls:
         elif op is Prim.COPY and not last.form:
             self.fill(dst, last, node.form)
         elif op is not Prim.COPY or dst is not self.places[last]:
-            views = [_View(dst, self._line_blocks)]
+            views = [_TileView(dst, self._line_blocks)]
             views += [
-                self._view(arg, node.form) if arg.form else _View(spare.pop(0), self._line_blocks)
+                self._view(arg, node.form) if arg.form else _TileView(spare.pop(0), self._line_blocks)
                 for arg in node.args
                 if arg.form or spare
             ]
@@ -127,11 +127,11 @@ class Calls:
     def _line_blocks(self) -> Scalar:
         return labelled("line_blocks", self.tile.width // BLOCK_LANES)
 
-    def _view(self, node: Node, form: Form) -> _View:
+    def _view(self, node: Node, form: Variation) -> _TileView:
         place = tensor(node, self.places)
         if node.op is Prim.SPREAD:
-            return _View(place, line_step=1, group_step=0, block_step=0)
-        return _View(place, self._line_blocks if node.form is form else 0)
+            return _TileView(place, line_step=1, group_step=0, block_step=0)
+        return _TileView(place, self._line_blocks if node.form is form else 0)
 
     def _call(self, node: Node, *, has_scalar: bool) -> _Call:
         """The call, as a function of float32 tensors and their extent."""
@@ -151,7 +151,7 @@ class Calls:
         return _ON_TENSORS[op]
 
     def _strided(
-        self, call: _Call, views: Sequence[_View], lanes: Scalar, *, accumulates: bool = False
+        self, call: _Call, views: Sequence[_TileView], lanes: Scalar, *, accumulates: bool = False
     ) -> None:
         """Cover so many lanes of every line, in as few calls as the tile's shape allows."""
         k, lines, blocks = self.k, self.tile.lines, [view.block_step for view in views]
@@ -184,11 +184,11 @@ class Calls:
 
     def reduce_lanes(self, dst: Tensor, node: Node, partial: Tensor | None) -> None:
         """Reduce each line. One that can exceed 64 lanes is first combined into that many, in `partial`."""
-        source, tile = _View(tensor(node.args[0], self.places), self._line_blocks), self.tile
+        source, tile = _TileView(tensor(node.args[0], self.places), self._line_blocks), self.tile
         if partial is None:
             reduce_repeat(dst, source.tensor, node.detail, tile.lanes, tile.lines, source.line_step)
             return
-        totals = _View(partial, line_step=LANES // BLOCK_LANES, group_step=0)
+        totals = _TileView(partial, line_step=LANES // BLOCK_LANES, group_step=0)
         combine, lanes = combiner(node.detail), tile.lanes
         if (constant(lanes) or 0) >= 2 * LANES:
             self._strided(combine, [totals, source, source._replace(tensor=source.at(0, 1))], LANES)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilewright.ascend.kernels.fused.geometry import Form, Geometry
+from tilewright.ascend.kernels.fused.geometry import Geometry, Variation
 from tilewright.ir.dtypes import FLOAT32, DType
 from tilewright.ir.mapreduce import reachable, sweep_depth
 from tilewright.ir.ops import Op
@@ -94,7 +94,7 @@ class Node:
     args: tuple[Node, ...]
     detail: Any
     dtype: DType
-    form: Form
+    form: Variation
     depth: int
     """How many sweeps along the row must end before it is known."""
     is_streamed: bool
@@ -155,7 +155,7 @@ class Flow:
         self,
         op: Prim,
         args: tuple[Node, ...],
-        form: Form,
+        form: Variation,
         detail: Hashable = None,
         dtype: DType = FLOAT32,
         *,
@@ -178,7 +178,7 @@ class Flow:
         return node
 
     def bits(self, bits: int) -> Node:
-        return self.make(Prim.CONSTANT, (), Form.SCALAR, bits % 2**32)
+        return self.make(Prim.CONSTANT, (), Variation.SCALAR, bits % 2**32)
 
     def node(self, value: Value) -> Node:
         if isinstance(value, Node):
@@ -188,7 +188,7 @@ class Flow:
 
     def apply(self, op: Prim, *values: Value, detail: Hashable = None, dtype: DType = FLOAT32) -> Node:
         args = [self.node(value) for value in values]
-        form = Form.SCALAR
+        form = Variation.SCALAR
         for arg in args:
             form |= arg.form
         form = form or self.geometry.kept_form  # the scalar unit has few of these operations
@@ -199,21 +199,21 @@ class Flow:
             args.reverse()
         return self.make(op, tuple(args), form, detail, dtype)
 
-    def _usable(self, node: Node, form: Form) -> Node:
-        return self.spread(node) if form is Form.FULL else node
+    def _usable(self, node: Node, form: Variation) -> Node:
+        return self.spread(node) if form is Variation.FULL else node
 
     def spread(self, node: Node, *, is_shared: bool = True) -> Node:
-        if node.form is not Form.LINES:
+        if node.form is not Variation.LINES:
             return node
         if self._reads_rows and node.depth and not node.is_streamed:
-            return self.make(Prim.READ, (node,), Form.SCALAR)
-        return self.make(Prim.SPREAD, (node,), Form.FULL, is_shared=is_shared)
+            return self.make(Prim.READ, (node,), Variation.SCALAR)
+        return self.make(Prim.SPREAD, (node,), Variation.FULL, is_shared=is_shared)
 
-    def copy(self, node: Node, form: Form) -> Node:
+    def copy(self, node: Node, form: Variation) -> Node:
         """The value in a buffer that nothing else refers to."""
         return self.make(Prim.COPY, (self._usable(node, form),), form, is_shared=False)
 
-    def expand(self, node: Node, form: Form) -> Node:
+    def expand(self, node: Node, form: Variation) -> Node:
         """The value with every element of that form in UB."""
         return node if node.form is form and node.op is not Prim.SPREAD else self.copy(node, form)
 

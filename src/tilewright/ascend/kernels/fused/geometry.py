@@ -30,7 +30,7 @@ _MAX_PERIOD_OF_LINES = 64
 """A weave's gaps are read too, which matters little for an operand of one element a line."""
 
 
-class Form(enum.IntFlag):
+class Variation(enum.IntFlag):
     """Along which of a tile's two axes a value changes."""
 
     SCALAR = 0
@@ -45,7 +45,7 @@ class Operand(NamedTuple):
     slot: int
     name: str
     dtype: DType
-    form: Form
+    form: Variation
     strides: tuple[int, ...]
     """In bytes, along `Geometry.axes`."""
     is_stored: bool
@@ -95,12 +95,12 @@ class Geometry:
         return self.kept + self.swept
 
     @property
-    def kept_form(self) -> Form:
-        return Form.LINES if self.along_rows else Form.LANES
+    def kept_form(self) -> Variation:
+        return Variation.LINES if self.along_rows else Variation.LANES
 
     @property
-    def swept_form(self) -> Form:
-        return Form.LANES if self.along_rows else Form.LINES
+    def swept_form(self) -> Variation:
+        return Variation.LANES if self.along_rows else Variation.LINES
 
     @property
     def line_position(self) -> int:
@@ -145,7 +145,7 @@ class Geometry:
         operands = []
         for slot, (_, dtype, level, _, _) in sorted(values.items()):
             is_stored, is_streamed = slot < stored, level is Level.ELEMENT
-            form = self.swept_form if self.swept[-1].strides[slot] else Form.SCALAR
+            form = self.swept_form if self.swept[-1].strides[slot] else Variation.SCALAR
             other = self.swept[-2] if self.within_row else self.kept[-1]
             # With a single row there is no telling, and a whole tile needs no broadcast.
             if is_stored or other.strides[slot] or (form and other.extent == 1):
@@ -178,7 +178,7 @@ class Geometry:
 
     def _period(self, operand: Operand) -> int:
         """1 unless its elements lie a fixed few apart, and Gather takes their width."""
-        is_of_lines, item_bytes = operand.form is Form.LINES, operand.dtype.itemsize
+        is_of_lines, item_bytes = operand.form is Variation.LINES, operand.dtype.itemsize
         period = operand.strides[self.line_position if is_of_lines else self.lane_position] // item_bytes
         most = _MAX_PERIOD_OF_LINES if is_of_lines else _MAX_PERIOD
         return period if not isinstance(period, Size) and 1 < period <= most and item_bytes in (2, 4) else 1
@@ -192,10 +192,10 @@ class Geometry:
         is_filled = sorted(weave.phases.values()) == [*range(weave.period)]
         if operand.is_stored and weave.period > 1 and not is_filled:
             return False
-        if Form.LANES in operand.form and self.lanes > 1 and lane_stride != weave.period * item_bytes:
+        if Variation.LANES in operand.form and self.lanes > 1 and lane_stride != weave.period * item_bytes:
             return False
-        if Form.LINES not in operand.form or self.lines == 1 or self.is_one_element(operand):
+        if Variation.LINES not in operand.form or self.lines == 1 or self.is_one_element(operand):
             return True
-        if operand.form is Form.LINES:
+        if operand.form is Variation.LINES:
             return line_stride == weave.period * item_bytes
         return weave.reach(self.lanes) * item_bytes <= line_stride

@@ -21,7 +21,7 @@ from tilewright.ascend.ir.program import Program
 from tilewright.ascend.ir.tensors import Storage, Tensor
 from tilewright.ascend.kernels.copy.words import deal, unravel
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.fused.lowering import Lowering
 from tilewright.ascend.kernels.fused.operands import Port
 from tilewright.ascend.kernels.fused.tiles import Places, Style, Tile, tensor
@@ -72,7 +72,7 @@ class Built:
 def lane_unit(flow: Flow) -> int:
     """The multiple to which lines are padded."""
     return BLOCK_BYTES // min(
-        (node.dtype.itemsize for node in flow.nodes if Form.LANES in node.form), default=4
+        (node.dtype.itemsize for node in flow.nodes if Variation.LANES in node.form), default=4
     )
 
 
@@ -164,7 +164,7 @@ class _Kernel:
                 buffers[node] = self.values.buffer(name, node, slots=slots, parts=parts)
                 continue
             # DMA pads a line to a block, but plain calls read all of its width, which suits narrower dtypes.
-            falls_short = Form.LANES in node.form and node.dtype.itemsize * self.unit > BLOCK_BYTES
+            falls_short = Variation.LANES in node.form and node.dtype.itemsize * self.unit > BLOCK_BYTES
             buffers[node] = self.traffic.buffer(
                 name, node, slot, slots=slots, parts=parts, falls_short=falls_short
             )

@@ -14,7 +14,7 @@ from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused import digits, extremes, formulas, integers
 from tilewright.ascend.kernels.fused.digits import Digit, Whole
 from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Flow, Node, Prim, Value
-from tilewright.ascend.kernels.fused.geometry import Form, Geometry, Operand
+from tilewright.ascend.kernels.fused.geometry import Geometry, Operand, Variation
 from tilewright.ascend.kernels.fused.integers import is_integer, not_built
 from tilewright.ascend.kernels.fused.shortcuts import Shortcuts
 from tilewright.ir.backend import Precision
@@ -152,7 +152,9 @@ class Lowering:
                     self._size(number) if isinstance(number, Size) else flow.node(float(dtype.type(number)))
                 )
             case Op.SCALAR:
-                return self._rounded(flow.make(Prim.PARAMETER, (), Form.SCALAR, scalar_name(slot)), dtype)
+                return self._rounded(
+                    flow.make(Prim.PARAMETER, (), Variation.SCALAR, scalar_name(slot)), dtype
+                )
             case Op.LOAD:
                 return self._loaded(slot)
             case Op.CAST if dtype == BOOL:
@@ -166,7 +168,7 @@ class Lowering:
             case Op.RSQRT:
                 return args[0](Prim.RSQRT) if flow.in_registers else flow.node(1) / args[0](Prim.SQRT)
             case Op.MEAN:
-                length = flow.make(Prim.PARAMETER, (), Form.SCALAR, ROW_LENGTH)
+                length = flow.make(Prim.PARAMETER, (), Variation.SCALAR, ROW_LENGTH)
                 return self._reduced(Op.SUM, args[0])(self.shortcuts.divide, length)
         if op in _REDUCTIONS:
             return self._reduced(op, args[0])
@@ -197,7 +199,7 @@ class Lowering:
                 return digits.wrapped(self._whole_constant(self._work.constants[slot]), dtype)
             case Op.SCALAR:
                 return integers.of_scalar(
-                    flow.make(Prim.PARAMETER, (), Form.SCALAR, scalar_name(slot), INT64), dtype
+                    flow.make(Prim.PARAMETER, (), Variation.SCALAR, scalar_name(slot), INT64), dtype
                 )
             case Op.LOAD:
                 return integers.of_loaded(self._loaded(slot), dtype)
@@ -237,7 +239,7 @@ class Lowering:
     def _size(self, size: int, dtype: DType = FLOAT32) -> Node:
         """A constant that a named dimension decides comes with the tiling data."""
         self.sizes[name := f"size{len(self.sizes)}"] = size
-        return self.flow.make(Prim.PARAMETER, (), Form.SCALAR, name, dtype)
+        return self.flow.make(Prim.PARAMETER, (), Variation.SCALAR, name, dtype)
 
     def _whole_constant(self, number: float) -> Whole:
         if not isinstance(number, Size):
@@ -274,13 +276,13 @@ class Lowering:
         """As a float32; but a 32-bit integer as its bits, and an integer scalar as it is."""
         flow, operand = self.flow, self.flow.geometry.operands[slot]
         if not operand.form:  # the scalar unit reads it, and converts it too
-            return flow.make(Prim.LOAD, (), Form.SCALAR, slot)
+            return flow.make(Prim.LOAD, (), Variation.SCALAR, slot)
         *way, dtype = self._way_to(operand.dtype)
         return functools.reduce(
             flow.convert, (*way, FLOAT32), flow.make(Prim.LOAD, (), operand.form, slot, dtype)
         )
 
-    def _word(self, x: Whole, form: Form | None = None) -> Node:
+    def _word(self, x: Whole, form: Variation | None = None) -> Node:
         """The bits of a 32-bit integer; given a form, in a node of its own."""
         first, *rest = (self.flow.node(part.value) for part in digits.word_parts(digits.wrapped(x, INT32)))
         bits = (first if form is None else self.flow.copy(first, form))(Prim.TO_INT)
@@ -318,7 +320,9 @@ class Lowering:
     def _reduced(self, op: Op, node: Node) -> Node:
         flow = self.flow
         # Lines are folded in place, so that takes a tile of its own.
-        tile = flow.expand(node, Form.FULL) if flow.geometry.along_rows else flow.copy(node, Form.FULL)
+        tile = (
+            flow.expand(node, Variation.FULL) if flow.geometry.along_rows else flow.copy(node, Variation.FULL)
+        )
         total = flow.make(Prim.REDUCE, (tile,), flow.geometry.kept_form, op)
         is_folded = flow.geometry.within_row and flow.geometry.lines > 1
         return flow.make(Prim.FOLD, (total,), total.form, op) if is_folded else total

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.ir.expr import Expr, ceil_div, to_float
 from tilewright.ascend.ir.tensors import Tensor
-from tilewright.ascend.kernels.fused.geometry import Form, Geometry, Operand
+from tilewright.ascend.kernels.fused.geometry import Geometry, Operand, Variation
 from tilewright.ascend.kernels.fused.integers import is_integer
 from tilewright.ascend.kernels.fused.tiles import Tile
 from tilewright.ascend.kernels.kernel import Window
@@ -97,13 +97,13 @@ class Port:
     def move(self, buffer: Tensor, corner: Mapping[int, Expr], tile: Tile) -> None:
         """Load or store the tile whose first element has these coordinates, by position of the axis."""
         operand, item_bytes = self.operand, self.operand.dtype.itemsize
-        if operand.form is Form.LINES:
+        if operand.form is Variation.LINES:
             tile = tile._replace(lines=self.weave.reach(tile.lines))
         else:
             tile = Tile(tile.lines, self.weave.reach(tile.lanes), tile.width * self.weave.period)
         buffer = buffer.view(self._first.dtype)  # the arithmetic holds the bits of 32-bit integers as floats
         ends = (self._at(corner), buffer) if operand.is_stored else (buffer, self._at(corner))
-        if operand.form is not Form.FULL or self._is_one_run:
+        if operand.form is not Variation.FULL or self._is_one_run:
             count = 1 if self._is_one_element else tile._replace(width=tile.lanes).elems(operand.form)
             data_copy_pad(*ends, count * item_bytes)
             return

@@ -16,7 +16,7 @@ from tilewright.ascend.kernels.fused.operands import place
 from tilewright.ascend.kernels.fused.registers import MAX_OPERATIONS
 from tilewright.ascend.kernels.fused.shortlist import sharers, shortlist
 from tilewright.ascend.kernels.fused.tiling import FIELDS, Search, Tiled
-from tilewright.ascend.kernels.kernel import AscendKernel, Scratch, Table
+from tilewright.ascend.kernels.kernel import AscendKernel, ConstantTable, Scratch
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.vf.builder import RegisterError
 from tilewright.ir.backend import Options
@@ -233,7 +233,7 @@ def _kernel(variant: _Variant) -> AscendKernel:
         launch=tiled.launch,
         arguments=(
             *(place(geometry, slot).window for slot in tiled.built.slots),
-            *(Table(offsets.values(tiled.launch.tiling)) for offsets in tiled.built.tables),
+            *(ConstantTable(offsets.values(tiled.launch.tiling)) for offsets in tiled.built.tables),
             *([Scratch()] if scratch else []),
         ),
         workspace_bytes=tiled.launch.binding.places[scratch].size_bytes if scratch else 0,

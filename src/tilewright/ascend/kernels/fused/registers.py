@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from tilewright.ascend.ir.expr import Scalar, ceil_div, constant, labelled, maximum
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.fused.flow import PRIMITIVES, Node, Prim
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.fused.tiles import (
     UNROLL,
     Places,
@@ -58,7 +58,7 @@ _METHODS: dict[Prim, Callable[..., Register]] = {
 _TAKE_A_SCALAR = (Prim.ADD, Prim.MUL, Prim.MIN, Prim.MAX, Prim.SUB)
 
 
-def span(node: Node) -> Form:
+def span(node: Node) -> Variation:
     """The form of the loop that computes a node."""
     return node.args[0].form if node.op in (Prim.REDUCE, Prim.READ) else node.form
 
@@ -78,7 +78,7 @@ def is_within_limits(group: Sequence[Node], outputs: Collection[Node]) -> bool:
     instructions = sum(PRECISE_DIV_INSTRUCTIONS if node.op is Prim.PRECISE_DIV else 1 for node in group)
     return (
         len(group) <= MAX_OPERATIONS
-        and (span(group[0]) is not Form.FULL or instructions * max(chains.values()) <= _MAX_WAITING)
+        and (span(group[0]) is not Variation.FULL or instructions * max(chains.values()) <= _MAX_WAITING)
         and len(inputs) + len(outputs) <= MAX_TENSORS
         and len(_repeated_scalars(group)) <= _MAX_CONSTANTS
     )
@@ -147,7 +147,7 @@ class _Body:
 
         # Lines of one length are short only in their very last register.
         fixed = None if style.is_chunked and last_registers > 1 else masks(last_registers - 1)
-        shared = dict.fromkeys(arg for arg in self._args if arg.form is Form.LANES)
+        shared = dict.fromkeys(arg for arg in self._args if arg.form is Variation.LANES)
         if not style.is_long and len(shared) * last_registers <= _MAX_SHARED_REGISTERS:
             for lane in range(0, last_registers * LANES, LANES):
                 self._shared[lane] = {node: v.load(tensor(node, self._places)[lane]) for node in shared}
@@ -199,8 +199,8 @@ class _Body:
         """Compute and store one register of each node, and return what the reductions take."""
         v, known = self._v, self._invariant | self._shared.get(constant(lane), {})
 
-        def at(place: Tensor, form: Form) -> Tensor:
-            return place[start + lane if form is Form.FULL else lane]
+        def at(place: Tensor, form: Variation) -> Tensor:
+            return place[start + lane if form is Variation.FULL else lane]
 
         def register(node: Node) -> Register:
             if node not in known:

@@ -10,7 +10,7 @@ from functools import partial
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.kernels.fused import formulas
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.fused.slack import bounds_of, slack_of
 from tilewright.ir.backend import Precision
 from tilewright.ir.mapreduce import Level, ancestry
@@ -100,7 +100,7 @@ class Shortcuts:
     def _numerator(self, position: int) -> float:
         """The c of a tile c / d that has one use, or 0."""
         node = self._values[position]
-        is_own = node.op is Prim.DIV and node.form is Form.FULL and self._uses[position] == 1
+        is_own = node.op is Prim.DIV and node.form is Variation.FULL and self._uses[position] == 1
         return (node.args[0].constant or 0) if is_own else 0
 
     def _scaled(self, position: int, number: float) -> Node:
@@ -114,7 +114,7 @@ class Shortcuts:
             rest, factor = formulas.constant_factor(self._values[other])
             if rest.constant is not None:
                 return self._scaled(position, rest.constant)
-            if rest.form is Form.FULL and self._numerator(position) * factor == 1:
+            if rest.form is Variation.FULL and self._numerator(position) * factor == 1:
                 return rest / self._values[position].args[1]
         return None
 

@@ -19,7 +19,7 @@ from tilewright.ascend.language.builder import Builder
 from tilewright.ir.dtypes import DType
 
 
-class Kind(NamedTuple):
+class TemporaryKind(NamedTuple):
     """Temporaries of one kind can take each other's buffers."""
 
     name: str
@@ -28,7 +28,7 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Spare:
-    kind: Kind
+    kind: TemporaryKind
     tensor: Tensor
     is_odd: bool = False
     only_for: Collection[Node] | None = None
@@ -55,7 +55,9 @@ class Temporaries:
             self._bottom += count * dtype.itemsize
         return self._k.buffer(name, dtype, count, slots=slots, address=address)[shift]
 
-    def borrow(self, holder: Hashable, kind: Kind, count: Expr, user: Node | None, *, is_odd: bool) -> Tensor:
+    def borrow(
+        self, holder: Hashable, kind: TemporaryKind, count: Expr, user: Node | None, *, is_odd: bool
+    ) -> Tensor:
         """A free buffer of either parity is better than a new one, which makes every tile smaller."""
         fits = [s for s in self._free if s.kind == kind and (s.only_for is None or user in s.only_for)]
         if fits := [spare for spare in fits if spare.is_odd == is_odd] or fits:
@@ -74,7 +76,7 @@ class Temporaries:
     def is_odd(self, holder: Hashable) -> bool:
         return holder in self._borrowed and self._borrowed[holder].is_odd
 
-    def lend(self, kind: Kind, tensor: Tensor, only_for: Collection[Node] | None = None) -> None:
+    def lend(self, kind: TemporaryKind, tensor: Tensor, only_for: Collection[Node] | None = None) -> None:
         """An operand's tile. One that is free for all is last in line, since the next load into it waits."""
         spare = _Spare(kind, tensor, only_for=only_for, is_lent=True)
         self._free.insert(0 if only_for is None else len(self._free), spare)

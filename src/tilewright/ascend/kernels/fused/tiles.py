@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from tilewright.ascend.ir.expr import Expr, Scalar
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.fused.flow import Node
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 
 UNROLL = 4
 """Registers of a line that a VF reduces in one trip, which is enough to hide the latency of accumulating."""
@@ -44,9 +44,13 @@ class Tile(NamedTuple):
     width: Expr
     """From one line to the next: the lanes, padded so that lines of every dtype start on a block."""
 
-    def elems(self, form: Form) -> Expr:
+    def elems(self, form: Variation) -> Expr:
         """How many elements a buffer of that form holds, padding included."""
-        return {Form.LINES: self.lines, Form.LANES: self.width, Form.FULL: self.lines * self.width}[form]
+        return {
+            Variation.LINES: self.lines,
+            Variation.LANES: self.width,
+            Variation.FULL: self.lines * self.width,
+        }[form]
 
 
 def immediate(node: Node, places: Places) -> Scalar:

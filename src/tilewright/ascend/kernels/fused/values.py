@@ -12,16 +12,21 @@ from tilewright.ascend.kernels.fused import registers
 from tilewright.ascend.kernels.fused.calls import BLOCK_LANES, Calls, filled_arguments
 from tilewright.ascend.kernels.fused.digits import BASE
 from tilewright.ascend.kernels.fused.flow import Flow, Node, Prim
-from tilewright.ascend.kernels.fused.geometry import Form
-from tilewright.ascend.kernels.fused.temporaries import Kind, Temporaries
+from tilewright.ascend.kernels.fused.geometry import Variation
+from tilewright.ascend.kernels.fused.temporaries import Temporaries, TemporaryKind
 from tilewright.ascend.kernels.fused.tiles import UNROLL, Places, Style, Tile
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa.reduce import LANES
 from tilewright.ascend.language.isa.scalar import get_value
 from tilewright.ir.dtypes import FLOAT32
 
-_NAMES = {Form.SCALAR: "scalar", Form.LINES: "per_line", Form.LANES: "per_lane", Form.FULL: "tile"}
-_PARTIAL = Kind("partial", FLOAT32)
+_NAMES = {
+    Variation.SCALAR: "scalar",
+    Variation.LINES: "per_line",
+    Variation.LANES: "per_lane",
+    Variation.FULL: "tile",
+}
+_PARTIAL = TemporaryKind("partial", FLOAT32)
 """64 results for each line, on their way to one."""
 _CHEAP = (Prim.CONVERT, Prim.COPY, Prim.ADD, Prim.SUB, Prim.MUL, Prim.MUL_ADD, Prim.MIN, Prim.MAX, Prim.ABS)
 _MAX_RECOMPUTED = 3
@@ -65,7 +70,7 @@ class Values:
         if node.op is Prim.SPREAD:
             return align_up(self._largest.lines, BLOCK_LANES) * BLOCK_LANES
         overrun = (
-            self._overrun_registers * LANES if self._flow.in_registers and Form.LANES in node.form else 0
+            self._overrun_registers * LANES if self._flow.in_registers and Variation.LANES in node.form else 0
         )
         elems = align_up(self._largest.elems(node.form), LANES) + overrun
         return labelled(f"{_NAMES[node.form]}_room", elems)
@@ -117,10 +122,10 @@ class Values:
             self._forget(dead)
 
     def _is_worth_keeping(self, node: Node) -> bool:
-        if not self._flow.in_registers or node.form is not Form.FULL:
+        if not self._flow.in_registers or node.form is not Variation.FULL:
             return True
-        chain = self._flow.ancestry([node], lambda n: n in self.places or n.form is not Form.FULL)
-        repeated = [n for n in chain if n not in self.places and n.form is Form.FULL]
+        chain = self._flow.ancestry([node], lambda n: n in self.places or n.form is not Variation.FULL)
+        repeated = [n for n in chain if n not in self.places and n.form is Variation.FULL]
         is_cheap = len(repeated) <= _MAX_RECOMPUTED and all(n.op in _CHEAP for n in repeated)
         return not is_cheap or (self._style.broadcasts_once and any(map(_takes_broadcast, repeated)))
 
@@ -183,7 +188,7 @@ class Values:
         if not _is_tile(node):
             return True
         end = node
-        while len(self._users[end]) == 1 and (end := self._users[end][0]).form is Form.FULL:
+        while len(self._users[end]) == 1 and (end := self._users[end][0]).form is Variation.FULL:
             for partner in filter(_is_tile, end.args):
                 if partner in self.places and end.op is not Prim.DIV:  # which is slower than any conflict
                     return not self._temporaries.is_odd(partner)
@@ -192,7 +197,7 @@ class Values:
     def house(self, node: Node, home: Tensor) -> None:
         """Give a node a place of its own. Until it is computed, plain calls may use that as a temporary."""
         self.homes[node] = home
-        if not self._flow.in_registers and node.form is Form.FULL:
+        if not self._flow.in_registers and node.form is Variation.FULL:
             before = set(self._flow.ancestry([node]))
             inside = {each for each in before - {node} if before.issuperset(self._users[each])}
             self._temporaries.lend(_kind(node), home, inside)
@@ -208,7 +213,7 @@ class Values:
         for node in sorted(self.places.keys() & set(nodes) - self._pinned, key=lambda node: node.number):
             place = self.places.pop(node)
             is_operand = not self._temporaries.give_back(node) and node.op is Prim.LOAD
-            if is_operand and node.form is Form.FULL and not self._flow.in_registers:
+            if is_operand and node.form is Variation.FULL and not self._flow.in_registers:
                 assert isinstance(place, Tensor)
                 self._temporaries.lend(_kind(node), place)
 
@@ -218,8 +223,8 @@ def _takes_broadcast(node: Node) -> bool:
 
 
 def _is_tile(node: Node) -> bool:
-    return node.form is Form.FULL and node.op is not Prim.SPREAD
+    return node.form is Variation.FULL and node.op is not Prim.SPREAD
 
 
-def _kind(node: Node) -> Kind:
-    return Kind("blocks" if node.op is Prim.SPREAD else _NAMES[node.form], node.dtype)
+def _kind(node: Node) -> TemporaryKind:
+    return TemporaryKind("blocks" if node.op is Prim.SPREAD else _NAMES[node.form], node.dtype)

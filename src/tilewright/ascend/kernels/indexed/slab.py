@@ -22,7 +22,7 @@ from tilewright.ascend.kernels.copy.words import deal, unravel
 from tilewright.ascend.kernels.indexed import checking
 from tilewright.ascend.kernels.indexed.checking import VectorChecker, load_indices, report
 from tilewright.ascend.kernels.indexed.picks import DST, FIRST_INDEX, SRC, Layouts, Operands, Picks, Signature
-from tilewright.ascend.kernels.kernel import AscendKernel, Table
+from tilewright.ascend.kernels.kernel import AscendKernel, ConstantTable
 from tilewright.ascend.language.builder import Builder
 from tilewright.ascend.language.isa import vector
 from tilewright.ascend.language.isa.convert import cast
@@ -130,7 +130,7 @@ def plan_slab(picks: Picks, chip: Chip) -> AscendKernel:
     tiling = {"tile_lines": shape.lines, "tile_lanes": shape.width, "slab_bytes": slab_bytes}
     note = f"Gather picks from a slab in UB; lanes run {'across' if is_across else 'along'} the indexed axis"
     kernel = layouts.kernel("gather_slab", launch, tiling, note)
-    table = Table((places * item_bytes).astype(FLOAT32))
+    table = ConstantTable((places * item_bytes).astype(FLOAT32))
     return replace(kernel, arguments=(*kernel.arguments, table), sample_data={})
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.ascend.chips import Chip, Core
 from tilewright.ascend.kernels.fused.lowering import scalar_name
-from tilewright.ascend.kernels.kernel import Argument, AscendKernel, Table
+from tilewright.ascend.kernels.kernel import Argument, AscendKernel, ConstantTable
 from tilewright.ascend.kernels.matmul.iter_batch import broadcast_axes, iter_batch, iter_batch_broadcast
 from tilewright.ascend.kernels.matmul.kernel import launch
 from tilewright.ascend.kernels.matmul.mapping import TEMPLATE as MIXED
@@ -48,7 +48,7 @@ def _plan(work: Matmul, chip: Chip, options: Options) -> AscendKernel:
     planned, product = launch(template, tiling), tiling.product
     scratch, workspace_bytes = lay_out_scratch(planned.binding)
     arguments: dict[str, Argument] = {**product.windows, **scratch}
-    arguments["scales"] = Table(np.frombuffer(product.scales, np.uint64))
+    arguments["scales"] = ConstantTable(np.frombuffer(product.scales, np.uint64))
     return AscendKernel(
         template=template,
         tiling=_report(template, tiling),

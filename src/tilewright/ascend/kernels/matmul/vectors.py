@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tilewright.ascend.chips import Chip
 from tilewright.ascend.ir.expr import Expr, align_up
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.matmul.feeds import FactorForm, padding_unit
 from tilewright.ascend.kernels.mixed.channels import GM_SLOTS, FactorChannel, Inbox, Link, SumsChannel, bands
 from tilewright.ascend.kernels.mixed.formulas import BandFormula, Bench, FormulaWriter
@@ -52,7 +52,9 @@ def maps_of(
             port = whole(port, view) if slot == operand else port
             ports[port], operands[slot] = view, (port.name, port.form)
         w = FormulaWriter()
-        given = {formula.input: w.load("sums" if operand == OUT else own, Form.FULL, formula.input_dtype)}
+        given = {
+            formula.input: w.load("sums" if operand == OUT else own, Variation.FULL, formula.input_dtype)
+        }
         (result,) = w.adopt(formula, formula.results, given, operands)
         formulas[operand] = w.finish(**{own if operand == OUT else "factor": result})
     maps = Maps((formulas[OUT], formulas[A], formulas[B]), tuple(ports), len(work.scalars))

@@ -14,7 +14,7 @@ from tilewright.ascend.chips import BLOCK_BYTES, SUB_BLOCKS, Core, Memory, Pipe
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.expr import Expr, Scalar, align_up, as_int, ceil_div, minimum
 from tilewright.ascend.ir.tensors import DType, Tensor
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.kernel import Scratch
 from tilewright.ascend.kernels.mixed.formulas import OVERRUN, Bench
 from tilewright.ascend.kernels.mixed.ports import copy_rows
@@ -117,7 +117,7 @@ class Inbox:
     def __init__(self, k: Builder, bench: Bench, row_bytes: int) -> None:
         self._k, self._turn = k, k.var("inbox_turn")
         self._buffer = bench.buffer(
-            "inbox", FLOAT32, bench.room(Form.FULL, row_bytes // FLOAT32.itemsize), slots=2
+            "inbox", FLOAT32, bench.room(Variation.FULL, row_bytes // FLOAT32.itemsize), slots=2
         )
 
     def load(self, source: Tensor, count: Expr) -> Tensor:
@@ -185,7 +185,7 @@ class FactorChannel(_Channel):
         self._is_direct, name, slots = k.chip.has_direct_paths, link.name, link.slots
         super().__init__(k, link, (Core.VECTOR, Pipe.MTE3), Pipe.MTE1 if self._is_direct else Pipe.MTE2)
         band_slots = 2 if self._is_direct else spare_slots
-        self._outbox = bench.buffer(f"{name}_band", dtype, bench.room(Form.FULL), slots=band_slots)
+        self._outbox = bench.buffer(f"{name}_band", dtype, bench.room(Variation.FULL), slots=band_slots)
         self._band_turn = k.var(f"{name}_band_turn")
         if self._is_direct:
             self._tile = k.buffer(f"{name}_l1", dtype, count, memory=Memory.L1, slots=slots).slot(self._turn)

@@ -9,7 +9,7 @@ from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.ir.expr import Const, Expr, Scalar, Var, align_up, as_int, labelled
 from tilewright.ascend.ir.tensors import Tensor
 from tilewright.ascend.kernels.fused.flow import Node, Prim
-from tilewright.ascend.kernels.fused.geometry import Form, Geometry
+from tilewright.ascend.kernels.fused.geometry import Geometry, Variation
 from tilewright.ascend.kernels.fused.lowering import Lowering, require_supported, scalar_name
 from tilewright.ascend.kernels.fused.temporaries import Temporaries
 from tilewright.ascend.kernels.fused.tiles import UNROLL, Style, Tile
@@ -59,13 +59,13 @@ class BandFormula(NamedTuple):
 
 
 class FormulaWriter(BodyWriter):
-    """Its operands have names, and a `Form` in place of strides."""
+    """Its operands have names, and a `Variation` in place of strides."""
 
     def __init__(self, scalar_count: int = 0) -> None:
         super().__init__((), range(scalar_count), swept_rank=1)
         self._names: list[str] = []
 
-    def load(self, name: str, form: Form, dtype: DType = FLOAT32) -> int:
+    def load(self, name: str, form: Variation, dtype: DType = FLOAT32) -> int:
         self._names.append(name)
         return self.access(Op.LOAD, _view(form, dtype))
 
@@ -77,7 +77,7 @@ class FormulaWriter(BodyWriter):
         formula: Map,
         roots: Sequence[int],
         given: Mapping[int, int],
-        operands: Mapping[int, tuple[str, Form]],
+        operands: Mapping[int, tuple[str, Variation]],
         rewrite: Callable[[Instruction, list[int]], int | None] = lambda *_: None,
     ) -> list[int]:
         """Repeat a map's values here, up to those that are `given`. `operands` are its views, by slot."""
@@ -107,7 +107,7 @@ class FormulaWriter(BodyWriter):
 
     def finish(self, **stores: int) -> BandFormula:
         values = [self.body[value] for value in stores.values()]
-        forms = (Form.FULL if x.level is Level.ELEMENT else Form.LINES for x in values)
+        forms = (Variation.FULL if x.level is Level.ELEMENT else Variation.LINES for x in values)
         views = [_view(form, x.dtype) for form, x in zip(forms, values, strict=True)] + self.views
         views = [view._replace(buffer=slot) for slot, view in enumerate(views)]
         body = tuple(x._replace(slot=x.slot + len(stores)) if x.op in ACCESSES else x for x in self.body)
@@ -115,10 +115,10 @@ class FormulaWriter(BodyWriter):
         return BandFormula(work, (*stores, *self._names))
 
 
-def _view(form: Form, dtype: DType) -> View:
-    along = dtype.itemsize * (Form.LANES in form)
+def _view(form: Variation, dtype: DType) -> View:
+    along = dtype.itemsize * (Variation.LANES in form)
     return View(
-        0, _SOME_BAND, ((along * _SOME_BAND[1] or dtype.itemsize) * (Form.LINES in form), along), dtype
+        0, _SOME_BAND, ((along * _SOME_BAND[1] or dtype.itemsize) * (Variation.LINES in form), along), dtype
     )
 
 
@@ -145,10 +145,10 @@ class Bench:
         self._temporaries = Temporaries(k)
         self._scalars: dict[str, Var] = {}
 
-    def room(self, form: Form, width: int | None = None) -> Expr:
+    def room(self, form: Variation, width: int | None = None) -> Expr:
         """How many elements a buffer for a band needs, if its rows are so wide or else the widest."""
         tile = self._largest if width is None else self._largest._replace(width=Const(width))
-        overrun = OVERRUN if self._k.chip.has_vector_registers and Form.LANES in form else 0
+        overrun = OVERRUN if self._k.chip.has_vector_registers and Variation.LANES in form else 0
         return labelled(f"{str(form.name).lower()}_room", align_up(tile.elems(form), LANES) + overrun)
 
     def buffer(self, name: str, dtype: DType, count: Expr, *, slots: int = 1, is_odd: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilewright.ascend.chips import BLOCK_BYTES, Chip
 from tilewright.ascend.ir.expr import Const, Expr, Scalar, as_int, ceil_div, maximum, minimum, to_float
 from tilewright.ascend.ir.tensors import Tensor
-from tilewright.ascend.kernels.fused.geometry import Form
+from tilewright.ascend.kernels.fused.geometry import Variation
 from tilewright.ascend.kernels.kernel import Window
 from tilewright.ascend.kernels.mixed.formulas import Bench, Place
 from tilewright.ascend.kernels.rings import Span, declare
@@ -28,7 +28,7 @@ class PortForm(NamedTuple):
 
     name: str
     dtype: DType
-    form: Form
+    form: Variation
     is_stored: bool
     by_row: bool
     """Whether one copy cannot step from a row to the next."""
@@ -42,21 +42,23 @@ def port_form(
     row_stride = 0 if same(rows, 1) else view.row_stride
     pitch = view.batch_strides[-1] if has_heads else row_stride
     has_lanes = not same(view.column_stride, 0) and not same(columns, 1)
-    form = Form.LANES * has_lanes | Form.LINES * (not same((row_stride, pitch), (0, 0)))
+    form = Variation.LANES * has_lanes | Variation.LINES * (not same((row_stride, pitch), (0, 0)))
     is_whole = all(divides(size, step) for step in (view.offset_bytes, *view.strides))
     if not is_whole or (has_lanes and not same(view.column_stride, size)):
         raise Ineligible("an array that the vector cores would move has no contiguous rows")
-    if form == Form.LINES and (has_heads or not same(row_stride, size)):
+    if form == Variation.LINES and (has_heads or not same(row_stride, size)):
         raise Ineligible("an array with an element for each row is not contiguous")
     is_steppable = at_most(columns * size, pitch) and at_most(pitch, max_gm_gap_bytes(chip))
-    return PortForm(name, view.dtype, Form(form), is_stored, form == Form.FULL and not is_steppable)
+    return PortForm(name, view.dtype, Variation(form), is_stored, form == Variation.FULL and not is_steppable)
 
 
 def whole(port: PortForm, view: View) -> PortForm:
     """For an operand that has an element in every place, though an extent of 1 may hide that."""
-    if port.form is Form.FULL:
+    if port.form is Variation.FULL:
         return port
-    return port._replace(form=Form.FULL, by_row=not same(view.shape[-2], 1) or bool(port.form & Form.LINES))
+    return port._replace(
+        form=Variation.FULL, by_row=not same(view.shape[-2], 1) or bool(port.form & Variation.LINES)
+    )
 
 
 class Placed(NamedTuple):
@@ -143,7 +145,7 @@ class BandPort:
             return
         dtype, room = UINT8 if form.dtype == BOOL else form.dtype, bench.room(form.form, width)
         self._buffer = bench.buffer(
-            f"{form.name}_band", dtype, room, slots=slots, is_odd=form.form is not Form.FULL
+            f"{form.name}_band", dtype, room, slots=slots, is_odd=form.form is not Variation.FULL
         )
         self._turn = k.var(f"{form.name}_turn")
         if not (form.is_stored or k.chip.has_vector_registers):  # plain calls read a row's padding too
@@ -174,8 +176,8 @@ class BandPort:
         def copy_run(gm: Tensor, ub: Tensor, count: Expr) -> None:
             data_copy_pad(*((gm, ub) if form.is_stored else (ub, gm)), count * gm.dtype.itemsize)
 
-        if form.form is not Form.FULL:
-            span = rows if form.form is Form.LINES else columns
+        if form.form is not Variation.FULL:
+            span = rows if form.form is Variation.LINES else columns
             copy_run(source.matrix(coordinates)[span.start], ub, span.size)
             return
         with source.runs(coordinates, rows) as (first, run):

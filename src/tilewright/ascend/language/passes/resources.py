@@ -19,7 +19,7 @@ from tilewright.ascend.ir.tensors import Buffer
 from tilewright.ascend.language.passes.buffers import may_overlap
 
 
-class Use(NamedTuple):
+class ResourceUse(NamedTuple):
     pipe: Pipe
     slot: Expr
 
@@ -38,8 +38,8 @@ class Resource:
             tensors = [tensor for tensor in tensors if tensor.memory is not Memory.L0C]
         return [tensor.slot_index if self.slots > 1 else Const(0) for tensor in tensors]
 
-    def uses(self, body: Body) -> list[Use]:
-        return [Use(each.pipe, slot) for each in instructions(body) for slot in self.slots_of(each)]
+    def uses(self, body: Body) -> list[ResourceUse]:
+        return [ResourceUse(each.pipe, slot) for each in instructions(body) for slot in self.slots_of(each)]
 
     def pipes(self, body: Body) -> frozenset[Pipe]:
         return frozenset(use.pipe for use in self.uses(body))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.tensors import Global
-from tilewright.ascend.model.timing.survey import Use, kept_share
+from tilewright.ascend.model.timing.survey import TensorUse, kept_share
 
 _PROGRESS = np.linspace(1 / 16, 15 / 16, 8)
 """Points of a launch's run, at which to ask whether what it reads is still there."""
@@ -47,7 +47,7 @@ class _Held(NamedTuple):
 _Layer: TypeAlias = dict[Hashable, _Held]
 
 
-class Outcome(NamedTuple):
+class L2Outcome(NamedTuple):
     missed_share: Mapping[Global, float]
     waiting_share: Mapping[Global, float]
     """Of each tensor's reads: those that take HBM's bandwidth, and those that take its latency."""
@@ -61,8 +61,8 @@ class L2:
         self._layers: list[_Layer] = []  # the latest first
 
     def serve(
-        self, binding: Binding, uses: Mapping[Global, Use], arrays: Mapping[Global, Hashable]
-    ) -> Outcome:
+        self, binding: Binding, uses: Mapping[Global, TensorUse], arrays: Mapping[Global, Hashable]
+    ) -> L2Outcome:
         """Run a launch. `arrays` names the tensors that other launches may have under the same name."""
         capacity = binding.program.chip.l2_bytes
         dirty_before = self._dirty_bytes(capacity)
@@ -96,7 +96,7 @@ class L2:
             max(0, dirty_before + stored - dirty_after) + past_l2,
             dirty_after,
         )
-        return Outcome(
+        return L2Outcome(
             {t: missed[t] / max(1, use.read_bytes) for t, use in uses.items()},
             {
                 t: use.waiting_share * missed[t] / max(1, use.first_read_bytes + use.refetched_bytes)
@@ -124,7 +124,7 @@ class L2:
         return dirty_bytes
 
 
-def _touched_bytes(binding: Binding, tensor: Global, use: Use) -> float:
+def _touched_bytes(binding: Binding, tensor: Global, use: TensorUse) -> float:
     return min(binding.places[tensor].size_bytes, use.first_read_bytes + use.written_bytes)
 
 

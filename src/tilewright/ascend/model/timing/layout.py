@@ -10,7 +10,7 @@ from tilewright.ascend.chips import Core, Pipe
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.cores import CoreId, cores_of
 from tilewright.ascend.model.timing.memory import MemorySystem
-from tilewright.ascend.model.timing.recorder import Block, Recording, Repeat, Step
+from tilewright.ascend.model.timing.recorder import Block, Recording, Repeat, TimedStep
 from tilewright.ascend.model.timing.team import Team
 from tilewright.ascend.model.timing.timeline import Bus, Span, Timeline
 
@@ -46,7 +46,7 @@ class LaunchLayout:
     def _demand(self, cycles: list[float], block: int) -> float:
         return sum(cycles[index] for steps in self._recording.blocks[block] for index in steps)
 
-    def _share(self, chip_cycles: Callable[[Step], float]) -> list[float]:
+    def _share(self, chip_cycles: Callable[[TimedStep], float]) -> list[float]:
         """Each item's time on a block's share of a bandwidth, from its time on the whole.
 
         The share is that at which the most demanding core finishes just as all the traffic has passed.

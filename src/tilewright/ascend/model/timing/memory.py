@@ -8,9 +8,9 @@ from tilewright.ascend.chips import Core, Timing
 from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.instruction import Cost
 from tilewright.ascend.ir.tensors import Global
-from tilewright.ascend.model.timing.l2 import Outcome
-from tilewright.ascend.model.timing.recorder import Recording, Step
-from tilewright.ascend.model.timing.survey import Use
+from tilewright.ascend.model.timing.l2 import L2Outcome
+from tilewright.ascend.model.timing.recorder import Recording, TimedStep
+from tilewright.ascend.model.timing.survey import TensorUse
 
 
 def with_latency(cost: Cost, timing: Timing, waiting_share: float) -> Cost:
@@ -29,7 +29,7 @@ class MemorySystem:
     """Each tensor's misses are spread evenly over its loads, and the write-backs over all transfers."""
 
     def __init__(
-        self, binding: Binding, recording: Recording, uses: Mapping[Global, Use], outcome: Outcome
+        self, binding: Binding, recording: Recording, uses: Mapping[Global, TensorUse], outcome: L2Outcome
     ) -> None:
         chip = binding.program.chip
         self._timing, self._outcome = chip.timing, outcome
@@ -44,17 +44,17 @@ class MemorySystem:
         moved_bytes = sum(count * step.cost.sector_bytes for step, count in recording.totals)
         self._written_per_moved_byte = written_bytes / max(1, moved_bytes)
 
-    def cost(self, step: Step) -> Cost:
+    def cost(self, step: TimedStep) -> Cost:
         if step.gm is None:
             return step.cost
         waiting_share = 0 if step.writes_gm else self._outcome.waiting_share[step.gm]
         return with_latency(step.cost, self._timing, waiting_share)
 
-    def l2_cycles(self, step: Step) -> float:
+    def l2_cycles(self, step: TimedStep) -> float:
         """For how long a step would occupy the whole bandwidth of L2, which all transfers pass."""
         return step.cost.bus_bytes / (self._l2_bytes_per_cycle * self._timing.l2_duplex_gain)
 
-    def hbm_cycles(self, step: Step) -> float:
+    def hbm_cycles(self, step: TimedStep) -> float:
         """For how long a step would occupy the whole bandwidth of HBM."""
         if step.gm is None:
             return 0
@@ -63,10 +63,10 @@ class MemorySystem:
             hbm_bytes += step.cost.hbm_bytes * self._missed_share(step) * self._slowdowns.get(step.gm, 1)
         return hbm_bytes / self._hbm_bytes_per_cycle
 
-    def fetch_cycles(self, step: Step) -> float:
+    def fetch_cycles(self, step: TimedStep) -> float:
         """Cores miss in the same stretches of a launch and hit in the others, so the two times add up."""
         hit_share = 0 if step.writes_gm else 1 - self._missed_share(step)
         return self.hbm_cycles(step) + hit_share * step.cost.bus_bytes / self._l2_bytes_per_cycle
 
-    def _missed_share(self, step: Step) -> float:
+    def _missed_share(self, step: TimedStep) -> float:
         return 0 if step.gm is None else self._outcome.missed_share[step.gm]

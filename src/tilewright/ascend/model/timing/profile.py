@@ -16,11 +16,11 @@ from tilewright.ascend.ir.binding import Binding
 from tilewright.ascend.ir.cores import CoreId
 from tilewright.ascend.ir.tensors import Global
 from tilewright.ascend.model.timing.caveats import caveats
-from tilewright.ascend.model.timing.l2 import L2Traffic, Outcome
+from tilewright.ascend.model.timing.l2 import L2Outcome, L2Traffic
 from tilewright.ascend.model.timing.layout import LaunchLayout
 from tilewright.ascend.model.timing.memory import MemorySystem
 from tilewright.ascend.model.timing.recorder import Recording
-from tilewright.ascend.model.timing.survey import Use
+from tilewright.ascend.model.timing.survey import TensorUse
 from tilewright.ascend.model.timing.timeline import Span
 
 
@@ -152,7 +152,9 @@ def _events(process: int, track: Track) -> Iterator[dict[str, Any]]:
         yield {"ph": "X", "pid": process, "tid": pipe + 1, "name": name, **timing, "args": args}
 
 
-def model(binding: Binding, recording: Recording, uses: Mapping[Global, Use], outcome: Outcome) -> Profile:
+def model(
+    binding: Binding, recording: Recording, uses: Mapping[Global, TensorUse], outcome: L2Outcome
+) -> Profile:
     program = binding.program
     chip, timing, is_mixed = program.chip, program.chip.timing, program.core is Core.MIXED
     memory = MemorySystem(binding, recording, uses, outcome)

@@ -54,7 +54,7 @@ Data: TypeAlias = Mapping[Storage, NDArray[np.generic]]
 """The GM tensors whose contents are known."""
 
 
-class Step(NamedTuple):
+class TimedStep(NamedTuple):
     """An instruction with its cost or, without a site, some scalar work."""
 
     site: Site | None
@@ -82,7 +82,7 @@ Block: TypeAlias = tuple[Steps, ...]
 
 @dataclass(frozen=True)
 class Recording:
-    items: list[Step | Repeat]
+    items: list[TimedStep | Repeat]
     blocks: list[Block]
     operands: Mapping[int, Operands]
     """Of one execution of each instruction among the items, so that it can be costed for another chip."""
@@ -92,7 +92,7 @@ class Recording:
     """Whether the program loaded an integer that was not to be had without data, and got 0."""
 
     @functools.cached_property
-    def totals(self) -> list[tuple[Step, int]]:
+    def totals(self) -> list[tuple[TimedStep, int]]:
         """How often each step runs, over all blocks."""
         counts: Counter[int] = Counter()
         for sequence, cores in Counter(steps for block in self.blocks for steps in block).items():
@@ -101,16 +101,16 @@ class Recording:
         return _unfolded(self.items, counts)
 
 
-def _unfolded(items: Sequence[Step | Repeat], counts: Counter[int]) -> list[tuple[Step, int]]:
+def _unfolded(items: Sequence[TimedStep | Repeat], counts: Counter[int]) -> list[tuple[TimedStep, int]]:
     # A repeat is numbered after everything in it, so one pass downwards unfolds them all.
     for index in reversed(range(len(items))):
         if isinstance(repeat := items[index], Repeat) and counts[index]:
             for inner, count in Counter(repeat.body).items():
                 counts[inner] += count * repeat.times * counts[index]
-    return [(step, counts[n]) for n, step in enumerate(items) if isinstance(step, Step) and counts[n]]
+    return [(step, counts[n]) for n, step in enumerate(items) if isinstance(step, TimedStep) and counts[n]]
 
 
-def crossing_items(items: Sequence[Step | Repeat]) -> set[int]:
+def crossing_items(items: Sequence[TimedStep | Repeat]) -> set[int]:
     """The indices of the cross-core signals, and of the repeats that have one."""
     found: set[int] = set()
     for index, item in enumerate(items):
@@ -182,7 +182,7 @@ class _Recorder:
         self._binding = binding
         self._data = data
         self._budget = budget
-        self._indices: dict[Step | Repeat, int] = {}
+        self._indices: dict[TimedStep | Repeat, int] = {}
         self._operands: dict[int, Operands] = {}
         self._costed: dict[tuple[object, ...], tuple[int, Signal | None]] = {}
         self._scalar_work: dict[tuple[Core, int], int] = {}
@@ -254,7 +254,7 @@ class _Recorder:
             raise _TooLong
         if (work := (self._kind, operations)) not in self._scalar_work:
             cycles = operations * self._binding.program.chip.timing.scalar_cycles
-            self._scalar_work[work] = self._index(Step(None, self._kind, Pipe.S, Cost(cycles)))
+            self._scalar_work[work] = self._index(TimedStep(None, self._kind, Pipe.S, Cost(cycles)))
         self._sequence.append(self._scalar_work[work])
 
     def issue(self, site: Site, scalars: tuple[Value, ...], addresses: tuple[int, ...]) -> Value | None:
@@ -276,7 +276,7 @@ class _Recorder:
     def iterate(self, indices: range) -> Iterable[int]:
         return self._sample(indices) if self._allowance is None else indices
 
-    def _index(self, item: Step | Repeat) -> int:
+    def _index(self, item: TimedStep | Repeat) -> int:
         return self._indices.setdefault(item, len(self._indices))
 
     def _cost(
@@ -285,7 +285,7 @@ class _Recorder:
         instruction, chip = site.instruction, self._binding.program.chip
         operands = site.operands(self._binding, scalars, addresses)
         instruction.check(operands, chip)
-        step = Step(
+        step = TimedStep(
             site, self._kind, site.pipe, instruction.cost(operands, chip), instruction.signal(operands)
         )
         for tensor in site.tensors:

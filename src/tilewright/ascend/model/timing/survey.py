@@ -35,7 +35,7 @@ _THINNED_TURNS = 8
 _Floats = NDArray[np.float64]
 
 
-class Use(NamedTuple):
+class TensorUse(NamedTuple):
     """One tensor in one launch that finds L2 empty. Bytes count whole sectors."""
 
     read_bytes: float = 0
@@ -57,7 +57,7 @@ def kept_share(distance_bytes: _Floats, l2_bytes: int) -> _Floats:
 
 def survey(
     binding: Binding, recording: Recording, data: Data, *, exact: bool = False, first_only: bool = False
-) -> dict[Global, Use]:
+) -> dict[Global, TensorUse]:
     """The use of each tensor that DMA touches. With `first_only`, the first block stands for all."""
     chip, tensors = binding.program.chip, binding.program.tensors
     moved = np.zeros((len(tensors), 2))
@@ -101,16 +101,16 @@ def survey(
         starts = walker.starts[number]
         if tensor.bypass_l2:
             in_unison = len(starts) > len(set(starts)) == 1
-            uses[tensor] = Use(read_bytes, read_bytes, 0, 1, written_bytes, in_unison)
+            uses[tensor] = TensorUse(read_bytes, read_bytes, 0, 1, written_bytes, in_unison)
         elif tensor in handed_over:
-            uses[tensor] = Use(read_bytes, written_bytes=min(written_bytes, size_bytes))
+            uses[tensor] = TensorUse(read_bytes, written_bytes=min(written_bytes, size_bytes))
         elif read_bytes or written_bytes:
             use = _reads(trace, number, read_bytes, size_bytes, lost_share(number))
             uses[tensor] = use._replace(written_bytes=min(written_bytes, size_bytes))
     return uses
 
 
-class _Trace(NamedTuple):
+class _Transfers(NamedTuple):
     """The transfers of all cores, in the order of time."""
 
     tensor: NDArray[np.int64]
@@ -120,11 +120,13 @@ class _Trace(NamedTuple):
     waiting_bytes: _Floats
 
 
-def _reads(trace: _Trace, tensor: int, read_bytes: float, size_bytes: float, lost_share: float) -> Use:
+def _reads(
+    trace: _Transfers, tensor: int, read_bytes: float, size_bytes: float, lost_share: float
+) -> TensorUse:
     """Scale what the trace shows of a tensor up to all of its reads."""
     mine = (trace.tensor == tensor) & (trace.read_bytes > 0)
     if not mine.any():
-        return Use(read_bytes, min(read_bytes, size_bytes), 0, 1)
+        return TensorUse(read_bytes, min(read_bytes, size_bytes), 0, 1)
     seen, first, refetched, waiting = (column[mine] for column in trace[1:])
     unseen_bytes, late = max(0, read_bytes - seen.sum()), slice(len(seen) // 2, None)
 
@@ -140,7 +142,7 @@ def _reads(trace: _Trace, tensor: int, read_bytes: float, size_bytes: float, los
     missed_bytes = first_bytes + refetched_bytes
     waiting_share = min(1, missed_bytes * waiting.sum() / max(1, first.sum() + refetched.sum()) / read_bytes)
     refetched_bytes = min(refetched_bytes, read_bytes - first_bytes)
-    return Use(read_bytes, float(first_bytes), float(refetched_bytes), float(waiting_share))
+    return TensorUse(read_bytes, float(first_bytes), float(refetched_bytes), float(waiting_share))
 
 
 class _Enough(Exception):
@@ -235,7 +237,7 @@ class _Walker:
         one, two = self._transfers[start:middle], self._transfers[middle:stop]
         return len(one) == len(two) and all(a[:2] != b[:2] for a, b in zip(one, two, strict=True))
 
-    def trace(self, l2_bytes: int | None) -> _Trace:
+    def trace(self, l2_bytes: int | None) -> _Transfers:
         """`l2_bytes` is None if everything fits."""
         table = np.array(self._transfers, np.int64).reshape(-1, 4)
         core, time = np.zeros(len(table), np.int64), np.zeros(len(table))
@@ -254,7 +256,7 @@ class _Walker:
 
 def _follow_tiles(
     table: NDArray[np.int64], core: NDArray[np.int64], time: _Floats, l2_bytes: int | None
-) -> _Trace:
+) -> _Transfers:
     """Set each transfer against the last one of its tile."""
     by_tile = np.lexsort((table[:, 1], table[:, 0]))
     position = np.cumsum(table[:, 3], dtype=float)[by_tile]
@@ -276,7 +278,7 @@ def _follow_tiles(
     waiting = size * ((first + refetched) / size)[leader]
     in_time = np.argsort(by_tile)
     read = np.where(table[:, 2], 0, table[:, 3]).astype(float)
-    return _Trace(table[:, 0], read, first[in_time], refetched[in_time], waiting[in_time])
+    return _Transfers(table[:, 0], read, first[in_time], refetched[in_time], waiting[in_time])
 
 
 def _distinct_bytes(gap: _Floats, again: _Floats, first_bytes: float) -> _Floats:

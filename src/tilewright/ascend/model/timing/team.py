@@ -16,14 +16,14 @@ from typing import NamedTuple, TypeAlias
 from tilewright.ascend.chips import Pipe, Timing
 from tilewright.ascend.ir.cores import MAX_COUNT, CoreId, Mode, senders
 from tilewright.ascend.ir.instruction import SignalKind
-from tilewright.ascend.model.timing.recorder import Repeat, Step, Steps, crossing_items
+from tilewright.ascend.model.timing.recorder import Repeat, Steps, TimedStep, crossing_items
 from tilewright.ascend.model.timing.timeline import Mark, Timeline
 
 _Key: TypeAlias = tuple[int, ...]
 
 
 @dataclass(eq=False)
-class _Frame:
+class _Cursor:
     """A core's place in its steps, or in one run of a repeat."""
 
     item: int | None
@@ -35,7 +35,7 @@ class _Frame:
 class _Member:
     core: CoreId
     timeline: Timeline
-    frames: list[_Frame] = field(default_factory=list)
+    frames: list[_Cursor] = field(default_factory=list)
     sets: dict[_Key, list[float]] = field(default_factory=lambda: defaultdict(list))
     """When it has set each flag."""
     waits: dict[_Key, int] = field(default_factory=lambda: defaultdict(int))
@@ -44,14 +44,14 @@ class _Member:
 class _Sighting(NamedTuple):
     """A member as it was when the team was last in some state."""
 
-    frames: list[tuple[_Frame, int]]
+    frames: list[tuple[_Cursor, int]]
     mark: Mark
     latest_sets: dict[_Key, float]
 
 
 class Team:
     def __init__(
-        self, items: Sequence[Step | Repeat], timelines: Mapping[CoreId, Timeline], timing: Timing
+        self, items: Sequence[TimedStep | Repeat], timelines: Mapping[CoreId, Timeline], timing: Timing
     ) -> None:
         self._items, self._hop_cycles = items, timing.cross_core_cycles
         self._far_cycles = max(timing.cross_core_cycles, timing.cross_block_cycles)
@@ -65,7 +65,7 @@ class Team:
         self._is_stuck = False
 
     def run(self, steps: Mapping[CoreId, Steps]) -> None:
-        walks = [self._walk(member, steps[core], _Frame(None, 1)) for core, member in self._members.items()]
+        walks = [self._walk(member, steps[core], _Cursor(None, 1)) for core, member in self._members.items()]
         while walks:
             before = self._progress()
             walks = [walk for walk in walks if next(walk, False)]
@@ -83,7 +83,7 @@ class Team:
             stretches += run if crosses else [run]
         return stretches
 
-    def _walk(self, member: _Member, steps: Steps, frame: _Frame) -> Iterator[bool]:
+    def _walk(self, member: _Member, steps: Steps, frame: _Cursor) -> Iterator[bool]:
         """Pauses after each set, and for as long as a wait's set is not laid out."""
         member.frames.append(frame)
         while frame.rounds_left:
@@ -92,7 +92,7 @@ class Team:
                 if isinstance(stretch, tuple):
                     member.timeline.run(stretch)
                 elif isinstance(item := self._items[stretch], Repeat):
-                    yield from self._walk(member, item.body, _Frame(stretch, item.times))
+                    yield from self._walk(member, item.body, _Cursor(stretch, item.times))
                 else:
                     assert item.signal is not None
                     for kind, key in item.signal.parts:
@@ -161,7 +161,7 @@ class Team:
         }
 
 
-def _advances(before: Sequence[_Sighting], now: Sequence[_Sighting]) -> list[tuple[_Frame, int]]:
+def _advances(before: Sequence[_Sighting], now: Sequence[_Sighting]) -> list[tuple[_Cursor, int]]:
     """The repeat in which each core that has moved has gone on, and by how many rounds; or none."""
     advances = []
     for then, later in zip(before, now, strict=True):

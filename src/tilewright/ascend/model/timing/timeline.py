@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilewright.ascend.chips import Pipe
 from tilewright.ascend.ir.instruction import SignalKind
-from tilewright.ascend.model.timing.recorder import Repeat, Step, Steps
+from tilewright.ascend.model.timing.recorder import Repeat, Steps, TimedStep
 
 _RELEASES, _ACQUIRES = (SignalKind.SET, SignalKind.UNLOCK), (SignalKind.WAIT, SignalKind.LOCK)
 _REMEMBERED_GAPS = 64
@@ -24,7 +24,7 @@ class Span(NamedTuple):
     pipe: Pipe
     start: float
     end: float
-    step: Step | None
+    step: TimedStep | None
     usable: float
     """When its result can be used."""
     busy: float
@@ -78,7 +78,7 @@ class Bus:
 
 class Timeline:
     def __init__(
-        self, items: list[Step | Repeat], buses: list[Bus], issue_cycles: float, *, traced: bool
+        self, items: list[TimedStep | Repeat], buses: list[Bus], issue_cycles: float, *, traced: bool
     ) -> None:
         self._items = items
         self._buses = buses

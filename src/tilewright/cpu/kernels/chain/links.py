@@ -6,7 +6,7 @@ from tilewright.cpu.builder import Int, Pointer, Value
 from tilewright.cpu.kernels.chain.errands import Errands
 from tilewright.cpu.kernels.chain.middle import ROW_ARRAY_BYTES, BlockKeys, BlockRows, Form, Middle
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.matmul.views import Matrices, Origin, Product, Region
+from tilewright.cpu.kernels.matmul.views import Matrices, MatrixMove, Origin, Product
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 
 # What the nest of work items yields before the offset of each view. `kept` leads to an item's place in shared
@@ -95,7 +95,7 @@ class _Item:
     def finish(self) -> None:
         self._middle.finish(self.rows)
         one, columns = self._frame.builder.const(1), self._frame.param("d")
-        Region(self._views[0], self.rows.sums, one, self.rows.count, columns, self._origin).pass_to(
+        MatrixMove(self._views[0], self.rows.sums, one, self.rows.count, columns, self._origin).pass_to(
             self._frame, "unpack"
         )
 
@@ -128,24 +128,26 @@ class _Item:
         name, src, one = f"pack{slot}", self._views[slot], frame.builder.const(1)
         is_packed, (_, packed) = frame.param(name).ne(0), _held_block(frame, slot, 0)
         with frame.builder.when(is_packed):
-            Region(packed, src, one, self.rows.count, frame.param("k"), self._origin).pass_to(frame, name)
+            MatrixMove(packed, src, one, self.rows.count, frame.param("k"), self._origin).pass_to(frame, name)
         return packed.where(is_packed, src)
 
     def _fetch_factor(self, slot: int, rows: Value, columns: Value, **start: Value) -> Matrices:
         """Keys or values, which the thread may have staged for an earlier block of rows."""
         b, (key,), src = self._frame.builder, start.values(), self._views[slot].at(**start)
         row, column = (b.as_value(start.get(axis, 0)) for axis in ("row", "column"))
-        region = Region(src, src, b.const(1), rows, columns, self._origin._replace(row=row, column=column))
+        region = MatrixMove(
+            src, src, b.const(1), rows, columns, self._origin._replace(row=row, column=column)
+        )
         return self._held(slot, region, self._origin.number, key // self._frame.param("block_keys"))
 
     def _fetch_mask(self, slot: int, key: Value, count: Value) -> Matrices:
         """Any view that the middle loads, which the thread may have staged for an earlier head."""
         frame, src = self._frame, self._views[slot].at(column=key)
-        region = Region(src, src, frame.builder.const(1), self.rows.count, count, self._origin)
+        region = MatrixMove(src, src, frame.builder.const(1), self.rows.count, count, self._origin)
         before = self._origin.row // frame.param("block_rows") * frame.param("key_blocks")
         return self._held(slot, region, src.base.address, before + key // frame.param("block_keys"))
 
-    def _held(self, slot: int, region: Region, matrix: Value, block: Value) -> Matrices:
+    def _held(self, slot: int, region: MatrixMove, matrix: Value, block: Value) -> Matrices:
         """`matrix` and `block`, its number within that, tell this region of the view from any other."""
         frame, name = self._frame, f"pack{slot}"
         tag, packed = _held_block(frame, slot, block % frame.param(f"{name}_count"))

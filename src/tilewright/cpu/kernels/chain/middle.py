@@ -14,7 +14,7 @@ from tilewright.cpu.builder import Pointer, Value, Var, concatenate, convert, fo
 from tilewright.cpu.kernels.chain.errands import Errands
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused import arithmetic
-from tilewright.cpu.kernels.fused.leaves import Site
+from tilewright.cpu.kernels.fused.leaves import LaneSite
 from tilewright.cpu.kernels.fused.recipe import Access
 from tilewright.cpu.kernels.fused.transcendentals import exp, softmax_weight
 from tilewright.cpu.kernels.matmul.formulas import Evaluator
@@ -271,7 +271,7 @@ class Middle:
     ) -> list[Value]:
         def read(value: int) -> Value:
             view = rows.views[slot := self.form.body[value].slot]
-            site = Site(view.at(row=row).base, view.row_stride, rows.count - row)
+            site = LaneSite(view.at(row=row).base, view.row_stride, rows.count - row)
             return self._evaluator.read(value, site, self._accesses[slot], self.row_lanes)
 
         return self._evaluator.evaluate(roots, self.row_lanes, given, read)
@@ -291,14 +291,14 @@ class Middle:
             def read(value: int) -> Value:
                 view, parts = keys.views[slot := body[value].slot], []
                 if body[value].op is Op.IOTA and self.form.across and self._accesses[slot] is Access.SAME:
-                    site = Site(view.at(row=row, column=key).base, view.column_stride, None)
+                    site = LaneSite(view.at(row=row, column=key).base, view.column_stride, None)
                     positions = self._evaluator.read(value, site, Access.STRIDED, UNROLL)
                     return positions.shuffle([lane // self.lanes for lane in range(lanes)])
                 is_in_place = may_end and body[value].op is Op.LOAD and slot not in self.form.staged
                 for first in self._parts_of(key):
                     column = self.b.minimum(first, keys.count - 1) if is_in_place else first
                     stride = view.row_stride if self.form.across else view.column_stride
-                    site = Site(view.at(row=row, column=column).base, stride, None)
+                    site = LaneSite(view.at(row=row, column=column).base, stride, None)
                     parts.append(self._evaluator.read(value, site, self._accesses[slot], self.lanes))
                 return concatenate([part.splat(self.lanes) for part in parts])
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright.cpu.builder import Int, Pointer, Value
 from tilewright.cpu.kernels.copy.job import cut_sizer, origins
 from tilewright.cpu.kernels.copy.moves import load_bytes, past_line, reader, stream_run
-from tilewright.cpu.kernels.copy.tiles import RegisterTile, RunTile, Site
+from tilewright.cpu.kernels.copy.tiles import RegisterTile, RunTile, TileSite
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 
@@ -90,7 +90,7 @@ class Transpose:
                 # A tile that would stick out moves in over its neighbour, and so off the cache lines.
                 row = b.clamp(top, 0, block.rows - tile.rows) if tile.rows > 1 else top
                 column = b.minimum(left, block.columns - tile.columns) if tile.columns > 1 else left
-                site = Site(
+                site = TileSite(
                     lambda index: source(row + index, column),
                     lambda index: block.column(column + index) + row * dst_step,
                     run_bytes,

@@ -26,7 +26,7 @@ _MAX_PERIOD = 1 << 31  # the product of two residues must fit a word
 _MAX_DEPTH = 2 * MAX_RANK + 1  # `tile` splits every axis in two, and a run may become an axis
 
 
-class _Level(NamedTuple):
+class _NestRow(NamedTuple):
     """One loop of the nest, as a row of the search's table. Its destination stride is positive."""
 
     extent: Value
@@ -50,13 +50,13 @@ class _Trips(NamedTuple):
 
     @classmethod
     def of(
-        cls, level: _Level, offsets: tuple[Value, Value], first: Value, count: Value, step: Value
+        cls, level: _NestRow, offsets: tuple[Value, Value], first: Value, count: Value, step: Value
     ) -> "_Trips":
         dst_offset, src_offset = offsets[0] + first * level.dst_stride, offsets[1] + first * level.src_stride
         return cls(count, dst_offset, src_offset, step * level.dst_stride, step * level.src_stride)
 
 
-def _reaching(b: Builder, level: _Level, start: Value, stop: Value) -> tuple[Value, Value]:
+def _reaching(b: Builder, level: _NestRow, start: Value, stop: Value) -> tuple[Value, Value]:
     """The lowest and highest trips that touch these bytes, counted from trip 0. `stop` is positive."""
     low = b.maximum(start - level.reach + level.dst_stride, 0) // level.dst_stride
     return low, b.minimum((stop - 1) // level.dst_stride, level.extent - 1)
@@ -64,7 +64,7 @@ def _reaching(b: Builder, level: _Level, start: Value, stop: Value) -> tuple[Val
 
 def _search(
     frame: Frame,
-    candidates: Callable[[_Level, tuple[Value, Value]], _Trips],
+    candidates: Callable[[_NestRow, tuple[Value, Value]], _Trips],
     visit: Callable[[_Trips], Value | None],
 ) -> None:
     """Try each level's candidates in turn. `visit` gets the fastest level's, and may say to stop."""
@@ -81,8 +81,8 @@ def _search(
     depth, dst_offset, src_offset = b.var(0), b.var(0), b.var(0)
     slots(b.const(-1))[0].store(b.const(1))  # a floor that stops the backtracking
     with b.loop_while(lambda: depth.value >= 0):
-        row = levels.word(depth.value * len(_Level._fields))
-        level = _Level._make(row.word(field).load() for field in range(len(_Level._fields)))
+        row = levels.word(depth.value * len(_NestRow._fields))
+        level = _NestRow._make(row.word(field).load() for field in range(len(_NestRow._fields)))
         trips = candidates(level, (dst_offset.value, src_offset.value))
         for is_fastest in b.either(depth.value.eq(last)):
             if is_fastest:
@@ -109,7 +109,7 @@ class Reverse:
         b, (dst, src) = frame.builder, origins(frame)
         run_bytes, address_step = frame.param("run_bytes"), frame.param("address_step")
 
-        def candidates(level: _Level, offsets: tuple[Value, Value]) -> _Trips:
+        def candidates(level: _NestRow, offsets: tuple[Value, Value]) -> _Trips:
             remainder = item * address_step - offsets[0]
             low, high = map(b.var, _reaching(b, level, remainder, remainder + 1))
             count = b.var(high.value - low.value + 1)
@@ -140,7 +140,7 @@ class Forward:
         b, (dst, src), run_bytes = frame.builder, origins(frame), frame.param("run_bytes")
         start, stop = frame.begin * CACHE_LINE_BYTES, frame.end * CACHE_LINE_BYTES
 
-        def candidates(level: _Level, offsets: tuple[Value, Value]) -> _Trips:
+        def candidates(level: _NestRow, offsets: tuple[Value, Value]) -> _Trips:
             low, high = _reaching(b, level, start - offsets[0], stop - offsets[0])
             earliest = b.select(level.direction > 0, low, high)
             return _Trips.of(level, offsets, earliest, high - low + 1, level.direction)
@@ -173,7 +173,7 @@ def plan_reverse(job: Job, *, forced: bool) -> Planned:
     cut, levels, span_bytes = _tabulate(cut)
     addresses = (span_bytes - piece_bytes) // step + 1
     moves = addresses * (len(cut.axes) * _MOVES_PER_LEVEL + _moves_per_run(cut))
-    if max(levels[_Level._fields.index("period") :: len(_Level._fields)]) >= _MAX_PERIOD:
+    if max(levels[_NestRow._fields.index("period") :: len(_NestRow._fields)]) >= _MAX_PERIOD:
         raise Ineligible("the strides are too large to solve for in 64 bits")
     if not forced and moves > job.runs * _moves_per_run(job):
         raise Ineligible(f"solving for {addresses} addresses costs more than writing {job.runs} runs")
@@ -203,7 +203,7 @@ def _moves_per_run(job: Job) -> int:
 
 
 def _tabulate(job: Job) -> tuple[Job, list[int], int]:
-    """The job with positive destination strides, its `_Level` rows slowest first, and its span in bytes."""
+    """The job with positive destination strides, its `_NestRow` rows slowest first, and its span in bytes."""
     rows: list[int] = []
     reach, faster_divisor = job.run_bytes, 0
     for index in reversed(range(len(job.axes))):

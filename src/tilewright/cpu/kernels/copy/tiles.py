@@ -13,7 +13,7 @@ _MAX_REGISTER_ROWS = 16
 _PIECE_BYTES = 16  # shuffles are cheapest within so many bytes
 
 
-class Site(NamedTuple):
+class TileSite(NamedTuple):
     """Where one tile lies. Rows and columns are numbered from its corner."""
 
     row: Callable[[Int], Pointer]
@@ -42,13 +42,13 @@ class RegisterTile:
     def is_banded(self) -> bool:
         return self.rows > _MAX_REGISTER_ROWS
 
-    def move(self, site: Site) -> None:
+    def move(self, site: TileSite) -> None:
         if self.is_banded:
             self._move_in_bands(site)
         else:
             self._store(site, 0, dict(enumerate(self._transposed(site, 0, self.rows))))
 
-    def _move_in_bands(self, site: Site) -> None:
+    def _move_in_bands(self, site: TileSite) -> None:
         """Narrow lanes need more rows for a line than there are registers, so bands meet on the stack."""
         b, dtype, height = site.run_bytes.builder, unsigned(self.lane_bytes), _PIECE_BYTES // self.lane_bytes
         bands = self.rows // height
@@ -73,14 +73,14 @@ class RegisterTile:
             }
             self._store(site, vector, joined)
 
-    def _transposed(self, site: Site, top: Int, count: int) -> list[Value]:
+    def _transposed(self, site: TileSite, top: Int, count: int) -> list[Value]:
         if site.later_row:
             for row in range(count):
                 site.later_row(top + row).prefetch(level=2)
         dtype = unsigned(self.lane_bytes)
         return transpose([site.row(top + row).load(dtype, self.columns) for row in range(count)])
 
-    def _store(self, site: Site, left: Int, columns: Mapping[int, Value]) -> None:
+    def _store(self, site: TileSite, left: Int, columns: Mapping[int, Value]) -> None:
         for streamed in site.store_kinds(self.rows * self.lane_bytes == CACHE_LINE_BYTES):
             for index, column in columns.items():
                 place = site.column(left + index)
@@ -95,7 +95,7 @@ class RunTile:
     rows: ClassVar[int] = 1
     columns: ClassVar[int] = 1
 
-    def move(self, site: Site) -> None:
+    def move(self, site: TileSite) -> None:
         b, dst, src = site.run_bytes.builder, site.column(0), site.row(0)
         spans_lines = self.run.piece_bytes == CACHE_LINE_BYTES
         if site.later_row:

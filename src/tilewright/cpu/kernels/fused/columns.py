@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.cpu.builder import Int, Pointer, Value, Var, transpose
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused.emitter import Emitter, Run
-from tilewright.cpu.kernels.fused.leaves import Site
+from tilewright.cpu.kernels.fused.leaves import LaneSite
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.dtypes import unsigned
@@ -99,7 +99,7 @@ class _ColumnsEmitter(Emitter):
         def stash(value: int) -> Pointer:
             return self.buffer(value, (run.position + index) * block_elems + column)
 
-        def leaf(value: int) -> Value | Site | None:
+        def leaf(value: int) -> Value | LaneSite | None:
             op, dtype, _, _, operand = recipe.body[value]
             if value in buffered:
                 return stash(value).load(dtype, lanes)
@@ -111,7 +111,7 @@ class _ColumnsEmitter(Emitter):
                 ahead = self._element(operand, tile, index + recipe.tile_elems)
                 for line in self.lines(operand, ahead, lanes):
                     line.prefetch(level=2)
-            return Site(self._element(operand, tile, index), self._column_strides[operand], count)
+            return LaneSite(self._element(operand, tile, index), self._column_strides[operand], count)
 
         for load in (recipe.body[value] for value in values if value not in buffered):
             if load.op is Op.LOAD and load.slot in self._staging:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tilewright.cpu.builder import Int, Pointer, Value, Var, convert, fold
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused import arithmetic, division, leaves
-from tilewright.cpu.kernels.fused.leaves import Site
+from tilewright.cpu.kernels.fused.leaves import LaneSite
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.kernels.indices import IndexedAxis
 from tilewright.cpu.machine import CACHE_LINE_BYTES
@@ -114,14 +114,14 @@ class Emitter(ABC):
             b.fence()
 
     def evaluate(
-        self, values: Sequence[int], lanes: int, leaf: Callable[[int], Value | Site | None]
+        self, values: Sequence[int], lanes: int, leaf: Callable[[int], Value | LaneSite | None]
     ) -> dict[int, Value]:
         """Compute `values` in order. `leaf` gives those at hand or in memory, and None for the rest."""
         known = dict(self.uniforms)
         for value in values:
             op, dtype, _, args, _ = self.recipe.body[value]
             found = known[value] if value in known else leaf(value)
-            if isinstance(found, Site):
+            if isinstance(found, LaneSite):
                 found = self._read(value, found, lanes, known)
             elif found is None and value in self.recipe.same:
                 found = arithmetic.apply(op, dtype, *(known[arg].lane(0) for arg in args))
@@ -141,7 +141,7 @@ class Emitter(ABC):
 
     # Memory
 
-    def _read(self, value: int, site: Site, lanes: int, known: dict[int, Value]) -> Value:
+    def _read(self, value: int, site: LaneSite, lanes: int, known: dict[int, Value]) -> Value:
         b, (op, dtype, _, args, operand) = self.b, self.recipe.body[value]
         (pointer, stride_bytes, count), access = site, self.recipe.accesses[operand]
         if op is Op.IOTA:
@@ -159,7 +159,7 @@ class Emitter(ABC):
                 lane = b.vector(range(lanes), INT64)
                 apart.append((lane if count is None else b.minimum(lane, count - 1)) * stride_bytes)
             return pointer.gather_at(dtype, fold(apart, operator.add))
-        return leaves.load(Site(pointer, stride_bytes, count), access, dtype, lanes)
+        return leaves.load(LaneSite(pointer, stride_bytes, count), access, dtype, lanes)
 
     def _store(
         self, operand: int, vector: Value, pointer: Pointer, stride_bytes: Value, count: Value | None
@@ -265,13 +265,13 @@ class Emitter(ABC):
         body, count = self.recipe.body, self.row_count - row
         earlier = {arg for value in values if body[value].op not in REDUCTIONS for arg in body[value].args}
 
-        def leaf(value: int) -> Value | Site | None:
+        def leaf(value: int) -> Value | LaneSite | None:
             op, dtype, _, _, operand = body[value]
             if value not in values:
                 return self.slot(value, row).load(dtype, self.lanes)
             if op in ACCESSES:
                 stride = self.row_strides[operand]
-                return Site(self.pointers[operand] + row * stride, stride, count)
+                return LaneSite(self.pointers[operand] + row * stride, stride, count)
             return (
                 self._total(value, self.recipe.reductions(step - 1).index(value), row)
                 if op in REDUCTIONS

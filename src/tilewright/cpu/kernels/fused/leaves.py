@@ -13,7 +13,7 @@ from tilewright.ir.ops import Op
 from tilewright.ir.sizes import Size
 
 
-class Site(NamedTuple):
+class LaneSite(NamedTuple):
     """Where an operand's first lane lies, indices aside, how far apart lanes are, and how many are live."""
 
     pointer: Pointer
@@ -21,7 +21,7 @@ class Site(NamedTuple):
     live_lanes: Value | None
 
 
-def load(site: Site, access: Access, dtype: DType, lanes: int) -> Value:
+def load(site: LaneSite, access: Access, dtype: DType, lanes: int) -> Value:
     """What is the same in every lane comes as a scalar."""
     match access:
         case Access.DENSE:
@@ -31,7 +31,7 @@ def load(site: Site, access: Access, dtype: DType, lanes: int) -> Value:
     return site.pointer.gather(dtype, lanes, site.stride_bytes, site.live_lanes)
 
 
-def iota(site: Site, dtype: DType, lanes: int) -> Value:
+def iota(site: LaneSite, dtype: DType, lanes: int) -> Value:
     """An iota's buffer starts at address 0, so an element's address says its value."""
     counted = dtype if dtype.kind in "iu" else INT64
     shift = dtype.itemsize.bit_length() - 1

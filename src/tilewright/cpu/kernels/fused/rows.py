@@ -16,7 +16,7 @@ from tilewright.cpu.builder import Int, Pointer, Value, Var, fold
 from tilewright.cpu.kernels.copy.moves import reader, stream_run
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.fused.emitter import Emitter, Run
-from tilewright.cpu.kernels.fused.leaves import Site
+from tilewright.cpu.kernels.fused.leaves import LaneSite
 from tilewright.cpu.kernels.fused.recipe import Access, Recipe
 from tilewright.cpu.machine import CACHE_LINE_BYTES
 from tilewright.ir.mapreduce import Level
@@ -193,12 +193,12 @@ class _RowsEmitter(Emitter):
     def _vector(
         self, values: list[int], buffered: set[int], broadcasts: dict[int, Value], span: _Span
     ) -> dict[int, Value]:
-        def leaf(value: int) -> Value | Site | None:
+        def leaf(value: int) -> Value | LaneSite | None:
             op, dtype, _, _, operand = self.recipe.body[value]
             if value in buffered:
                 return self._buffered(value, span).load(dtype, span.lanes)
             if op in ACCESSES:
-                return Site(self._element(operand, span), self.run_strides[operand], span.count)
+                return LaneSite(self._element(operand, span), self.run_strides[operand], span.count)
             if op is Op.BROADCAST:
                 return broadcasts[value] if value in broadcasts else self._broadcast(value, span.row)
             return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tilewright.cpu.builder import Int, Pointer, Value
 from tilewright.cpu.kernels.frame import Frame
-from tilewright.cpu.kernels.matmul.views import Matrices, Origin, Product, Region
+from tilewright.cpu.kernels.matmul.views import Matrices, MatrixMove, Origin, Product
 from tilewright.ir.dtypes import FLOATS, DType
 
 INPUTS = ("a", "b", "bias")
@@ -81,7 +81,7 @@ class Blocks:
             product.multiply(frame, "kernel")
             block.value += 1
         with b.when(unpacks):
-            Region(out, sums, matrices, rows, columns, origin).pass_to(frame, "unpack")
+            MatrixMove(out, sums, matrices, rows, columns, origin).pass_to(frame, "unpack")
 
     def _carry(self, frame: Frame, sums: Pointer, block: Value, is_last: Value) -> None:
         """Kahan's summation, once a period: the sums join the totals, and go on from what that lost."""
@@ -125,5 +125,5 @@ class _Input:
         with b.when(is_packed & self._is_stale):
             matrices = b.select(packed.matrix_stride.eq(0), 1, self._matrices)
             rows = b.select(packed.row_stride.eq(0), 1, rows)
-            Region(packed, src, matrices, rows, columns, origin).pass_to(frame, f"pack_{name}")
+            MatrixMove(packed, src, matrices, rows, columns, origin).pass_to(frame, f"pack_{name}")
         return packed.where(is_packed, src)

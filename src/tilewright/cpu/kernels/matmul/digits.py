@@ -16,7 +16,7 @@ from tilewright.cpu.builder.dots import add_dot, add_small_dots
 from tilewright.cpu.isa import Isa
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.panels import Lookahead, Span
-from tilewright.cpu.kernels.matmul.views import Region
+from tilewright.cpu.kernels.matmul.views import MatrixMove
 from tilewright.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 from tilewright.ir.packing import GROUP_UNIT, LINE_BYTES
 
@@ -103,12 +103,12 @@ def _add_dots(total: Value, codes: list[Value], digits: list[Value]) -> Value:
 
 @dataclass(frozen=True)
 class Digitise:
-    """Has the helper `pack` stage a `Region` as floats, padded to whole records, and adds the records."""
+    """Has the helper `pack` stage a `MatrixMove` as floats, padded to whole records, and adds the records."""
 
     digits: Digits
 
     def emit(self, frame: Frame) -> None:
-        b, region, group_terms = frame.builder, Region.received(frame), frame.param("span_terms")
+        b, region, group_terms = frame.builder, MatrixMove.received(frame), frame.param("span_terms")
         region.pass_to(frame, "pack")
         with (
             b.loop(0, region.matrices) as matrix,

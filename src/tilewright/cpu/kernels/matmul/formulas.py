@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tilewright.cpu.builder import Int, Pointer, Value, convert
 from tilewright.cpu.kernels.frame import Frame, nest_table
 from tilewright.cpu.kernels.fused import arithmetic, leaves
-from tilewright.cpu.kernels.fused.leaves import Site
+from tilewright.cpu.kernels.fused.leaves import LaneSite
 from tilewright.cpu.kernels.fused.recipe import Access
 from tilewright.cpu.kernels.kernel import Param
-from tilewright.cpu.kernels.matmul.views import Matrices, Region
+from tilewright.cpu.kernels.matmul.views import Matrices, MatrixMove
 from tilewright.ir.axes import Axis
 from tilewright.ir.mapreduce import Body, Level, ancestry
 from tilewright.ir.ops import ACCESSES, Op
@@ -72,7 +72,7 @@ class Evaluator:
                 known[value] = operands[0] if op is Op.BROADCAST else arithmetic.apply(op, dtype, *operands)
         return [known[root].splat(lanes) for root in roots]
 
-    def read(self, value: int, site: Site, access: Access, lanes: int) -> Value:
+    def read(self, value: int, site: LaneSite, access: Access, lanes: int) -> Value:
         op, dtype, *_ = self._body[value]
         if op is Op.IOTA:
             return leaves.iota(site, dtype, 1 if access is Access.SAME else lanes)
@@ -81,7 +81,7 @@ class Evaluator:
 
 @dataclass(frozen=True)
 class Formula:
-    """A prologue or an epilogue without its numbers, for a helper that moves a `Region`."""
+    """A prologue or an epilogue without its numbers, for a helper that moves a `MatrixMove`."""
 
     body: Body
     result: int
@@ -108,7 +108,7 @@ Mapper = Callable[[Value, Int, Int, Value | None], Value]
 
 
 @contextmanager
-def each_matrix(frame: Frame, region: Region, formula: Formula | None) -> Iterator[tuple[Value, Mapper]]:
+def each_matrix(frame: Frame, region: MatrixMove, formula: Formula | None) -> Iterator[tuple[Value, Mapper]]:
     """Loop over a region's matrices, each with the formula for its vectors."""
     b = frame.builder
     if formula is None:
@@ -133,7 +133,7 @@ def each_matrix(frame: Frame, region: Region, formula: Formula | None) -> Iterat
                 if is_dense and op is Op.LOAD and count is None:
                     view._replace(base=place).prefetch_below(vector.lanes * dtype.itemsize)
                 return evaluator.read(
-                    value, Site(place, view.column_stride, count), accesses[slot], vector.lanes
+                    value, LaneSite(place, view.column_stride, count), accesses[slot], vector.lanes
                 )
 
             known = {given: convert(vector, formula.body[given].dtype)}

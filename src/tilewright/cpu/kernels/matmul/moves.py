@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from tilewright.cpu.builder import Int, Pointer, Value, convert, fold, transpose
 from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.matmul.formulas import Formula, Mapper, each_matrix
-from tilewright.cpu.kernels.matmul.views import Matrices, Region, panel_columns
+from tilewright.cpu.kernels.matmul.views import Matrices, MatrixMove, panel_columns
 from tilewright.ir.dtypes import INT32, DType, unsigned
 
 # Which neighbours in a matrix are side by side in memory: those in "rows", those in "columns", or, if it is
@@ -43,11 +43,11 @@ class _Lines:
 
 @dataclass(frozen=True)
 class Pack:
-    """Takes a `Region` from an array to scratch memory, where it is stored by rows in whole vectors of words.
+    """A `MatrixMove` from an array to scratch memory, where it lies by rows in whole vectors of words.
 
     A word is one element of `dtype`, or `per_word` neighbours: those in a row if `words_in_rows`, else those
     in a column. The padding is zero. Unless the parameter `transposes` is 0, all of this is said of the
-    region's transpose.
+    matrix's transpose.
     """
 
     dtype: DType
@@ -59,7 +59,7 @@ class Pack:
     formula: Formula | None = None
 
     def emit(self, frame: Frame) -> None:
-        b, region = frame.builder, Region.received(frame)
+        b, region = frame.builder, MatrixMove.received(frame)
         flips = frame.param("transposes").ne(0)
         rows = b.select(flips, region.columns, region.rows)
         columns = b.select(flips, region.rows, region.columns)
@@ -135,7 +135,7 @@ class Pack:
 
 @dataclass(frozen=True)
 class Unpack:
-    """Takes a `Region` of finished sums from scratch memory to an array, through the epilogue.
+    """Takes a `MatrixMove` of finished sums from scratch memory to an array, through the epilogue.
 
     Unless the parameter `transposes` is 0, the sums are stored by columns, and `order` is that of the
     array's transpose. Vectors are `unroll` registers wide where there is room, so that their work overlaps.
@@ -149,7 +149,7 @@ class Unpack:
     unroll: int = 1
 
     def emit(self, frame: Frame) -> None:
-        b, region, lanes = frame.builder, Region.received(frame), self.lanes
+        b, region, lanes = frame.builder, MatrixMove.received(frame), self.lanes
         flips = frame.param("transposes").ne(0)
         rows = b.select(flips, region.columns, region.rows)
         columns = b.select(flips, region.rows, region.columns)

@@ -12,7 +12,7 @@ from tilewright.cpu.kernels.frame import Frame
 from tilewright.cpu.kernels.kernel import Param
 from tilewright.cpu.kernels.matmul.moves import as_words, place_in_panels
 from tilewright.cpu.kernels.matmul.terms import Terms
-from tilewright.cpu.kernels.matmul.views import Matrices, Region
+from tilewright.cpu.kernels.matmul.views import Matrices, MatrixMove
 from tilewright.cpu.machine import CACHE_LINE_BYTES, PAGE_BYTES
 from tilewright.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT32, DType, unsigned
 from tilewright.ir.packing import (
@@ -166,7 +166,7 @@ def _code(words: Value, start: int, bits: int) -> Value:
 
 @dataclass(frozen=True)
 class Decode:
-    """Takes a `Region` of a packed b to scratch memory, as `Pack` would have taken its elements.
+    """Takes a `MatrixMove` of a packed b to scratch memory, as `Pack` would have taken its elements.
 
     If the terms are scaled, the region is no deeper than a group.
     """
@@ -175,7 +175,7 @@ class Decode:
     form: Format
 
     def emit(self, frame: Frame) -> None:
-        b, region, span_terms = frame.builder, Region.received(frame), frame.param("span_terms")
+        b, region, span_terms = frame.builder, MatrixMove.received(frame), frame.param("span_terms")
         with b.loop(0, region.matrices) as matrix, b.loop(0, region.columns, PANEL_COLUMNS) as first_column:
             dst, src = (x.at(matrix=matrix, column=first_column) for x in (region.dst, region.src))
             with each_span(self.form, src.base, region.rows, span_terms) as span:

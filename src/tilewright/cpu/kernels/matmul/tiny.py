@@ -104,7 +104,7 @@ class Tiny:
             yield from range(self.unrolled_depth)
 
 
-class Step(NamedTuple):
+class Trip(NamedTuple):
     """What one trip of `Tiny` does: `matrices` along the last batch axis, `rows` of each to a vector."""
 
     matrices: int
@@ -112,7 +112,7 @@ class Step(NamedTuple):
     vectors: int
 
 
-def tiny_step(work: Matmul, lanes: int) -> Step:
+def tiny_step(work: Matmul, lanes: int) -> Trip:
     """The largest step whose windows all fit in a vector."""
     if not work.k or max(work.n, work.k) > lanes:
         raise Ineligible("the matrices do not fit in a few vectors")
@@ -132,10 +132,10 @@ def tiny_step(work: Matmul, lanes: int) -> Step:
         raise Ineligible("the matrices do not fit in a few vectors")
     most = min(typical(last_batch(work)), lanes) if rows == work.m else 1
     matrices = next(matrices for matrices in range(most, 0, -1) if fits(matrices, rows))
-    return Step(matrices, rows, ceil_div(work.m, rows))
+    return Trip(matrices, rows, ceil_div(work.m, rows))
 
 
-def tiny_helper(work: Matmul, step: Step, sums: DType, lanes: int) -> Helper:
+def tiny_helper(work: Matmul, step: Trip, sums: DType, lanes: int) -> Helper:
     windows, pieces = _windows(work), sums.itemsize // INT32.itemsize
     places = list(np.ndindex(step.matrices, step.rows, work.n))
     places += [(0, 0, 0)] * (lanes - len(places))

@@ -79,7 +79,7 @@ class Origin(NamedTuple):
     column: Value
 
 
-class Region(NamedTuple):
+class MatrixMove(NamedTuple):
     """Matrices to take from `src` to `dst`."""
 
     dst: Matrices
@@ -93,7 +93,7 @@ class Region(NamedTuple):
         frame.call(helper, [*self.dst, *self.src, self.matrices, self.rows, self.columns, *self.origin])
 
     @classmethod
-    def received(cls, frame: Frame) -> "Region":
+    def received(cls, frame: Frame) -> "MatrixMove":
         matrices, rows, columns, operands, *place = _numbers(frame, 2, 7)
         origin = Origin(frame.builder.pointer_at(operands), *place)
         return cls(Matrices.received(frame, 0), Matrices.received(frame, 1), matrices, rows, columns, origin)

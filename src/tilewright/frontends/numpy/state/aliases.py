@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class AliasGroup:
     """Arrays that overlap, directly or through each other.
 
     Unless they are all the same view, the program is given one more input: a flat array over all of them.
@@ -29,7 +29,7 @@ class Group:
     dtype: DType
 
 
-def groups_of(arrays: Sequence["External"], overlaps: Sequence[Overlap]) -> dict[Hashable, Group]:
+def groups_of(arrays: Sequence["External"], overlaps: Sequence[Overlap]) -> dict[Hashable, AliasGroup]:
     members: dict[int, set[int]] = {}
     for written, other, _ in overlaps:
         joined = members.get(written, {written}) | members.get(other, {other})
@@ -38,7 +38,7 @@ def groups_of(arrays: Sequence["External"], overlaps: Sequence[Overlap]) -> dict
     return {path: group for group in groups for path in group.offsets_bytes}
 
 
-def _group(arrays: Sequence["External"]) -> Group:
+def _group(arrays: Sequence["External"]) -> AliasGroup:
     first, *others = extents = [extent_of(0, array.slot.value) for array in arrays]
     dtype, start, stop = first.layout.dtype, min(x.start for x in extents), max(x.stop for x in extents)
     for extent in extents:
@@ -50,10 +50,10 @@ def _group(arrays: Sequence["External"]) -> Group:
             )
     is_one = all(x.address == first.address and x.layout.same_places(first.layout) for x in others)
     offsets_bytes = {array.slot.path: x.address - start for array, x in zip(arrays, extents, strict=True)}
-    return Group(offsets_bytes, None if is_one else (stop - start) // dtype.itemsize, dtype)
+    return AliasGroup(offsets_bytes, None if is_one else (stop - start) // dtype.itemsize, dtype)
 
 
-def join(mirror: "Mirror", array: "External", group: Group) -> None:
+def join(mirror: "Mirror", array: "External", group: AliasGroup) -> None:
     """Make an array's tracer a view of its group's storage."""
     offset_bytes, layout = group.offsets_bytes[array.slot.path], layout_of(array.slot.value)
     if group.size is not None and mirror.trace.numbers.sizes.dims:

@@ -98,7 +98,7 @@ class _Attempts:
     kwargs: Keywords
     lessons: Lessons
     mode: Mode
-    groups: dict[Hashable, aliases.Group] = field(default_factory=dict)
+    groups: dict[Hashable, aliases.AliasGroup] = field(default_factory=dict)
     written: set[Hashable] = field(default_factory=set)  # found while each array is still traced on its own
     failure: Exception | None = None  # which real arrays in place of known tracers may mend
     constants: object = None  # of an attempt during which random numbers were drawn

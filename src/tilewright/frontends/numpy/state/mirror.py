@@ -86,7 +86,7 @@ class Mirror:
         self,
         trace: Trace,
         lessons: Lessons,
-        groups: dict[Hashable, aliases.Group],
+        groups: dict[Hashable, aliases.AliasGroup],
         *,
         keeps_real_arrays: bool,
         declared: "extents.Declaration | None",
@@ -107,7 +107,7 @@ class Mirror:
         self.originals: dict[int, Slot] = {}  # by the id of an image
         self.namespaces: dict[int, object] = {}  # mirrored globals, and the attributes of each image, by id
         self.groups = groups  # of the arrays that are known to share memory with a written one, by path
-        self.unions: dict[aliases.Group, External] = {}
+        self.unions: dict[aliases.AliasGroup, External] = {}
         self.argument_count: int | None = None  # of arrays, once all have been reflected
         self._images: dict[int, tuple[Slot, object]] = {}  # by the id of the real object
         self._arrays_by_path: dict[Hashable, object] = {}

@@ -58,7 +58,7 @@ def _owners(arrays: Sequence[object]) -> list[int] | None:
     return owners
 
 
-class _Map:
+class _ExtentIndex:
     """Extents, sorted so that those near an address are found without looking at the others."""
 
     def __init__(self, extents: Sequence[Extent]) -> None:
@@ -85,7 +85,7 @@ class Sharing:
 
     def __init__(self, written: Sequence[int], input_count: int, captured: Sequence[NDArray]) -> None:
         self._written = written
-        self._captured = _Map([extent_of(*numbered) for numbered in enumerate(captured, input_count)])
+        self._captured = _ExtentIndex([extent_of(*numbered) for numbered in enumerate(captured, input_count)])
         owners = _owners(captured)
         self._captured_owners = None if owners is None else frozenset(owners)
 
@@ -97,5 +97,5 @@ class Sharing:
             ):
                 return ()
         extents = [extent_of(*numbered) for numbered in enumerate(inputs)]
-        maps = _Map(extents), self._captured
+        maps = _ExtentIndex(extents), self._captured
         return tuple(sorted(x for i in self._written for side in maps for x in side.overlaps(extents[i])))
