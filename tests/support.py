@@ -34,6 +34,14 @@ def sample(cases, count):
     return [generator.choice(cases[start:stop]) for start, stop in pairwise(bounds)]
 
 
+def needs_torch(feature, *, since="2.13", before=None):
+    """Skip the rest of a test under a PyTorch that lacks the feature. The default is the pinned one."""
+    import torch
+
+    if torch.__version__ < since or (before and torch.__version__ >= before):
+        pytest.skip(f"only with a PyTorch that {feature}")
+
+
 def tool(*names):
     """The path of the first of these programs that is installed. Without one the test skips, or fails CI."""
     return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"needs {names[0]}")

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support import needs_torch
 
 import tilewright as tw
 
@@ -17,6 +18,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    if any("dynamic_shapes" in example for example in examples(page)):
+        needs_torch("records an export's conditions")
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text("\n".join(examples(page)))

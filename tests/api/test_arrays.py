@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import assert_close, random_floats
+from support import assert_close, needs_torch, random_floats
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -36,6 +36,7 @@ def test_tensors_and_exporters_are_used_in_place(dtype):
     assert (type(result), result.dtype, result.is_contiguous()) == (torch.Tensor, dtype, True)
     expected = source.contiguous().view(torch.uint8).numpy().tobytes()
     assert result.view(torch.uint8).numpy().tobytes() == expected
+    needs_torch("exports float8, and writeable memory, through DLPack")
     exported = tw.contiguous(Exporter(source))
     assert (exported.dtype.name, exported.tobytes()) == (str(dtype).removeprefix("torch."), expected)
     destination = torch.zeros(4, 3).to(dtype)
@@ -183,6 +184,8 @@ TRANSFORMS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_a_call_that_pytorch_would_not_see_is_refused(transform):
+    if transform is TRANSFORMS["jit"]:
+        needs_torch("has jit.trace", since="2.6", before="2.16")
     x = torch.ones(300, 300)
     tw.softmax(x)  # a known plan must not skip the check
     with pytest.raises(tw.Error):

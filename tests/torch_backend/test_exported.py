@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import needs_torch
 from torch.export import Dim
 from torch.testing import assert_close
 
@@ -56,6 +57,7 @@ class Memory(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def memory():
+    needs_torch("records an export's conditions")
     sizes = {"x": [Dim("rows", max=32), Dim.STATIC], "past": Dim.DYNAMIC, "scale": None}
     model = Memory().requires_grad_(False)
     return model, torch.export.export(model, (torch.ones(4, 8), 3), {"scale": 0.5}, dynamic_shapes=sizes)
@@ -98,6 +100,7 @@ def test_a_program_from_a_file_keeps_its_conditions(memory, tmp_path):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_sizes_that_would_take_another_branch_are_refused(strict, tmp_path):
+    needs_torch("records an export's conditions")
     model = Function(lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1)
     plan = tw.plan(
         torch.export.export(model, (torch.ones(6),), dynamic_shapes=(([Dim.AUTO],),), strict=strict)
@@ -108,7 +111,15 @@ def test_sizes_that_would_take_another_branch_are_refused(strict, tmp_path):
             served(np.ones(7, np.float32))
 
 
+def test_dynamic_sizes_without_their_conditions_are_refused():
+    exported = torch.export.export(Function(torch.neg), (torch.ones(6),), dynamic_shapes=(([Dim("n")],),))
+    vars(exported).pop("_guards_code", None)  # as under PyTorch 2.6
+    with pytest.raises(tw.UnsupportedError, match=r"PyTorch 2\.\d+.* does not record"):
+        tw.plan(exported)
+
+
 def test_derived_dimensions_and_floats_of_sizes():
+    needs_torch("records an export's conditions")
     half = Dim("half", max=50)
     plan = planned(
         lambda x, y: (x[::2] + y) * y.shape[0] ** -0.5,
@@ -285,6 +296,7 @@ def residual_network():
 
 @pytest.mark.parametrize("make", [vision_transformer, whisper_encoder, residual_network])
 def test_models_with_convolutions_are_whole(make):
+    needs_torch("records an export's conditions")
     model, shape = make()
     model.eval().requires_grad_(False)
     plan = tw.plan(torch.export.export(model, (torch.ones(2, *shape),), dynamic_shapes=[{0: Dim.DYNAMIC}]))

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import run_python
+from support import needs_torch, run_python
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.testing import assert_close
 
@@ -404,6 +404,8 @@ def test_dropout_draws_eagers_random_numbers(compiled):
 
 
 def test_floats_that_dynamo_makes_tensors_of_stay_in_the_region(compiled):
+    needs_torch("makes tensors of floats")
+
     def function(x, scale):
         return (x * scale).tanh() + scale
 

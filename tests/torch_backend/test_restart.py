@@ -3,7 +3,7 @@
 import json
 
 import torch
-from support import run_python
+from support import needs_torch, run_python
 from torch.testing import assert_close
 
 SERVE = """
@@ -36,19 +36,25 @@ SERVE = """
         with torch.no_grad():
             result = torch.compile(model, backend="tilewright", options=options)(x)
             torch.testing.assert_close(result, model(x))
-    assert "torch._inductor.codegen.triton" not in sys.modules  # it takes over a second to import
+    has_generators = "torch._inductor.codegen.triton" in sys.modules  # they take over a second to import
     results = [f(x).square().mean() for f in (torch.compile(model, backend="tilewright"), model)]
     torch.testing.assert_close(*(torch.autograd.grad(y, [*model.parameters()]) for y in results))
     traces = 3 - counters["aot_autograd"]["autograd_cache_hit"]
-    print(json.dumps(counts | {"traces": traces, "compilations": tw.cache_info().compilations}))
+    print(json.dumps([counts | {"compilations": tw.cache_info().compilations}, traces, has_generators]))
 """
 
 
 def test_a_second_process_neither_traces_nor_plans(tmp_path):
     caches = {"TILEWRIGHT_CACHE_DIR": tmp_path / "ours", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "torch"}
-    first, second = (json.loads(run_python(SERVE, SEED=seed, ROWS=20, **caches)) for seed in range(2))
+    runs = (json.loads(run_python(SERVE, SEED=seed, ROWS=20, **caches)) for seed in range(2))
+    (first, second), traces, has_generators = zip(*runs, strict=True)
     assert all(first.values())
     assert not any(second.values()), second
+    needs_torch("lets a backend into AOTAutograd's cache")
+    assert traces[0]
+    assert not traces[1]
+    needs_torch("can do without Inductor's code generators", before="2.16")
+    assert not any(has_generators)
 
 
 def chain(x, scale):

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from support import needs_torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WORDS = ["<pad>", "<end>", *(f"w{number}" for number in range(62))]
@@ -16,6 +17,8 @@ SIZES = {"vocab_size": len(WORDS), "hidden_size": 64, "intermediate_size": 96, "
 
 @pytest.fixture
 def run(monkeypatch, capsys):
+    needs_torch("records an export's conditions")
+
     def script(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EXHAUSTIVE
+from support import EXHAUSTIVE, needs_torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -81,6 +81,7 @@ def test_gradients_of_activations_and_losses_are_ours(compiled):
     x = (3 * torch.randn(5, 8)).requires_grad_()
     with record() as report:
         assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled(loss), loss)))
+    needs_torch("spells these gradients without empty_like")
     assert not report.in_pytorch
 
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support import needs_torch
 from torch.testing import assert_close
 
 from tilewright.torch_backend import record
@@ -12,8 +13,8 @@ from tilewright.torch_backend import record
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_operators_on_python_numbers_alone(compiled, dynamic):
-    if dynamic and torch.__version__ < "2.7":
-        pytest.skip("only newer versions trace an operator on symbols alone")
+    if dynamic:
+        needs_torch("traces an operator on symbols alone", since="2.7")
 
     def function(x):
         n = x.shape[0]

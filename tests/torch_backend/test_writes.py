@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import needs_torch
 from torch.testing import assert_close
 
 import tilewright as tw
@@ -63,6 +64,8 @@ def test_a_partial_write_costs_the_part(compiled, plans, name, dtype):
     theirs = mine.clone()
     with record() as report:
         assert_close((compiled(write)(mine, row), mine), (write(theirs, row), theirs))
+    if name == "element":
+        needs_torch("traces the type of a constant")
     assert not report.in_pytorch
     is_widened = dtype != torch.float32 and name in ("accumulate", "index_add_")
     assert is_widened or bytes_written(plans) < mine.nbytes / 20
@@ -96,6 +99,7 @@ def test_a_row_of_a_transposed_cache(compiled, plans):
     cache, expected = torch.zeros(8, 1000).T, torch.zeros(1000, 8).index_fill(0, torch.tensor(17), 1)
     compiled(assign)(cache, 17, 1)
     assert_close(cache, expected)
+    needs_torch("makes no tensor of the number", since="2.6", before="2.16")
     assert bytes_written(plans) == cache[17].nbytes
 
 

@@ -101,6 +101,11 @@ class _Signature:
         self.arguments = [node for node, spec in specs if spec.kind is InputKind.USER_INPUT]
         self.slots = [x for x in self.arguments if isinstance(x.meta["val"], torch.Tensor | torch.SymInt)]
         symbols = Symbols(dict(self._dimensions(exported)))
+        if symbols and not hasattr(exported, "_guards_code"):
+            raise UnsupportedError(
+                f"PyTorch {torch.__version__} does not record which sizes take the traced branches, so "
+                "others could get wrong results. Export without dynamic_shapes, or with 2.13 or later."
+            )
         self.layouts = tuple(_layout(node.meta["val"], symbols.size) for node in self.slots)
         self.pattern = Pattern(self.layouts)
         traced = [_layout(x.meta["val"], lambda n: n if type(n) is int else n.node.hint) for x in self.slots]

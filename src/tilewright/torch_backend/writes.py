@@ -43,7 +43,8 @@ def write_early(graph: fx.Graph) -> None:
 def partitioner_for(captured: fx.Graph) -> Callable[..., object]:
     """What splits a training graph in two. A write that autograd records does not show in that graph."""
     inputs = (node.meta.get("example_value") for node in captured.find_nodes(op="placeholder"))
-    is_written = any(getattr(x, "requires_grad", False) and x._version for x in inputs)
+    recorded = (x for x in inputs if getattr(x, "requires_grad", False) and not x.is_inference())
+    is_written = any(x._version for x in recorded)
     partitioner: Callable[..., object] = default_partition if is_written else _recompute_what_fuses
     return partitioner
 
