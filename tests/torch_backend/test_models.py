@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from support import EXHAUSTIVE
+from support import EXHAUSTIVE, needs_torch
 from torch.testing import assert_close
 
 from tilewright.torch_backend import record
@@ -22,6 +22,7 @@ MINILM, GPT2, SMOLLM = MODELS
 
 
 def load(name, attention="sdpa", dtype=torch.float32):
+    needs_torch("can trace today's transformers")
     kind = transformers.AutoModel if name == MINILM else transformers.AutoModelForCausalLM
     make, source = (kind.from_pretrained, name) if EXHAUSTIVE else (kind.from_config, copy.copy(MODELS[name]))
     return make(source, attn_implementation=attention, dtype=dtype).eval()
