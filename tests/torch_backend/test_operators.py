@@ -225,12 +225,12 @@ def check(*calls):
     return were_ours
 
 
-def calls_of(op, seed=SEED):
+def calls_of(op):
     """The telling ones come first."""
     is_bitwise = op.overloadpacket.__name__ in BITWISE_NAMES
     by_operator = sample_calls(torch.int32, BITWISE_NAMES) if is_bitwise else sample_calls(torch.float32)
     calls = list(by_operator[op].values())
-    random.Random(seed).shuffle(calls)
+    random.Random(SEED).shuffle(calls)
     return sorted(calls, key=lambda call: not is_telling(call))
 
 
@@ -246,8 +246,7 @@ def test_one_sample_of_each_pointwise_operator():
 
 @pytest.mark.parametrize("op", OPERATORS, ids=str)
 def test_one_sample_with_symbolic_sizes(op):
-    """Always the same one, since a rule is free to leave some symbolic calls to PyTorch."""
-    _, args, kwargs = call = next(filter(check, calls_of(op, seed=0)))
+    _, args, kwargs = call = next(filter(check, calls_of(op)))
     tensors = [x.clone() for x in tensors_in(call)]
 
     def copied_results(*inputs):
