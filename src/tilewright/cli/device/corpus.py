@@ -116,6 +116,7 @@ def _formulas(normal: Callable[..., Array], scale: int) -> Iterator[Case]:
         (_layer_norm, "resident", "float32", 30, 771),
         (_softmax, "resident", BFLOAT16, 30, 130),
         (_layer_norm, "split", "float16", 2, 20001),
+        (_column_sums, "shared", "float32", 900, 70),
         (_column_sums, None, "float32", 100, 100),
     ):
         arguments = normal(dtype, rows * scale, columns), normal(dtype, columns)
