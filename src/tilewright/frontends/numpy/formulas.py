@@ -1,6 +1,7 @@
 """Tracing one of our own formulas, to a graph and the way in which it is called."""
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -66,12 +67,13 @@ def _pack(tree: object, results: Sequence[object]) -> object:
 
 @contextlib.contextmanager
 def at_users_line() -> Iterator[None]:
-    """Add to our errors the innermost line of the traceback that is neither ours nor NumPy's."""
+    """Add to our errors the innermost line of the traceback that is not ours, NumPy's or PyTorch's."""
     try:
         yield
     except Error as error:
+        libraries = *_NOT_THE_USERS, *getattr(sys.modules.get("torch"), "__path__", ())
         for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            if not any(map(Path(frame.filename).is_relative_to, _NOT_THE_USERS)):
+            if not any(map(Path(frame.filename).is_relative_to, libraries)):
                 source = f"\n    {frame.line}" if frame.line else ""
                 error.args = (f"{error}\n  at {frame.filename}:{frame.lineno}, in {frame.name}{source}",)
                 break
