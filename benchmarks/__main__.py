@@ -65,8 +65,7 @@ def main() -> None:
         lines.append(tables.summary(results, peers))
         print(lines[-1])
         if arguments.write:
-            tables.publish(name, "\n".join(lines))
-            tables.publish("hardware", tables.hardware())
+            tables.publish(name, "\n".join([*lines, "", tables.hardware()]))
             chart()
 
 

@@ -43,14 +43,15 @@ def summary(results: Sequence[Result], peers: Sequence[str] = PEERS) -> str:
 
 
 def hardware() -> str:
-    from tilewright.cpu.backend import backend  # not sooner: a first call is timed with its imports
+    from tilewright import __version__
+from tilewright.cpu.backend import backend  # not sooner: a first call is timed with its imports
 
     machine = backend().machine
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "llvmlite"))
     return (
         f"{machine.threads} threads of a `{machine.isa.cpu}` processor with {machine.isa.name}, "
         f"{machine.caches.l2_bytes >> 10} KiB of L2 a core and {machine.caches.l3_bytes >> 20} MiB of L3; "
-        f"Python {platform.python_version()}, {packages}."
+        f"Tilewright {__version__}, Python {platform.python_version()}, {packages}."
     )
 
 
@@ -71,4 +72,4 @@ def show(name: str, lines: Iterable[str], *, is_published: bool) -> None:
         print(row, flush=True)
         table.append(row)
     if is_published:
-        publish(name, "\n".join(table))
+        publish(name, "\n".join([*table, "", hardware()]))

@@ -186,7 +186,7 @@ def test_the_950_steps_between_a_fixpipes_matrices_in_rows_of_64_bytes(shape, tm
 
 @pytest.mark.parametrize(
     ("target", "source", "shape"),
-    [(A5, (1, 768), (64, 768)), (A2, (4096, 1), (4096, 33)), (A2, (50, 1, 3), (50, 7, 3))],
+    [(A5, (1, 40), (2048, 40)), (A2, (4096, 1), (4096, 33)), (A2, (50, 1, 3), (50, 7, 3))],
 )
 def test_a_broadcast_gathers_as_the_debug_checks_want(target, source, shape, tmp_path):
     x = random_floats(source, "f2")
