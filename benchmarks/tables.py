@@ -44,7 +44,7 @@ def summary(results: Sequence[Result], peers: Sequence[str] = PEERS) -> str:
 
 def hardware() -> str:
     from tilewright import __version__
-from tilewright.cpu.backend import backend  # not sooner: a first call is timed with its imports
+    from tilewright.cpu.backend import backend  # not sooner: a first call is timed with its imports
 
     machine = backend().machine
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "jax", "llvmlite"))
