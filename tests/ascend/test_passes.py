@@ -156,3 +156,14 @@ def test_hand_written_flags_are_not_mixed_with_the_pass(target):
         asc.set_flag(asc.Pipe.V, asc.Pipe.MTE2)
     with pytest.raises(asc.SyncError, match="sync=False"):
         k.build()
+
+
+@pytest.mark.parametrize(("shift_bytes", "barriers"), [(0, 0), (-32, 1)])
+def test_buffers_that_lie_end_to_end_need_no_barrier_whatever_their_size(target, shift_bytes, barriers):
+    with asc.Builder("neighbours", target) as k:
+        count = k.param("count")
+        first = k.buffer("first", np.float32, count, address=0)
+        second = k.buffer("second", np.float32, count, address=first.storage.size_bytes + shift_bytes)
+        asc.duplicate(first, 1.0, count)
+        asc.duplicate(second, 2.0, count)
+    assert str(k.build()).count("PipeBarrier<PIPE_V>") == barriers

@@ -38,7 +38,7 @@ from tilewright.ir.mapreduce import MapReduce
 from tilewright.ir.ops import Op
 from tilewright.ir.sizes import Size, highest, lowest
 
-ROW_LENGTH = "row_length"
+ROW_LENGTH, _ROW_SHARE = "row_length", "row_share"
 INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
 _UNASKED_FLOAT64 = (
     "NumPy widens to float64 for its own scalars, such as np.sqrt(2) where math.sqrt(2) would do, for "
@@ -109,7 +109,7 @@ class Lowering:
         reads_rows = is_split and not in_registers and geometry.along_rows and geometry.kept[-1].extent == 1
         self.flow = Flow(geometry, in_registers=in_registers, reads_rows=reads_rows)
         self._work, self._cached_values = work, cached
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, float] = {}
         """By their names in the tiling data."""
         self._floats: dict[int, Node] = {}
         """An integer that is only converted may be here too."""
@@ -168,8 +168,7 @@ class Lowering:
             case Op.RSQRT:
                 return args[0](Prim.RSQRT) if flow.in_registers else flow.node(1) / args[0](Prim.SQRT)
             case Op.MEAN:
-                length = flow.make(Prim.PARAMETER, (), Variation.SCALAR, ROW_LENGTH)
-                return self._reduced(Op.SUM, args[0])(self.shortcuts.divide, length)
+                return self._mean(self._reduced(Op.SUM, args[0]))
         if op in _REDUCTIONS:
             return self._reduced(op, args[0])
         if op in _COMPARISONS:
@@ -177,6 +176,14 @@ class Lowering:
         if shortcut := self.shortcuts.of(value):
             return shortcut
         return flow.apply(PRIMITIVES[op], *args) if op in PRIMITIVES else _FORMULAS[op](*args)
+
+    def _mean(self, total: Node) -> Node:
+        """Outside a VF, a divisor must first fill a buffer. A power of two has an exact reciprocal."""
+        flow, length = self.flow, self._work.row_elems
+        if not flow.in_registers and not isinstance(length, Size) and length.bit_count() == 1:
+            self.sizes[_ROW_SHARE] = 1 / length
+            return total * flow.make(Prim.PARAMETER, (), Variation.SCALAR, _ROW_SHARE)
+        return total(self.shortcuts.divide, flow.make(Prim.PARAMETER, (), Variation.SCALAR, ROW_LENGTH))
 
     def _of_wholes(self, op: Op, dtype: DType, *positions: int) -> Node:
         """A float or a boolean that is made of integers."""

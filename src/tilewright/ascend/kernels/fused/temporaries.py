@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tilewright.ascend.ir.expr import Const, Expr, align_up
-from tilewright.ascend.ir.tensors import Tensor
+from tilewright.ascend.ir.tensors import Buffer, Tensor
 from tilewright.ascend.kernels.fused.flow import Node
 from tilewright.ascend.language.builder import Builder
 from tilewright.ir.dtypes import DType
@@ -51,9 +51,10 @@ class Temporaries:
             return self._k.buffer(name, dtype, count, slots=slots)
         shift = period // 2 * is_odd
         count, address = align_up(count + shift, period), self._bottom if is_low else None
+        tensor = self._k.buffer(name, dtype, count, slots=slots, address=address)
         if is_low:
-            self._bottom += count * dtype.itemsize
-        return self._k.buffer(name, dtype, count, slots=slots, address=address)[shift]
+            self._bottom += cast(Buffer, tensor.storage).size_bytes
+        return tensor[shift]
 
     def borrow(
         self, holder: Hashable, kind: TemporaryKind, count: Expr, user: Node | None, *, is_odd: bool

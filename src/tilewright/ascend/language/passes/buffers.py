@@ -34,4 +34,15 @@ def may_overlap(program: Program, a: Buffer, b: Buffer) -> bool:
     for first, second in ((a, b), (b, a)):
         if constant(program.addresses[first] + first.size_bytes <= program.addresses[second]):
             return False
-    return True
+    return not (_follows(program, a, b) or _follows(program, b, a))
+
+
+def _follows(program: Program, first: Buffer, second: Buffer) -> bool:
+    """Whether buffers lie end to end from one to the other, which shows even if their sizes are not known."""
+    end = program.addresses[first] + first.size_bytes
+    for buffer in program.buffers[program.buffers.index(first) + 1 :]:
+        if buffer in program.placed_by_hand and program.addresses[buffer].key == end.key:
+            if buffer is second:
+                return True
+            end += buffer.size_bytes
+    return False
