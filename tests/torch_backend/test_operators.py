@@ -239,6 +239,10 @@ def test_one_sample(op):
     assert any(map(check, calls_of(op))), "none ran as a kernel"
 
 
+def test_a_mask_whose_count_is_known_is_still_left_to_pytorch():
+    assert not check((aten.index.Tensor, (torch.randn(3, 4), [torch.tensor([True, False, True])]), {}))
+
+
 def test_one_sample_of_each_pointwise_operator():
     """In one graph, those of like shape fuse, which saves most of the compilations."""
     assert check(*(calls_of(op)[0] for op in POINTWISE))

@@ -9,6 +9,7 @@ from functools import partial
 
 from tilewright.frontends.numpy import Tracer
 from tilewright.ir.dtypes import BOOL, INT64
+from tilewright.ir.errors import UnsupportedError
 from tilewright.ir.ops import Op
 from tilewright.ir.sizes import same
 from tilewright.library.traced import Operand, xp
@@ -50,6 +51,8 @@ def elementwise_indices(index: Tracer, dim: int) -> Indices:
 
 @translates("index.Tensor", "_unsafe_index.Tensor")
 def _index(c: Context, x: Tracer, indices: Sequence[Maybe]) -> Tracer:
+    if any(index is not None and index.dtype.kind != "i" for index in indices):
+        raise UnsupportedError("a size depends on data")
     return x[_key(indices)]
 
 
