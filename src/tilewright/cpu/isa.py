@@ -68,6 +68,11 @@ class Isa:
         """Whether it has a unit that multiplies small matrices of bfloat16 or of bytes."""
         return self.converts_bfloat16 and all(map(self._has, _AMX_FEATURES))
 
+    @property
+    def throttles_pages(self) -> bool:
+        """Whether it keeps only a few lines of one page in flight from memory, as Intel's cores do."""
+        return not self.cpu.startswith("znver")
+
     def _has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

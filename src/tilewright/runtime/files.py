@@ -5,7 +5,7 @@ import mmap
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,9 +55,10 @@ def map_safetensors(path: Path) -> Mapped:
     with path.open("rb") as file, safetensors.safe_open(path, "numpy"):
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         entries = json.loads(file.read(length))
-        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), UINT8)[
-            _LENGTH_BYTES + length :
-        ]
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # where there are huge pages, weights stream faster through them
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    data = np.frombuffer(mapping, UINT8)[_LENGTH_BYTES + length :]
     metadata = entries.pop("__metadata__", None) or {}
     return Mapped(entries, {name: data[slice(*x["data_offsets"])] for name, x in entries.items()}, metadata)
 

@@ -55,21 +55,20 @@ class Digits:
     ) -> tuple[list[Value], Value]:
         """The group times the codes of `width` columns: vectors of float32, and the unit that they count."""
         b = group.builder
-        lanes, lines = b.isa.lanes(INT32), RECORD_TERMS // span.form.word_terms
+        lanes, lines = b.isa.lanes(INT32), 2  # with more, the prefetches come in bursts, which read slower
         vectors, digits = range(width // lanes), range(self.count)
         starts = [(group + _STARTS_OFFSET + 4 * digit).load(INT32).splat(lanes) for digit in digits]
         sums = {(vector, digit): Var(starts[digit]) for vector, digit in grid(vectors, digits)}
-        record = Var(group)
-        with span.lines(column, lines) as (_, line):
+        with span.lines(column, lines) as (term, line):
+            lookahead.advance(lines * width * INT32.itemsize)
+            record = group + (term & -RECORD_TERMS) * FLOAT32.itemsize + (term & RECORD_TERMS - 1)
             for vector in vectors:
-                lookahead.advance(lines * b.isa.vector_bytes)
                 places = (line + i * LINE_BYTES + vector * b.isa.vector_bytes for i in range(lines))
                 codes = [x for place in places for x in self._code_bytes(place.load(INT32, lanes))]
                 for digit in digits:
-                    places = (record.value + digit * RECORD_TERMS + 4 * i for i in range(len(codes)))
+                    places = (record + digit * RECORD_TERMS + 4 * i for i in range(len(codes)))
                     words = [place.load(INT32).splat(lanes) for place in places]
                     sums[vector, digit].value = _add_dots(sums[vector, digit].value, codes, words)
-            record.value += _RECORD_BYTES
         totals = []
         for vector in vectors:
             total, *higher = (convert(sums[vector, digit].value, FLOAT32) for digit in digits)

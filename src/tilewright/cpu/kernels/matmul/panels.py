@@ -127,7 +127,8 @@ class Lookahead:
 
     The hardware keeps only so many lines of one page in flight. So this takes a *turn* of 256 bytes from each
     of the next few pages: of four, the first quarter of the fourth, the second of the third, and so on. On
-    Sapphire Rapids that reads a third faster than prefetching at any one distance.
+    Sapphire Rapids that reads a third faster than prefetching at any one distance, and on Zen 5 up to a fifth
+    slower. Turns over a single page are one distance.
     """
 
     def __init__(self, start: Pointer, readings: Value | None = None, leads: Pointer | None = None) -> None:

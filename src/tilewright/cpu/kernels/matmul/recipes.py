@@ -179,7 +179,8 @@ def _rows(work: Matmul, terms: Terms, machine: Machine) -> Recipe:
     form = Format.of(packing, scales_sums=packing.scales_sums(work.inner_dtype(A)))
     digits = Digits(terms.digits, packing.bits) if terms.digits else None
     is_long = n * k * packing.bits // 8 >= _LONG_STREAM_BYTES * machine.threads
-    params = span_params(packing) | {"leads": leads_bytes(USUAL_PAGES * (2 if is_long else 1))}
+    pages = USUAL_PAGES * (2 if is_long else 1) if machine.isa.throttles_pages else 1
+    params = span_params(packing) | {"leads": leads_bytes(pages)}
     kernel = MicroKernel(Helper(PanelRows(form, _result_dtype(work), digits), params))
     cost = 1 + _decoding_cost(form) + (m - 1) / m / 2  # for a vector of terms, which each row loads anew
     if digits:
