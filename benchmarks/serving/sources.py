@@ -23,6 +23,7 @@ _PRETRAINED = {
     "ViT-base": "google/vit-base-patch16-224",
     "Whisper-tiny": "openai/whisper-tiny",
 }
+_PRECISIONS = {"float32": None, "bfloat16": "bfloat16"}
 
 Request = tuple[Any, ...]
 
@@ -33,16 +34,14 @@ torch._dynamo.config.specialize_float = True
 
 
 class _Served(torch.nn.Module):
-    """Float32 goes in and comes out, whatever the model computes in."""
+    """Tensors go in, and one comes out."""
 
     def __init__(self, model: torch.nn.Module, run: Callable[..., torch.Tensor]) -> None:
         super().__init__()
-        self.model, self._run, self._dtype = model, run, next(model.parameters()).dtype
+        self.model, self._run = model, run
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self._run(
-            self.model, *(x.to(self._dtype) if x.is_floating_point() else x for x in inputs)
-        ).float()
+        return self._run(self.model, *inputs)
 
 
 class _SummedRows(torch.nn.Module):
@@ -56,16 +55,16 @@ class _SummedRows(torch.nn.Module):
         return torch.nn.functional.embedding(indices, self.weight).sum(1)
 
 
-def encoder(row: str, width: str, engine: str = SAVED) -> torch.nn.Module:
-    name, dtype = row.split()[0], getattr(torch, width)
+def encoder(row: str, engine: str = SAVED) -> torch.nn.Module:
+    name = row.split()[0]
     torch.manual_seed(0)
     if name == "Recommender":
-        model = Recommender().to(dtype)
+        model = Recommender()
         if engine == ONNX_RUNTIME:
             model.bags = torch.nn.ModuleList(map(_SummedRows, model.bags))
         return _Served(model, lambda model, *inputs: model(*inputs, None)).eval()
     settings = {} if name == "Whisper-tiny" else {"add_pooling_layer": False}
-    model = transformers.AutoModel.from_pretrained(_PRETRAINED[name], dtype=dtype, **settings)
+    model = transformers.AutoModel.from_pretrained(_PRETRAINED[name], dtype=torch.float32, **settings)
     return _Served(model.encoder if name == "Whisper-tiny" else model, lambda model, *x: model(*x)[0]).eval()
 
 
@@ -93,7 +92,7 @@ def requests(row: str) -> list[Request]:
 
 def write_reference(row: str, path: Path) -> None:
     """The requests, each followed by eager's float32 answer."""
-    model = encoder(row, "float32")
+    model = encoder(row)
     with torch.no_grad():
         cases = [(*x, model(*map(torch.from_numpy, x)).numpy()) for x in requests(row)]
     np.savez(path, **{f"{n} {m}": x for n, case in enumerate(cases) for m, x in enumerate(case)})
@@ -101,7 +100,7 @@ def write_reference(row: str, path: Path) -> None:
 
 def write_encoder(row: str, engine: str, width: str, path: Path) -> None:
     """Every engine is told the sizes, unless the row has many."""
-    model, (first, *others) = encoder(row, width, engine), requests(row)
+    model, (first, *others) = encoder(row, engine), requests(row)
     example, sizes = tuple(map(torch.from_numpy, first)), None
     if others:
         example = tuple(torch.ones(2, 8, dtype=torch.long) for _ in first)
@@ -115,7 +114,7 @@ def write_encoder(row: str, engine: str, width: str, path: Path) -> None:
         return
     exported = torch.export.export(model, example, dynamic_shapes=sizes and (sizes,))
     if engine == SAVED:
-        tw.plan(exported).save(path)
+        tw.plan(exported, precision=_PRECISIONS[width]).save(path)
     else:
         torch.onnx.export(exported, f=path, verbose=False)
 
@@ -266,9 +265,8 @@ def _write_stateful_decoder(path: Path) -> None:
 
 def compiled_encoder(row: str, width: str) -> Callable[..., Any]:
     is_varied = len(requests(row)) > 1
-    model = torch.compile(
-        encoder(row, width), backend="tilewright", dynamic=is_varied, options={"freeze": True}
-    )
+    options = {"freeze": True, "precision": _PRECISIONS[width]}
+    model = torch.compile(encoder(row), backend="tilewright", dynamic=is_varied, options=options)
     torch.set_grad_enabled(False)
     return lambda *arrays: model(*map(torch.from_numpy, arrays)).numpy()
 

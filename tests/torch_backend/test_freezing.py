@@ -152,6 +152,13 @@ def test_a_tied_embedding_keeps_eight_bits():
     assert_close(frozen(model, weights="int4")(tokens), table[tokens] @ middle.T @ table.T, rtol=0, atol=1e-3)
 
 
+@torch.no_grad()
+def test_precision_rounds_the_factors_of_products():
+    layer, x = nn.Linear(64, 96), torch.randn(5, 64)
+    expected = x.bfloat16().double() @ layer.weight.bfloat16().double().T + layer.bias
+    assert_close(frozen(layer, freeze=True, precision="bfloat16")(x), expected.float())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -161,6 +168,7 @@ def test_a_tied_embedding_keeps_eight_bits():
         ({"weights": "int8", "freeze": False}, "drop freeze=False"),
         ({"weights": "int4", "target": "ascend950"}, 'needs target="cpu"'),
         ({"weights": "int8"}, "no_grad"),
+        ({"precision": "half"}, '"bfloat16" or None'),
     ],
 )
 def test_options_that_cannot_be_met_are_refused(options, message):

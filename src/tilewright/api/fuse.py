@@ -7,7 +7,7 @@ from types import FunctionType, MethodType
 from typing import Any, cast, overload
 
 from tilewright.api.dispatch import CAPTURE, Call, Operator
-from tilewright.api.plan import as_optimisations, as_precision, has_parameter, shown_size
+from tilewright.api.plan import as_optimisations, has_parameter, shown_size
 from tilewright.compiler.cache import CacheTable
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
@@ -21,7 +21,7 @@ from tilewright.frontends.numpy.state.extents import Declaration
 from tilewright.frontends.numpy.state.mirror import Lessons
 from tilewright.frontends.numpy.tape import Miss
 from tilewright.frontends.numpy.trees import flatten
-from tilewright.ir.backend import Options, Precision
+from tilewright.ir.backend import Options, Precision, as_precision
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, TraceError
 from tilewright.ir.layout import Layout
 from tilewright.ir.sizes import Region, Size, assume, dims_of, sample, substituted

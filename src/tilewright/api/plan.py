@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from itertools import islice, takewhile
 from pathlib import Path
 from types import EllipsisType, MappingProxyType
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -28,7 +28,16 @@ from tilewright.frontends.numpy.state.calls import Statics, TracedCall
 from tilewright.frontends.numpy.state.declared import Declared
 from tilewright.frontends.numpy.trees import flatten, unflatten
 from tilewright.graph.nodes import Graph
-from tilewright.ir.backend import FUSIONS, OPTIMISATIONS, Kernel, Options, Precision, Schedule, frozen
+from tilewright.ir.backend import (
+    FUSIONS,
+    OPTIMISATIONS,
+    Kernel,
+    Options,
+    Precision,
+    Schedule,
+    as_precision,
+    frozen,
+)
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.exports import Export, SampleCall
 from tilewright.ir.layout import as_integers
@@ -114,12 +123,6 @@ def shown_size(dim: Dim) -> int:
     return dim.max if dim.max < MAX_DIM else max(dim.min, _SHOWN_SIZE)
 
 
-def as_precision(name: Precision | None) -> Precision | None:
-    if name is not None and not (isinstance(name, str) and name in get_args(Precision)):
-        raise ArgumentError(f'precision must be "exact", "fast", "hf32" or None, not {name!r}')
-    return name
-
-
 def has_parameter(function: Callable[..., Any], name: str) -> bool:
     try:
         return not isinstance(function, np.ufunc) and name in inspect.signature(function).parameters
@@ -184,7 +187,8 @@ class Plan:
             args, op_kwargs = self._spelled_as_planned(args, op_kwargs)
         kwargs = self._op_kwargs | op_kwargs | ({} if out is None else {"out": out})
         call = capture(self._op, args, kwargs, self._target, self._request.statics)
-        if self._shown_sizes and type(call.statics) is tuple and dims_of(call.statics):  # left as planned
+        if self._shown_sizes and call.statics and type(call.statics) is tuple and dims_of(call.statics):
+            # They were left as planned.
             sizes = Pattern(self._request.inputs).read(tuple(map(layout_of, call.inputs))) or ()
             values = dict(zip(dims_of(self._request.inputs), sizes, strict=False))
             call = call._replace(statics=substituted(call.statics, values))

@@ -36,7 +36,7 @@ Precision = Annotated[
     str | None,
     typer.Option(
         help="exact: round every division correctly. fast: take every shortcut within the tolerance. "
-        "hf32: round the factors of float32 products to HF32."
+        "hf32: round the factors of float32 products to HF32. bfloat16: to bfloat16, on the CPU."
     ),
 ]
 Tiling = Annotated[

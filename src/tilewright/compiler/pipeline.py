@@ -9,10 +9,17 @@ from tilewright.compiler.request import Request, lower_safely
 from tilewright.frontends.numpy.formulas import Traced
 from tilewright.graph.nodes import Graph
 from tilewright.graph.partition import partition
-from tilewright.graph.rewrites import drop_true_conditions, fold_into_matmul, join_updates, sink_concatenates
+from tilewright.graph.rewrites import (
+    drop_true_conditions,
+    fold_into_matmul,
+    join_updates,
+    narrow_factors,
+    sink_concatenates,
+)
 from tilewright.ir import verify
 from tilewright.ir.backend import Backend, Options, Schedule
 from tilewright.ir.constants import Constant
+from tilewright.ir.errors import ArgumentError
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program
 from tilewright.ir.sizes import sample
@@ -94,6 +101,10 @@ class Stages(NamedTuple):
     def lower_graph(self, meaning: Traced, request: Request) -> Lowered:
         """The part that reads no constant's elements."""
         graph = self._passed("trace", meaning.graph)
+        if self.options.precision == "bfloat16":
+            if not self.backend.is_host:
+                raise ArgumentError('precision="bfloat16" needs target="cpu": cast the factors with astype')
+            graph = self._passed("narrow_factors", narrow_factors(graph))
         for rewrite in GRAPH_PASSES:
             graph = self._passed(rewrite.__name__, rewrite(graph))
         program = lower_safely(partial(self._partition, meaning._replace(graph=graph)), request)

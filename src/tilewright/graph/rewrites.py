@@ -4,13 +4,33 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tilewright.graph.nodes import Graph, Node, Nodes, spans
-from tilewright.ir.dtypes import BOOL, FLOATS, INT32, INT64, working_dtype
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, INT32, INT64, working_dtype
 from tilewright.ir.ops import ELEMENTWISE, VIEWS, Op
 from tilewright.ir.sizes import Size, same
 from tilewright.ir.slices import Slice
 
 # Sinking repeats a chain for each piece, so it is for the few pieces of a rotation, not for long lists.
 MAX_SUNK_PIECES = 4
+
+
+def narrow_factors(graph: Graph) -> Graph:
+    """Round the float32 factors of products to bfloat16. Sums, and all else, stay as they are."""
+
+    def narrowed(nodes: Nodes, node: Node) -> Node:
+        """Behind its views, where the kernel that makes the factor can round it. A slice may be small."""
+        if node.dtype != FLOAT32:
+            return node
+        if node.op in VIEWS and node.op is not Op.SLICE:
+            source = narrowed(nodes, node.inputs[0])
+            return nodes.make(node.op, [source], node.shape, BFLOAT16, node.attribute)
+        return nodes.cast(node, BFLOAT16)
+
+    def rule(nodes: Nodes, node: Node, is_private: Sequence[bool]) -> Node:
+        if node.op is not Op.MATMUL or node.dtype != FLOAT32:
+            return node
+        return nodes.matmul(narrowed(nodes, node.inputs[0]), narrowed(nodes, node.inputs[1]), FLOAT32)
+
+    return graph.rewrite(rule)
 
 
 def fold_into_matmul(graph: Graph) -> Graph:

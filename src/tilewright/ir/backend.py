@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, get_args
 
 from tilewright._progress import counted
 from tilewright.ir.chain import Chain
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 OPTIMISATIONS = ("input_cache", "broadcast_cse", "vf_fusion")
 # What a target may do to products. One that does not is free to ignore these names.
 FUSIONS = ("chain", "online_softmax", "skip_masked", "epilogue", "prologue", "fold_constants", "prepack")
-Precision: TypeAlias = Literal["exact", "fast", "hf32"]
+Precision: TypeAlias = Literal["exact", "fast", "hf32", "bfloat16"]
 
 # It takes a handle (see `runtime.arrays.Handle`) for each buffer, and then the scalars.
 Launcher: TypeAlias = Callable[..., object]
@@ -48,6 +48,12 @@ class Options:
                     raise ArgumentError(f"tiling: {name} must be a positive integer, not {value!r}")
                 counts[name] = value
         return counts
+
+
+def as_precision(name: Precision | None) -> Precision | None:
+    if name is not None and not (isinstance(name, str) and name in get_args(Precision)):
+        raise ArgumentError(f'precision must be "exact", "fast", "hf32", "bfloat16" or None, not {name!r}')
+    return name
 
 
 class Kernel(Protocol):

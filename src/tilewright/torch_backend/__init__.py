@@ -8,6 +8,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from tilewright.compiler.targets import backend_for
+from tilewright.ir.backend import as_precision
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError
 from tilewright.ir.quantised import BITS
 from tilewright.torch_backend.caching import StoredGraph, cached_if_safe
@@ -57,6 +58,7 @@ def _settings_from(options: Mapping[str, Any]) -> Settings:
     settings = Settings(**{"freeze": options.get("weights") is not None, **options})
     if type(settings.freeze) is not bool:
         raise ArgumentTypeError(f"freeze must be True or False, not {settings.freeze!r}")
+    as_precision(settings.precision)
     if settings.weights is not None:
         if not isinstance(settings.weights, str) or settings.weights not in BITS:
             raise ArgumentError(f'weights must be "int8", "int4" or None, not {settings.weights!r}')

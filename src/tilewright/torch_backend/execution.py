@@ -13,7 +13,7 @@ from tilewright.compiler.family import Family, Sizes
 from tilewright.compiler.pipeline import FrontEnd, NamedFrontEnd
 from tilewright.compiler.request import Request
 from tilewright.compiler.targets import Target, backend_for
-from tilewright.ir.backend import Options
+from tilewright.ir.backend import Options, Precision
 from tilewright.ir.constants import Constant
 from tilewright.ir.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from tilewright.ir.program import Scalar
@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     target: Target = "cpu"
     freeze: bool = False
     weights: Literal["int8", "int4"] | None = None
+    precision: Precision | None = None
 
 
 class CompiledGraph:
@@ -161,11 +162,8 @@ class GraphRegion:
             yield narrowest
 
     def _add(self, key: Hashable, request: Request) -> "_Plans":
-        backend, options = (
-            backend_for(self._settings.target, self._npu),
-            Options(weights=self._settings.weights),
-        )
-        family = Family(self._front_end, request, backend, options)
+        options = Options(precision=self._settings.precision, weights=self._settings.weights)
+        family = Family(self._front_end, request, backend_for(self._settings.target, self._npu), options)
         return self._plans.remember(key, _Plans(family, self._translation, self._without))
 
     def _without_writes(self, reason: str) -> CompiledGraph:

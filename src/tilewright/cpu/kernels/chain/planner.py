@@ -130,7 +130,9 @@ def _cost(template: Template) -> float:
 
 
 def _shortcuts(work: Chain, options: Options) -> tuple[Softmax | None, Mask | None, list[str]]:
-    softmax, skips = None if "online_softmax" in options.disable else softmax_in(work), None
+    softmax, skips = None, None
+    if "online_softmax" not in options.disable:
+        softmax = softmax_in(work, rounds_weights=options.precision == "bfloat16")
     reason = "disabled" if "online_softmax" in options.disable else "the formula is no softmax"
     outcomes = [Outcome("online_softmax", bool(softmax), "one sweep along the keys" if softmax else reason)]
     if softmax:
