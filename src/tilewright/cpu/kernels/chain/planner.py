@@ -39,7 +39,7 @@ def check_chain(work: Chain) -> None:
         raise Ineligible(f"rows of more than {_MAX_DEPTH} elements would not stay in the cache")
     if not any(x.op in REDUCTIONS for x in work.middle.body):
         is_shallow = at_most(work.k, _MAX_PLAIN_DEPTH) and at_most(work.d, _MAX_PLAIN_DEPTH)
-        if not is_shallow or at_most(work.n, _MIN_PLAIN_KEYS - 1) or at_most(work.m, _MIN_PLAIN_KEYS - 1):
+        if not is_shallow or work.n < _MIN_PLAIN_KEYS or work.m < _MIN_PLAIN_KEYS:
             raise Ineligible("the matrix between the products costs little beside them")
 
 
