@@ -62,7 +62,10 @@ class CpuBackend:
     def plan(self, program: Program, options: Options) -> Schedule:
         if len(program.steps) < MIN_KEPT_STEPS:
             return plan_steps(program, options, self._plan_work)
-        return plan_steps(program, options, self._plan_work, keep=lambda jobs, plan: kept((self, jobs), plan))
+        awake = replace(self, machine=replace(self.machine, is_awake=True))
+        return plan_steps(
+            program, options, awake._plan_work, keep=lambda jobs, plan: kept((self, jobs), plan)
+        )
 
     def _plan_work(self, work: Step, options: Options) -> CpuKernel | DeferredKernel:
         if isinstance(work, MetadataCopy):

@@ -16,3 +16,4 @@ class Machine:
     isa: Isa
     caches: Caches
     threads: int
+    is_awake: bool = False  # amid a long program the threads are spinning, and so are cheap to hand work

@@ -59,9 +59,7 @@ def choose_blocking(recipe: Recipe, slabs: Slabs, machine: Machine) -> Blocking:
         is_grouped = is_whole and is_one_block and slabs.finish is None
         group = _group_size(recipe, work, machine) if is_grouped else 1
         if same(group, 1):
-            most_rows, most_columns = _share_among_threads(
-                recipe, slabs, most_rows, most_columns, machine.threads
-            )
+            most_rows, most_columns = _share_among_threads(recipe, slabs, most_rows, most_columns, machine)
     rows = _even(work.m, most_rows, recipe.kernel.row_unit)
     columns = _even(work.n, most_columns, _column_unit(recipe))
 
@@ -152,12 +150,13 @@ def _group_size(recipe: Recipe, work: Matmul, machine: Machine) -> int:
 
 
 def _share_among_threads(
-    recipe: Recipe, slabs: Slabs, most_rows: int, most_columns: int, threads: int
+    recipe: Recipe, slabs: Slabs, most_rows: int, most_columns: int, machine: Machine
 ) -> tuple[int, int]:
     """Lower limits, if there are too few blocks to keep the threads evenly busy."""
     work, unit, row_unit = recipe.work, _column_unit(recipe), recipe.kernel.row_unit
     m, n, matrices = map(typical, (work.m, work.n, work.batch_count * slabs.count))
-    wanted = min(recipe.cost / recipe.grain, _ITEMS_PER_THREAD * threads)
+    threads = machine.threads
+    wanted = min(recipe.cost / recipe.grain(machine), _ITEMS_PER_THREAD * threads)
     if threads == 1 or wanted < 2:
         return most_rows, most_columns
     rows, columns = _even(m, most_rows, row_unit), _even(n, most_columns, unit)

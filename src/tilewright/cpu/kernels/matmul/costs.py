@@ -15,3 +15,4 @@ REDUCE = 16  # adding up the lanes of one row of dot products
 TILE = 20  # starting and finishing one, besides its stores
 ITEM = 200  # a trip of the loop over blocks
 GRAIN = 30_000  # worth handing to another thread: about 10 microseconds
+AWAKE_GRAIN = 5_000  # to one that need not be woken

@@ -71,7 +71,7 @@ def blocks_stage(
     }
     end_bytes += buffer.size_bytes * (blocking.group if at_most(blocks, CARRY_PERIOD) else 2)
     items = math.prod(axis.extent for axis in axes)
-    grain = max(1, int(recipe.grain * typical(items) / recipe.cost))
+    grain = max(1, int(recipe.grain(machine) * typical(items) / recipe.cost))
     return Stage(Blocks(sums), params, items, grain), end_bytes
 
 

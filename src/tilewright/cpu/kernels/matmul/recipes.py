@@ -110,10 +110,9 @@ class Recipe:
             waiting = lines * (costs.ORDERED_LINE if self.reads_in_order else costs.UNORDERED_LINE)
         return max(busy, waiting) + min(busy, waiting) / 2 + costs.ITEM / typical(last_batch(self.work))
 
-    @property
-    def grain(self) -> float:
-        """Less for a stream of weights: those come in runs, which keep the threads awake."""
-        return costs.GRAIN / 4 if self.reads_in_order else costs.GRAIN
+    def grain(self, machine: Machine) -> float:
+        """Streams of weights come in runs, which keep the threads awake too."""
+        return costs.AWAKE_GRAIN if self.reads_in_order or machine.is_awake else costs.GRAIN
 
     @property
     def cost(self) -> float:
