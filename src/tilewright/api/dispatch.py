@@ -194,8 +194,12 @@ def capture(
     if isinstance(op, MethodType):
         return capture(op.__func__, (op.__self__, *args), kwargs, target, planned)
     bind = getattr(op, "_bind", None)  # a fused function's keywords are all the user's own
-    is_ours = str(getattr(op, "__module__", "")).startswith("tilewright.api.")
-    if bind is None and not (is_ours and any(operator.name == op.__name__ for operator in list(_operators))):
-        raise ArgumentTypeError(f"{op!r} is not a Tilewright operator: wrap a function in tw.fuse first")
     call: Call = op(*args, **kwargs, target=CAPTURE) if bind is None else bind(args, kwargs, target, planned)
     return call
+
+
+def require_operator(op: Callable[..., Any]) -> None:
+    """Any other function would not understand `CAPTURE`."""
+    is_ours = str(getattr(op, "__module__", "")).startswith("tilewright.api.")
+    if not (hasattr(op, "_bind") or (is_ours and any(x.name == op.__name__ for x in list(_operators)))):
+        raise ArgumentTypeError(f"{op!r} is not a Tilewright operator: wrap a function in tw.fuse first")

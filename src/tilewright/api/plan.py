@@ -15,7 +15,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from tilewright.api import describing, exporting, saved, saving
-from tilewright.api.dispatch import Call, capture
+from tilewright.api.dispatch import Call, capture, require_operator
 from tilewright.api.models import Model
 from tilewright.api.names import argument_names
 from tilewright.api.samples import take_sample
@@ -86,6 +86,7 @@ def plan(
         op_kwargs["tiling"], tiling = tiling, ...
     fields = () if tiling is ... or tiling is None else _as_fields(tiling)
     precision = getattr(op, "precision", None) if precision is ... else as_precision(precision)
+    require_operator(op)
     call = capture(op, args, op_kwargs, target)
     disabled = as_optimisations(disable) | getattr(op, "disable", frozenset())
     if target is None:

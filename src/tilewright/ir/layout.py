@@ -112,6 +112,10 @@ def as_integer(value: Any) -> int:
 
 def as_integers(name: str, values: Any) -> tuple[int, ...]:
     """One integer, or any sequence or array of them, as a tuple."""
+    if type(values) is int:
+        return (values,)
+    if type(values) is tuple and {*map(type, values)} == {int}:  # as on most calls
+        return values
     if hasattr(type(values), "tolist") or getattr(values, "ndim", 0) > 0:
         values = values.tolist()
     try:
