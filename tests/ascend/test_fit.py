@@ -5,6 +5,7 @@ import statistics
 import pytest
 from support import exhaustive_only, sample
 
+import tilewright as tw
 from benchmarks.ascend import fit, sampling
 from benchmarks.ascend.published import LAUNCH_BOUNDS, RUNS
 
@@ -48,3 +49,10 @@ def test_a_sampled_profile_agrees_with_the_exact_one(seed):
     if comparison := sampling.compare(seed):
         assert abs(comparison.error) <= 0.05
         assert comparison.names_the_same_bottleneck
+
+
+@pytest.mark.parametrize("columns", [1226, 2100, 3100])
+def test_a_sample_sees_that_the_same_blocks_get_every_tail(columns):
+    a, b = tw.spec((1, 32, 512), "float16"), tw.spec((128, 512, columns), "float16")
+    plan = tw.plan(tw.matmul, a, b, target="ascend910b", template="broadcast_batch", tiling={"l1_n": 1024})
+    assert plan.profile().traffic == pytest.approx(plan.profile(exact=True).traffic, rel=0.02)

@@ -16,6 +16,7 @@ import operator
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, takewhile
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -130,25 +131,35 @@ def record(binding: Binding, data: Data, budget: Budget, *, exact: bool) -> Reco
         return recorder.recording(
             [recorder.record_block(block, allowance) for block in range(binding.blocks)]
         )
-    blocks: dict[int, Block] = {}
+    sample = _sample_blocks(recorder, binding.blocks)
+    recorder.is_exact &= len(sample) == binding.blocks
+    blocks = [sample[0]]
+    for block in range(1, binding.blocks):
+        blocks.append(sample.get(block, blocks[-1]))
+    return recorder.recording(blocks)
+
+
+def _sample_blocks(recorder: _Recorder, count: int) -> dict[int, Block]:
+    """Each stands for those up to the next."""
+    sample: dict[int, Block] = {}
+
+    def recorded(block: int) -> Block:
+        return sample.get(block) or sample.setdefault(block, recorder.record_block(block))
+
     # Enough to find, by bisection, both where the shares of the work change and where the tail begins.
-    enough = 2 * binding.blocks.bit_length() + 2
-    recorded = 0
-    spans = deque([(0, binding.blocks - 1)])
-    while spans:
+    enough = 3 * count.bit_length() + 2
+    spans = deque([(0, count - 1)])
+    while spans and len(sample) < enough and not recorder.has_long_blocks:
         first, last = spans.popleft()
-        for block in (first, last):
-            if block not in blocks:
-                blocks[block] = recorder.record_block(block)
-                recorded += 1
-        if last - first < 2:
-            continue
-        if blocks[first] == blocks[last] or recorded >= enough or recorder.has_long_blocks:
-            blocks.update(dict.fromkeys(range(first + 1, last), blocks[first]))
-            recorder.is_exact = False
-        else:
+        is_even = recorded(first) == recorded(last)
+        # If tiles are dealt in turn, the same few blocks may get every tail, and the last is one of them.
+        if last - first > 1 and not (is_even and (last < count - 1 or recorded(last - 1) == sample[last])):
             spans += [(first, (first + last) // 2), ((first + last) // 2, last)]
-    return recorder.recording([blocks[block] for block in range(binding.blocks)])
+    kinds = [kind for kind, _ in groupby(sample[block] for block in sorted(sample))]
+    if len(kinds) > len(set(kinds)):  # a kind comes back, so no block can stand for its neighbour
+        for block in takewhile(lambda _: not recorder.is_spent, range(count)):
+            recorded(block)
+    return sample
 
 
 def record_first(binding: Binding, budget: Budget) -> Recording:
@@ -192,9 +203,13 @@ class _Recorder:
         """A loop is run in full unless so many lie around it."""
 
     @property
+    def is_spent(self) -> bool:
+        return self._sampled_steps > _SAMPLED_BLOCKS_STEPS
+
+    @property
     def has_long_blocks(self) -> bool:
         """Loops with cross-core flags and no pattern cannot be cut, so each block may take long to record."""
-        return bool(self._crossings) and self._sampled_steps > _SAMPLED_BLOCKS_STEPS
+        return bool(self._crossings) and self.is_spent
 
     def recording(self, blocks: list[Block]) -> Recording:
         return Recording(list(self._indices), blocks, self._operands, self.is_exact, self._guessed)
