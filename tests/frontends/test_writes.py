@@ -171,14 +171,30 @@ def test_what_cannot_be_written_is_refused_before_anything_is():
     assert_same([x], [X])
 
 
-def test_a_write_that_depends_on_numpys_layout_is_refused():
+COLUMNS = np.asfortranarray(np.ones((3, 4)))
+
+
+@pytest.mark.parametrize(
+    "by_columns",
+    [
+        lambda x: x.T * 2,
+        lambda x: np.ones((3, 4)).T + x[0, 0],
+        lambda x: np.add(np.asarray(COLUMNS), x[0, 0]),
+        lambda x: np.where(x[0, 0] > 0, COLUMNS, 0),
+    ],
+)
+def test_a_write_that_depends_on_numpys_layout_is_refused(by_columns):
     def function(x):
-        y = x.T * 2
+        y = by_columns(x)
         y.reshape(-1)[0] = 1
         return y
 
     with pytest.raises(tw.TraceError, match="by way of a reshape"):
         tw.fuse(function)(X)
+
+
+def test_a_numpy_scalar_can_be_given_axes():
+    check_calls(lambda x, mean: x - mean[..., None], X.copy(), np.float32(2), calls=2)
 
 
 def make_table(rows):

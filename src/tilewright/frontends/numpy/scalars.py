@@ -194,6 +194,12 @@ class Symbol:
         # These follow from the type, which is guarded already.
         return getattr(self.value if name in ("dtype", "shape", "ndim", "size") else pinned(self), name)
 
+    def __getitem__(self, key: Any) -> object:
+        """NumPy's scalars take `None` and `...`. Python would iterate by asking for integers."""
+        if type(key) is int:
+            raise TypeError(f"a {type(self.value).__name__} is no sequence")
+        return cast(Any, pinned(self))[key]
+
     def __divmod__(self, divisor: object) -> tuple[object, object]:
         return computed(operator.floordiv, self, divisor), computed(operator.mod, self, divisor)
 

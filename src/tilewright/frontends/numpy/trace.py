@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.frontends.numpy.masked import Masked
 from tilewright.frontends.numpy.scalars import Numbers, Symbol, checked_integer, is_number, pinned, private
-from tilewright.frontends.numpy.storage import Storage
+from tilewright.frontends.numpy.storage import Storage, is_row_major
 from tilewright.frontends.numpy.tape import Slot, Tape
 from tilewright.frontends.numpy.tracer import Listed, Operand, Tracer, leaves_in, mapped, tracers_in
 from tilewright.graph.nodes import Graph, Node, Nodes
@@ -235,7 +235,9 @@ class Trace:
             if self.arrays[-1].nbytes <= _MAX_WATCHED_BYTES:
                 self._watched.append((value, self.arrays[-1].tobytes()))
         node = self._captured[id(value)][1]
-        return Tracer(self, node, node.dtype)
+        tracer = Tracer(self, node, node.dtype)
+        tracer.storage.is_row_major = _is_row_major(value)
+        return tracer
 
     @property
     def loose_arrays(self) -> list[NDArray]:
@@ -323,7 +325,7 @@ class Trace:
         has_sizes = Size in map(type, leaves)
         if not is_known or is_table or has_sizes or (has_symbols and self.is_host):
             try:
-                result = self._finished(name, self.apply(name, *args, **kwargs), tracers)
+                result = self._finished(name, self.apply(name, *args, **kwargs), leaves)
             except SizeNeeded:
                 raise
             except TraceError as refusal:
@@ -346,7 +348,7 @@ class Trace:
             if all(node.op is not Op.INPUT for node in graph.nodes):
                 raise self.numbers.sizes.needs(dims)
 
-    def _finished(self, name: str, result: Tracer, operands: Sequence[Tracer]) -> Tracer:
+    def _finished(self, name: str, result: Tracer, operands: Sequence[object]) -> Tracer:
         """Say of a new array what NumPy would have made it."""
         if type(result) is Size and not self.rule_depth:
             return cast(Tracer, self.numbers.public(result))
@@ -354,8 +356,8 @@ class Trace:
             return result
         if not result.ndim and name not in _GIVE_ARRAYS:
             return result.as_scalar()
-        is_new = all(result.storage is not x.storage for x in operands)
-        if is_new and name not in _SET_ORDER and not all(x.is_row_major for x in operands):
+        is_new = all(result.storage is not x.storage for x in operands if type(x) is Tracer)
+        if is_new and name not in _SET_ORDER and not all(map(_is_row_major, operands)):
             result.storage.is_row_major = name == "matmul" and result.ndim < 4
         return result
 
@@ -445,6 +447,12 @@ class Trace:
 
 def _for_rules(value: object) -> object:
     return value.array if type(value) is Listed else private(value)
+
+
+def _is_row_major(operand: object) -> bool:
+    if type(operand) is Tracer:
+        return operand.is_row_major
+    return not isinstance(operand, np.ndarray) or is_row_major(Layout(operand.shape, operand.strides, BOOL))
 
 
 def _is_large_table(name: str, operands: Sequence[object]) -> bool:
