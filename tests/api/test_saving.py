@@ -193,6 +193,27 @@ def rewritten(saved, path, change):
     return path
 
 
+def make_a_temporary_a_result(description):
+    for variant in description["variants"]:
+        [x for x in variant["program"]["buffers"] if x["role"] == "temporary"][-1]["role"] = "result"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (make_a_temporary_a_result, "a weight comes before a result"),
+        (lambda description: description["arguments"][1]["strides"].append(4), "no array has"),
+        (lambda description: description["arguments"][1].update(shape=[-1]), "no array has"),
+        (lambda description: description.update(precision=[1]), "precision must be"),
+        (lambda description: description.update(tiling={"rows": {}}), "is damaged"),
+        (lambda description: description["state"]["state0"]["layout"].update(shape=[2**44, 10]), "memory"),
+    ],
+)
+def test_an_impossible_description_is_refused(saved, tmp_path, change, message):
+    with pytest.raises(tw.Error, match=message):
+        check_network(tw.load(rewritten(saved, tmp_path / "changed", change)))
+
+
 def test_other_files_say_what_they_are(saved, tmp_path):
     with pytest.raises(tw.UnsupportedError, match=r"format version 2.*upgrade"):
         tw.load(rewritten(saved, tmp_path / "later", lambda description: description.update(version=2)))

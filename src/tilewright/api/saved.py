@@ -20,7 +20,7 @@ from tilewright.compiler.pipeline import Lowered
 from tilewright.compiler.request import Request
 from tilewright.cpu.runtime.native import thread_count
 from tilewright.ir import stored
-from tilewright.ir.backend import Options, Precision, frozen
+from tilewright.ir.backend import Options, Precision, as_precision, frozen
 from tilewright.ir.errors import ArgumentError, UnsupportedError
 from tilewright.ir.layout import Layout
 from tilewright.ir.program import Program, Role, Scalar
@@ -135,7 +135,7 @@ def read(path: Path) -> tuple[Saved, Model]:
             Options(
                 description["template"],
                 frozenset(description["disable"]),
-                description["precision"],
+                as_precision(description["precision"]),
                 tuple((x, frozen(value)) for x, value in description["tiling"].items()),
             ),
             {name: _decode_tree(tree) for name, tree in description["parameters"].items()},
@@ -143,6 +143,7 @@ def read(path: Path) -> tuple[Saved, Model]:
             {name: _array(entry, tensors) for name, entry in description["state"].items()},
             {dims[name]: operator.index(size) for name, size in description.get("example", {}).items()},
         )
+        hash(saved.options)  # they will be a key
         front_end = partial(_lowered, path, description["variants"], tensors, tuple(saved.arguments))
         written = frozenset(range(len(arguments))).intersection(description.get("written", ()))
         model = _Loaded(

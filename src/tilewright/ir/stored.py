@@ -15,7 +15,8 @@ from typing import Any, TypeAlias, Union, cast, get_args, get_origin, get_type_h
 
 import numpy as np
 
-from tilewright.ir.errors import ArgumentError, Error
+from tilewright.ir.errors import AllocationError, ArgumentError, Error
+from tilewright.ir.layout import Layout, Shape
 from tilewright.ir.mapreduce import Body
 from tilewright.ir.program import Program, Weight
 from tilewright.ir.sizes import substituted
@@ -67,6 +68,8 @@ def as_damage(subject: str) -> Iterator[None]:
     """Whatever goes wrong while stored data is read is the data's fault."""
     try:
         yield
+    except MemoryError as error:
+        raise AllocationError(f"{subject} needs more memory than there is. {error}".strip()) from None
     except _MALFORMED as error:
         problem = f"it lacks {error}" if type(error) is KeyError else error
         raise ArgumentError(f"{subject} is damaged: {problem}") from None
@@ -133,6 +136,8 @@ def _decoder(hint: Any) -> _Decoder:
     """Made once for each annotation, since asking about types costs more than decoding does."""
     if hint == Body:
         return lambda data, bodies: bodies[data]
+    if hint is Layout:
+        return _layout
     if _is_record(hint):
         parts = [(name, _decoder(each)) for name, (each, _) in _fields(hint).items()]
         return lambda data, bodies: hint(**{x: decode(data[x], bodies) for x, decode in parts if x in data})
@@ -158,6 +163,13 @@ def _decoder(hint: Any) -> _Decoder:
         raise TypeError(f"{data!r:.40} stands where {hint} belongs")
 
     return decode_alternative
+
+
+def _layout(data: Json, _: list[Body]) -> Layout:
+    shape, strides = (decode(data[name], Shape) for name in ("shape", "strides"))
+    if len(shape) != len(strides) or any(type(extent) is int and extent < 0 for extent in shape):
+        raise ValueError(f"no array has the shape {list(shape)} and the strides {list(strides)}")
+    return Layout(shape, strides, _dtype(data["dtype"]))
 
 
 def _text_decoder(kind: Any) -> Callable[[str], object] | None:

@@ -61,6 +61,8 @@ def verify_program(program: Program, when: str) -> None:
 def _verify_buffers(program: Program) -> None:
     given = program.with_role(Role.INPUT, Role.STATE)
     _require(given == list(range(len(given))), "the caller's buffers do not come first")
+    in_call_order = [*given, *program.with_role(Role.RESULT), *program.with_role(Role.WEIGHT)]
+    _require(program.parameters == in_call_order, "a weight comes before a result")
     _require(
         set(program.results) <= {*program.with_role(Role.STATE, Role.RESULT)}, "a result has another role"
     )
