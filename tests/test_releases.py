@@ -6,6 +6,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support import assert_close, random_floats
 
 import tilewright as tw
@@ -42,6 +43,7 @@ def test_a_plan_as_data_has_the_fields_of_version_1():
     ]
 
 
-def test_every_public_name_is_kept():
-    for module, names in json.loads((RELEASED / "names-0.1.0.json").read_text()).items():
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_every_public_name_is_kept(version):
+    for module, names in json.loads((RELEASED / f"names-{version}.json").read_text()).items():
         assert set(names) <= set(importlib.import_module(module).__all__)
