@@ -195,6 +195,7 @@ def test_a_write_that_depends_on_numpys_layout_is_refused(by_columns):
 
 def test_a_numpy_scalar_can_be_given_axes():
     check_calls(lambda x, mean: x - mean[..., None], X.copy(), np.float32(2), calls=2)
+    check_calls(lambda at, mean: mean.reshape(-1)[at] + mean[None][at], np.array([0, -1]), np.float32(2))
 
 
 def make_table(rows):

@@ -9,6 +9,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar, cast, overload
 
 import numpy as np
@@ -27,8 +28,9 @@ T = TypeVar("T")
 class Numbers:
     """The run-time numbers of one trace."""
 
-    def __init__(self, tape: Tape, *, is_host: bool) -> None:
+    def __init__(self, tape: Tape, known: Callable[[NDArray], object], *, is_host: bool) -> None:
         self.tape = tape
+        self._known = known
         self.sizes = Sizes(tape)
         self.exports: dict[Slot, int] = {}  # those that kernels are given, with their positions
         self._exported: dict[Slot, Symbol] = {}
@@ -39,6 +41,11 @@ class Numbers:
     def public(self, size: int) -> Any:
         """A size as the user's code has it: as a symbol, which any Python may use and none can misread."""
         return Symbol(self, None, size.dims, size) if type(size) is Size else size
+
+    def by_method(self, method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        """An array that a NumPy scalar makes of itself may be indexed by traced ones, as any other may."""
+        result = method(*args, **kwargs)
+        return self._known(result) if type(result) is np.ndarray else result
 
     def apply(self, function: Callable[..., object], *operands: object) -> Any:
         operands = tuple(map(self.public, operands))  # type: ignore[arg-type]
@@ -192,13 +199,14 @@ class Symbol:
         if name.startswith("_"):
             raise AttributeError(name)
         # These follow from the type, which is guarded already.
-        return getattr(self.value if name in ("dtype", "shape", "ndim", "size") else pinned(self), name)
+        found = getattr(self.value if name in ("dtype", "shape", "ndim", "size") else pinned(self), name)
+        return partial(self.numbers.by_method, found) if callable(found) else found
 
     def __getitem__(self, key: Any) -> object:
         """NumPy's scalars take `None` and `...`. Python would iterate by asking for integers."""
         if type(key) is int:
             raise TypeError(f"a {type(self.value).__name__} is no sequence")
-        return cast(Any, pinned(self))[key]
+        return self.numbers.by_method(operator.getitem, pinned(self), key)
 
     def __divmod__(self, divisor: object) -> tuple[object, object]:
         return computed(operator.floordiv, self, divisor), computed(operator.mod, self, divisor)

@@ -109,7 +109,7 @@ class Trace:
         self.is_host = is_host
         self.defers_tables = is_host
         self.nodes = Nodes()
-        self.numbers = Numbers(tape, is_host=is_host)
+        self.numbers = Numbers(tape, self.known, is_host=is_host)
         self.inputs: list[Tracer] = []
         self.input_slots: list[Slot] = []
         self.input_layouts: list[Layout] = []
