@@ -52,7 +52,8 @@ STATEMENTS = [
     *["{v}[...] = read({x})", "{t}[...] += {x}", "{n} = {v}", "{n} = {x} + {v}"] * 2,
     "{a}[{k}] = read({x})",
     "{a}[{k}] += {x}",
-    "np.add.at({a}, np.s_[{k}], np.squeeze(read({x})))",  # on spare axes, NumPy 2.4 crashes
+    # Given values with too many axes, NumPy 2.4 crashes.
+    "np.add.at(t := {a}, key := np.s_[{k}], np.broadcast_to(read({x}), t[key].shape))",
     "{v}[{v} > 4] = 0",
     "{n} = np.zeros({v}.shape)",
     "{n} = np.array({v})",
