@@ -132,7 +132,7 @@ def test_a_decoding_step_keeps_every_thread_busy(codes, set_threads):
         return tw.attention((x @ first.T).reshape(9, 1, 64), keys, values).reshape(1, 576) @ second.T
 
     set_threads(2)
-    x, keys, values, first, second = floats((1, 576), (3, 300, 64), (3, 300, 64), (576, 576), (200, 576))
+    x, keys, values, first, second = floats((1, 576), (3, 300, 64), (3, 300, 64), (576, 576), (192, 576))
     first, second = weight(first / 24, codes), weight(second, codes)
     plan = tw.plan(tw.fuse(step), x, keys, values)
     before, attention, after = plan.kernels
